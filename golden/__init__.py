@@ -1,0 +1,1 @@
+"""Pinned regressions, one TOML file each, and the list of known findings."""

@@ -1,0 +1,1 @@
+"""A property-based test and regression harness for vLLM."""

@@ -1,0 +1,1 @@
+"""The config, build and compile stages, on a simulated GPU."""

@@ -1,0 +1,1 @@
+"""The run stage and the rejection sampler, inside the target."""

@@ -1,0 +1,1 @@
+"""Small functions that say whether an outcome is wrong."""

@@ -1,0 +1,53 @@
+"""What an oracle sees, and the finding that it becomes once shrunk and confirmed."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+from vllm_harness.strategies.case import Case
+
+Kind = Literal[
+    "fail-open",
+    "ignored-option",
+    "crash",
+    "assert-guard",
+    "bad-advice",
+    "inconsistent",
+    "mismatch",
+    "out-of-bounds",
+    "regression",
+]
+
+
+@dataclass(frozen=True)
+class Violation:
+    """One wrong thing about one case."""
+
+    kind: Kind
+    where: str  # "vllm/path.py:function", or a golden's name
+    signature: str  # the cause, free of values and line numbers; it must not change while the case shrinks
+    message: str
+    by_features: bool = False  # the signature is too coarse to name a cause: add the shrunk case's features
+
+    @property
+    def cause(self) -> tuple[str, str, str]:
+        return self.kind, self.where, self.signature
+
+    def id_for(self, case: Case) -> str:
+        parts = [*self.cause, *(sorted(case.features()) if self.by_features else ())]
+        return f"{self.kind}-{hashlib.sha256(chr(0).join(parts).encode()).hexdigest()[:10]}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    kind: Kind
+    suite: str
+    summary: str
+    where: str
+    known: bool
+    case: Case
+    replay: str = ""  # a command that runs the case again
+    reason: str = ""  # from the known list

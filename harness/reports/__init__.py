@@ -1,0 +1,1 @@
+"""Renderings of a run. They only consume events and results."""

@@ -1,0 +1,1 @@
+"""Runs cases, and turns what oracles see into shrunk, confirmed findings."""

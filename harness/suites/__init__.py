@@ -1,0 +1,1 @@
+"""Each suite pairs the cases to try with the oracles that judge them."""

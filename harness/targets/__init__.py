@@ -1,0 +1,1 @@
+"""The vLLM under test: a release, an environment or a source tree."""

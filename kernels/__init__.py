@@ -1,0 +1,1 @@
+"""Attention kernels against a float64 reference."""

@@ -1,0 +1,1 @@
+"""What to try: case types, GPU and model profiles, and Hypothesis strategies."""

@@ -1,0 +1,125 @@
+"""Dataclasses to and from plain JSON or TOML data, with errors that name the place."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+_SCALAR_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
+
+
+class DataError(ValueError):
+    """Data does not have the shape that its type declares."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The tail of an error about an unknown word: the nearest right one, or all of them."""
+    choices = sorted(choices)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"expected one of: {', '.join(choices)}"
+
+
+def to_plain(value: Any) -> Any:
+    """Fields left at their default are omitted, so a stored value shows only what matters."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        tag = getattr(value, "TYPE", None)
+        return ({"type": tag} if tag else {}) | {
+            field.name: to_plain(item)
+            for field in dataclasses.fields(value)
+            if (item := getattr(value, field.name)) != _default(field)
+        }
+    if isinstance(value, Mapping):
+        return {key: to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    return value
+
+
+def from_plain(kind: type[T], data: Any, place: str = "") -> T:
+    """Build a `kind` from plain data. `place` is the path to `data`, for error messages."""
+    return typing.cast(T, _decode(kind, data, place))
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _fail(place: str, problem: str) -> DataError:
+    return DataError(f"{place}: {problem}" if place else problem)
+
+
+def _expect(data: Any, kind: Any, name: str, place: str) -> None:
+    if not isinstance(data, kind) or (isinstance(data, bool) and kind is not bool):
+        raise _fail(place, f"expected {name}, got {data!r:.60}")
+
+
+def _decode(kind: Any, data: Any, place: str) -> Any:
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return data
+    if origin in (types.UnionType, typing.Union):
+        return _decode_union(args, data, place)
+    if origin is Literal:
+        if data not in args:
+            raise _fail(place, f"unknown value {data!r:.60}; {suggestion(str(data), map(str, args))}")
+        return data
+    if origin in (tuple, list):
+        _expect(data, list | tuple, "a list", place)
+        kinds = args[:1] * len(data) if origin is list or args[-1] is ... else args
+        if len(kinds) != len(data):
+            raise _fail(place, f"expected {len(kinds)} items, got {len(data)}")
+        return origin(_decode(kinds[index], item, f"{place}[{index}]") for index, item in enumerate(data))
+    if origin in (dict, Mapping):
+        _expect(data, dict, "a table", place)
+        return {key: _decode(args[1], item, f"{place}.{key}") for key, item in data.items()}
+    if dataclasses.is_dataclass(kind):
+        return _decode_dataclass(kind, data, place)
+    _expect(data, int | float if kind is float else kind, _SCALAR_NAMES[kind], place)
+    return kind(data)
+
+
+def _decode_union(kinds: tuple[Any, ...], data: Any, place: str) -> Any:
+    if data is None and type(None) in kinds:
+        return None
+    errors = []
+    for kind in kinds:
+        if kind is not type(None):
+            try:
+                return _decode(kind, data, place)
+            except DataError as error:
+                errors.append(error)
+    raise errors[-1]
+
+
+_hints = functools.cache(typing.get_type_hints)
+
+
+def _decode_dataclass(kind: Any, data: Any, place: str) -> Any:
+    _expect(data, dict, "a table", place)
+    if hasattr(kind, "subtype"):
+        data = dict(data)
+        try:
+            kind = kind.subtype(data.pop("type", None))
+        except DataError as error:
+            raise _fail(place, str(error)) from None
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    for key in data:
+        if key not in fields:
+            raise _fail(place, f"unknown key {key!r}; {suggestion(key, fields)}")
+    for name, field in fields.items():
+        if name not in data and _default(field) is dataclasses.MISSING:
+            raise _fail(place, f"the key {name!r} is missing")
+    hints, prefix = _hints(kind), f"{place}." if place else ""
+    values = {key: _decode(hints[key], item, prefix + key) for key, item in data.items()}
+    try:
+        return kind(**values)
+    except ValueError as error:
+        raise _fail(place, str(error)) from None
