@@ -36,8 +36,19 @@ class Violation:
         return self.kind, self.where, self.signature
 
     def id_for(self, case: Case) -> str:
-        parts = [*self.cause, *(sorted(case.features()) if self.by_features else ())]
-        return f"{self.kind}-{hashlib.sha256(chr(0).join(parts).encode()).hexdigest()[:10]}"
+        """KIND-PLACE-CAUSE, hashed apart so that a defect is still recognised once moved or reworded."""
+        features = sorted(case.features()) if self.by_features else []
+        return f"{self.kind}-{_digest(self.where)[:4]}-{_digest(self.signature, *features)[:8]}"
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()
+
+
+def same_defect(first_id: str, second_id: str) -> bool:
+    """Whether two ids that one case gave on two targets share their kind, and their place or their cause."""
+    first, second = first_id.rsplit("-", 2), second_id.rsplit("-", 2)
+    return first[0] == second[0] and (first[1] == second[1] or first[2] == second[2])
 
 
 @dataclass(frozen=True)

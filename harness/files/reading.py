@@ -1,0 +1,99 @@
+"""The one place that reads users' JSON and TOML: any common encoding, within limits, or a clear error."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.strategies.plain import DataError, from_plain
+
+T = TypeVar("T")
+
+FORMAT = 1
+MAX_BYTES = 32 << 20
+MAX_DEPTH = 40
+
+# UTF-32 first: its little-endian mark begins with UTF-16's.
+_ENCODINGS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (b"", "utf-8-sig"),
+)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise HarnessError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise HarnessError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    encoding = next(name for mark, name in _ENCODINGS if data.startswith(mark))
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise HarnessError(f"{path}: line {line} is not valid UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _read_table(path, "JSON", lambda text: json.loads(text, object_pairs_hook=_without_conflicts))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return _read_table(path, "TOML", tomllib.loads)
+
+
+def versioned(path: Path, data: dict[str, Any]) -> dict[str, Any]:
+    """`data` without its `format` key, once that is known to be one that this release reads."""
+    version = data.get("format")
+    if isinstance(version, bool) or not isinstance(version, int) or version < 1:
+        found = "is missing" if version is None else f"is {version!r:.40}"
+        raise HarnessError(f"{path}: the key 'format' {found}; it should be the number {FORMAT}")
+    if version > FORMAT:
+        raise HarnessError(f"{path}: format {version} is newer than {FORMAT}; upgrade vllm-harness to read it")
+    return {key: value for key, value in data.items() if key != "format"}
+
+
+def decode(kind: type[T], data: Any, path: Path, place: str = "") -> T:
+    try:
+        return from_plain(kind, data, place)
+    except DataError as error:
+        raise HarnessError(f"{path}: {error}") from None
+
+
+def _read_table(path: Path, language: str, parse: Callable[[str], Any]) -> dict[str, Any]:
+    too_deep = HarnessError(f"{path}: nested deeper than the limit of {MAX_DEPTH} levels")
+    try:
+        data = parse(read_text(path))
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise HarnessError(f"{path}: not valid {language}: {error}") from None
+    if not isinstance(data, dict):
+        raise HarnessError(f"{path}: expected a {language} object at the top, got {data!r:.40}")
+    level: list[Any] = [data]
+    for _ in range(MAX_DEPTH):
+        children = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
+        level = [item for item in children if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return data
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table and table[key] != value:
+            raise ValueError(f"the key {key!r} is given twice, with different values")
+        table[key] = value
+    return table

@@ -1,0 +1,1 @@
+"""Goldens: their format, and how they are judged."""

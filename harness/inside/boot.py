@@ -1,0 +1,67 @@
+"""A worker's entry point, run as a script by the target's interpreter, which has no vllm_harness."""
+
+from __future__ import annotations
+
+import importlib._bootstrap_external as bytecode_paths
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+
+class _PackageFinder:
+    """Finds these packages alone: their parent folders on `sys.path` would shadow the target's own."""
+
+    def __init__(self, folders: dict[str, str]) -> None:
+        self.folders = folders
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        if name not in self.folders:
+            return None
+        return importlib.util.spec_from_file_location(name, Path(self.folders[name], "__init__.py"))
+
+
+def _die_with_controller(lifeline: int, channels: list[int]) -> None:
+    """Leave a watcher that ends this process group when the controller goes, even by SIGKILL."""
+    worker = os.getpid()
+    if os.fork():
+        os.close(lifeline)
+        return
+    os.setpgid(0, 0)
+    for channel in channels:
+        os.close(channel)
+    os.read(lifeline, 1)
+    try:
+        os.killpg(worker, signal.SIGKILL)
+    finally:
+        shutil.rmtree(Path.cwd(), ignore_errors=True)
+        os._exit(0)
+
+
+def _share_bytecode_between_overlays() -> None:
+    """An overlay is a tree of links: key bytecode by the file linked to, so that each compiles once."""
+    paths: Any = bytecode_paths
+    by_path = paths.cache_from_source
+    paths.cache_from_source = lambda path, *args, **kwargs: by_path(os.path.realpath(path), *args, **kwargs)
+
+
+def main() -> None:
+    launch = json.loads(sys.argv.pop())
+    _die_with_controller(launch["lifeline"], [launch["requests"], launch["replies"]])
+    if launch["overlay"]:
+        _share_bytecode_between_overlays()
+        sys.path.insert(0, launch["overlay"])
+    sys.meta_path.insert(0, _PackageFinder(launch["packages"]))
+
+    from vllm_harness.inside.serve import serve
+
+    serve(launch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""From an exception to a verdict: did vLLM refuse on purpose, crash, or meet a gap in the simulation?"""
+
+from __future__ import annotations
+
+import dis
+import errno
+import functools
+import importlib.util
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.inside.handler import Unsupported
+from vllm_harness.inside.network import NetworkRefused
+from vllm_harness.inside.statements import guard_at, without_values
+from vllm_harness.records.outcome import ErrorSite, Outcome, Verdict
+
+STAGE_FILE = Path("stage")  # in the worker's scratch folder; read if the child dies
+
+_OWN_FOLDER = str(Path(__file__).parents[1])
+# Never a way to tell users about their input, even when a library raises one by hand.
+_INTERNAL_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, RecursionError, StopIteration)
+_OUT_OF_MEMORY = ("can't allocate memory", "Cannot allocate memory", "std::bad_alloc")
+
+
+def enter_stage(stage: str) -> None:
+    """Record the stage where the parent can find it after a segfault or a hang."""
+    STAGE_FILE.write_text(stage)
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return text if isinstance(error, HarnessError) else f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+@functools.cache
+def _vllm_folder() -> str | None:
+    spec = importlib.util.find_spec("vllm")
+    return str(Path(spec.origin).parent) if spec and spec.origin else None
+
+
+def vllm_path(file: str) -> str | None:
+    """ "vllm/config/vllm.py" for a file of the target, else None."""
+    folder = _vllm_folder()
+    return "vllm" + file[len(folder) :] if folder and file.startswith(folder + "/") else None
+
+
+def outcome_of(error: BaseException, stage: str) -> Outcome:
+    """Raises HarnessError for trouble with the machine, which is no verdict on a case."""
+    error = _unwrap_validation(error)
+    if cause := _simulation_gap(error):
+        return Outcome("unsupported", stage, cause, ErrorSite(type(error).__name__, traceback=_trace(error)))
+    frames = list(_frames(error))
+    name, text = type(error).__name__, str(error).strip()
+    site = next((frame for frame in reversed(frames) if vllm_path(_file(frame))), None)
+    if site is None or _is_ours(frames[-1]):
+        cause = f"the harness failed: {without_values(one_line(error))}"
+        return Outcome("unsupported", stage, cause, ErrorSite(name, traceback=_trace(error)))
+
+    raised_by_hand = _is_raise(frames[-1])
+    guard = guard_at(_file(site), site.tb_lineno) if site is frames[-1] and raised_by_hand else None
+    if guard:
+        on_purpose = bool(text)
+    else:  # raised by an operation, or by a library on vLLM's behalf
+        on_purpose = _is_validation(error) or (
+            raised_by_hand and bool(text) and not isinstance(error, (*_INTERNAL_ERRORS, TypeError, AssertionError))
+        )
+    verdict: Verdict = "refused" if on_purpose else "crashed"
+    template = guard.template if guard and guard.template else f"{name}: {without_values(text)}"
+    where = ErrorSite(
+        exception=name,
+        file=vllm_path(_file(site)) or "",
+        function=site.tb_frame.f_code.co_qualname.replace(".<locals>", ""),
+        line=guard.line if guard else site.tb_lineno,
+        statement=guard.statement if guard else "other",
+        template=template,
+        traceback="" if on_purpose else _trace(error),
+    )
+    if on_purpose:
+        return Outcome(verdict, stage, _validation_message(error) if _is_validation(error) else text, where)
+    return Outcome(verdict, stage, f"{name}: {text or (guard.template if guard else '')}".rstrip(": "), where)
+
+
+def _is_validation(error: BaseException) -> bool:
+    return type(error).__module__.startswith("pydantic_core") and hasattr(error, "errors")
+
+
+def _validation_message(error: BaseException) -> str:
+    problems = error.errors()  # type: ignore[attr-defined]
+    return "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in problems)
+
+
+def _unwrap_validation(error: BaseException) -> BaseException:
+    """pydantic wraps a validator's ValueError or failed assert, and keeps the original."""
+    if _is_validation(error):
+        for problem in error.errors():  # type: ignore[attr-defined]
+            inner = problem.get("ctx", {}).get("error")
+            if isinstance(inner, BaseException) and inner.__traceback__:
+                return _unwrap_validation(inner)
+    return error
+
+
+def _simulation_gap(error: BaseException) -> str | None:
+    seen: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in seen:
+        seen.append(link)
+        if isinstance(link, HarnessError):
+            raise link
+        if isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise HarnessError("the disk is full; free some space, or move VLLM_HARNESS_CACHE")
+        if isinstance(link, Unsupported):
+            return str(link)
+        if isinstance(link, NetworkRefused):
+            return "the case needs the network"
+        if isinstance(link, MemoryError) or any(words in str(link) for words in _OUT_OF_MEMORY):
+            return "the case needs more memory than this machine has"
+        link = link.__cause__ or link.__context__
+    return None
+
+
+def _frames(error: BaseException) -> Iterator[TracebackType]:
+    frame = error.__traceback__
+    while frame:
+        yield frame
+        frame = frame.tb_next
+
+
+def _file(frame: TracebackType) -> str:
+    return frame.tb_frame.f_code.co_filename
+
+
+def _is_ours(frame: TracebackType) -> bool:
+    return _file(frame).startswith(_OWN_FOLDER + "/")
+
+
+def _is_raise(frame: TracebackType) -> bool:
+    """False for an error met while the message of a `raise` was being formatted."""
+    return dis.opname[frame.tb_frame.f_code.co_code[frame.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
+
+
+def _trace(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))[-6000:]

@@ -1,0 +1,59 @@
+"""Loads a user's plugin into a worker."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.inside.errors import one_line
+
+# The user's working directory and PYTHONPATH. They stay off `sys.path`, where they could shadow the target.
+SEARCH_PATH: list[str] = []
+_registered: set[str] = set()
+
+
+def import_user_module(name: str) -> ModuleType:
+    """`name` is a module of the target's environment or of SEARCH_PATH, or the path of a .py file."""
+    try:
+        if name.endswith(".py"):
+            path = Path(SEARCH_PATH[0] if SEARCH_PATH else "", name)
+            return _execute(importlib.util.spec_from_file_location(path.stem, path), name)
+        top = name.partition(".")[0]
+        if top not in sys.modules and importlib.util.find_spec(top) is None:
+            _execute(PathFinder.find_spec(top, SEARCH_PATH), name)
+        return importlib.import_module(name)
+    except HarnessError:
+        raise
+    except Exception as error:
+        raise HarnessError(f"cannot load {name}: {one_line(error)}") from None
+
+
+def load_plugin(name: str) -> ModuleType:
+    """Import it and, as vLLM does with a general plugin, call its `register()` once if it has one."""
+    module = import_user_module(name)
+    if name not in _registered and hasattr(module, "register"):
+        _registered.add(name)
+        try:
+            module.register()
+        except Exception as error:
+            raise HarnessError(f"register() of the plugin {name} failed: {one_line(error)}") from None
+    return module
+
+
+def _execute(spec: ModuleSpec | None, name: str) -> ModuleType:
+    if spec is None:
+        raise HarnessError(f"cannot load {name}: neither the target nor the working directory has that module")
+    loaded = sys.modules.get(spec.name)
+    if loaded is not None:
+        if getattr(loaded, "__file__", None) != spec.origin:
+            raise HarnessError(f"cannot load {name}: another module is called {spec.name!r}; rename the file")
+        return loaded
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if spec.loader:
+        spec.loader.exec_module(module)
+    return module

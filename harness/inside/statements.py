@@ -1,0 +1,87 @@
+"""The `raise` and `assert` statements of a source file, and their messages without the values."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Guard:
+    statement: Literal["raise", "assert"]
+    function: str
+    line: int
+    end_line: int
+    template: str  # empty where the message is not written out at the statement
+    has_message: bool
+    names: frozenset[str]  # attributes, variables and short strings in the conditions that lead here
+
+
+def without_values(message: str) -> str:
+    """A message with its paths, numbers and lists blanked, for when no source gives a template."""
+    message = re.sub(r"(?<![\w.])/[\w./-]+|0x[0-9a-f]+|\[[^\[\]]*\]", "{}", message.strip().split("\n")[0])
+    return re.sub(r"(?<![\w.])-?\d[\d.e+-]*", "{}", message)[:200]
+
+
+@functools.cache
+def guards_of(path: str) -> tuple[Guard, ...]:
+    try:
+        tree = ast.parse(Path(path).read_bytes())
+    except (OSError, SyntaxError):
+        return ()
+    found: list[Guard] = []
+    _collect(tree.body, "", frozenset(), found)
+    return tuple(found)
+
+
+def guard_at(path: str, line: int) -> Guard | None:
+    return next((guard for guard in guards_of(path) if guard.line <= line <= guard.end_line), None)
+
+
+def _collect(body: list[ast.stmt], scope: str, names: frozenset[str], found: list[Guard]) -> None:
+    for node in body:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            _collect(node.body, f"{scope}.{node.name}".lstrip("."), frozenset(), found)
+        elif isinstance(node, ast.Raise | ast.Assert):
+            found.append(_guard(node, scope, names))
+        else:
+            inner = names | _names(node.test) if isinstance(node, ast.If) else names
+            for holder in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+                for block in ("body", "orelse", "finalbody"):
+                    _collect(getattr(holder, block, []), scope, inner, found)
+
+
+def _guard(node: ast.Raise | ast.Assert, scope: str, names: frozenset[str]) -> Guard:
+    lines = node.lineno, node.end_lineno or node.lineno
+    if isinstance(node, ast.Assert):
+        template = _template(node.msg) or f"assert {ast.unparse(node.test)}"
+        return Guard("assert", scope, *lines, template, node.msg is not None, names | _names(node))
+    argument = node.exc.args[0] if isinstance(node.exc, ast.Call) and node.exc.args else None
+    return Guard("raise", scope, *lines, _template(argument), argument is not None, names | _names(node))
+
+
+def _names(tree: ast.AST) -> frozenset[str]:
+    words = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute | ast.Name):
+            words.add(node.attr if isinstance(node, ast.Attribute) else node.id)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            words.update(word.replace("-", "_") for word in re.findall(r"\w+(?:[-_]\w+)+|^\w+$", node.value))
+    return frozenset(words)
+
+
+def _template(node: ast.expr | None) -> str:
+    match node:
+        case ast.Constant(value=str(text)):
+            return text
+        case ast.JoinedStr(values=parts):
+            return "".join(_template(part) or "{}" for part in parts)
+        case ast.BinOp(op=ast.Add(), left=left, right=right) if _template(left) or _template(right):
+            return (_template(left) or "{}") + (_template(right) or "{}")
+        case ast.BinOp(op=ast.Mod(), left=text) | ast.Call(func=ast.Attribute(value=text, attr="format")):
+            return _template(text)
+    return ""

@@ -1,0 +1,41 @@
+"""What a run tells its listeners while it goes. Events may come from any thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from vllm_harness.records.finding import Finding
+from vllm_harness.records.outcome import Verdict
+
+
+@dataclass(frozen=True)
+class PhaseStarted:
+    suite: str
+    title: str
+    total: int | None = None  # cases, where that is known
+
+
+@dataclass(frozen=True)
+class CaseFinished:
+    suite: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class StatusChanged:
+    suite: str
+    status: str  # such as the share of guards reached
+
+
+@dataclass(frozen=True)
+class FindingConfirmed:
+    finding: Finding
+
+
+Event = PhaseStarted | CaseFinished | StatusChanged | FindingConfirmed
+Listener = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The listener for callers that want no progress."""

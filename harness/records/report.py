@@ -1,0 +1,50 @@
+"""The result of a command: all that the exit status and every report format are made from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vllm_harness.records.finding import Finding
+
+
+@dataclass(frozen=True)
+class GoldenResult:
+    name: str
+    status: Literal["holds", "fails", "unsupported", "not applicable"]
+    details: tuple[str, ...] = ()  # a line for each check that did not simply hold
+
+
+@dataclass
+class SuiteResult:
+    verdicts: dict[str, int] = field(default_factory=dict)
+    unsupported: dict[str, int] = field(default_factory=dict)  # by cause
+    notes: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0.0
+
+    @property
+    def cases(self) -> int:
+        return sum(self.verdicts.values())
+
+
+@dataclass
+class Report:
+    command: str
+    target: dict[str, str]
+    suites: dict[str, SuiteResult] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    goldens: list[GoldenResult] = field(default_factory=list)
+    fixed: list[str] = field(default_factory=list)  # ids of known findings that no longer reproduce
+    remarks: list[str] = field(default_factory=list)  # worth knowing, and of no weight in the exit status
+    problems: list[str] = field(default_factory=list)  # why the harness could not do its job
+    seed: int | None = None
+    extra: dict[str, Any] = field(default_factory=dict)  # a command's own keys of the JSON report
+    failed: bool = False  # exit status 1 without a finding, as when `try` is refused
+
+    @property
+    def new_findings(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.known]
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.failed or self.new_findings else 2 if self.problems else 0

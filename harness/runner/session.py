@@ -1,0 +1,80 @@
+"""A target with its workers: the object through which every case is run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Self, TypeVar
+
+from vllm_harness.records.finding import Violation
+from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.trial import Trial
+from vllm_harness.records.worker_spec import WorkerSpec
+from vllm_harness.runner.scheduling import map_by_group
+from vllm_harness.strategies.case import Case
+from vllm_harness.suites.base import Suite, SuiteOptions
+from vllm_harness.suites.registry import suite_class
+from vllm_harness.targets.target import Target
+from vllm_harness.workers.machine import default_jobs
+from vllm_harness.workers.pool import Pool
+
+T = TypeVar("T")
+
+
+class Session:
+    """Thread-safe. Close it, or use it as a context manager, to end its workers."""
+
+    def __init__(self, target: Target, options: SuiteOptions | None = None, jobs: int | None = None) -> None:
+        self.target = target
+        self.options = options or SuiteOptions()
+        self.jobs = jobs or default_jobs()
+        self._pool = Pool(target, self.jobs)
+        self._suites: dict[str, Suite] = {}
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def suite(self, name: str) -> Suite:
+        with self._lock:
+            if name not in self._suites:
+                self._suites[name] = suite_class(name)(self.options, self.run)
+            return self._suites[name]
+
+    def worker_for(self, case: Case) -> WorkerSpec:
+        return self.suite(case.SUITE).worker(case)
+
+    def run(self, case: Case, *, fresh: bool = False) -> Outcome:
+        """With `fresh`, the case runs in a process that has run no other."""
+        spec, timeout = self.worker_for(case), self.suite(case.SUITE).timeout(case)
+        outcome = self._pool.run(spec, case, timeout, fresh=fresh)
+        # The case sets a variable that vLLM reads while it is imported, so it needs a worker of its own.
+        if variables := outcome.facts.get("restart_with_env"):
+            spec = dataclasses.replace(spec, env=(*spec.env, *sorted(variables.items())))
+            outcome = self._pool.run(spec, case, timeout, fresh=fresh)
+        return outcome
+
+    def examine(self, suite: str, case: Case, *, fresh: bool = False) -> tuple[Trial[Case], list[Violation]]:
+        """Run a case and apply a suite's oracles. An `unsupported` case is never a finding."""
+        run = functools.partial(self.run, fresh=fresh)
+        trial = Trial(case, run(case), run)
+        if trial.outcome.verdict == "unsupported":
+            return trial, []
+        return trial, [violation for oracle in self.suite(suite).oracles(case) for violation in oracle(trial)]
+
+    def judge(self, suite: str, case: Case, *, fresh: bool = False) -> list[Violation]:
+        return self.examine(suite, case, fresh=fresh)[1]
+
+    def map(
+        self, job: Callable[[int], T], cases: Sequence[Case], stop: Callable[[], bool] = lambda: False
+    ) -> dict[int, T]:
+        """`job(index)` for each case, on `jobs` threads. Once `stop()` is true, the rest are left out."""
+        return map_by_group(job, [self.worker_for(case) for case in cases], self.jobs, stop)

@@ -1,0 +1,30 @@
+"""Shrinks a case through its own `simpler()`, so that a case from any source can be shrunk."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import TypeVar
+
+from vllm_harness.strategies.case import Case
+
+C = TypeVar("C", bound=Case)
+
+
+def shrink(case: C, still_fails: Callable[[C], bool], steps: int) -> C:
+    """The simplest failing case found in at most `steps` tries."""
+    tried = {case.key()}
+    position = 0
+    while len(tried) <= steps:
+        # Carry on from where the last success was: the candidates before it have just failed to help.
+        candidates = list(enumerate(case.simpler()))
+        for position, candidate in itertools.chain(candidates[position:], candidates[:position]):  # noqa: B007, B020
+            if len(tried) > steps or (key := candidate.key()) in tried:
+                continue
+            tried.add(key)
+            if still_fails(candidate):
+                case = candidate
+                break
+        else:
+            break
+    return case

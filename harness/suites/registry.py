@@ -1,0 +1,26 @@
+"""The suites by name."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.strategies.plain import suggestion
+from vllm_harness.suites.base import Suite
+
+SEARCH_SUITES = ("config", "kernels", "speculative")
+ALL_SUITES = ("golden", *SEARCH_SUITES)
+
+
+def check_suite_name(name: str, choices: Iterable[str] = SEARCH_SUITES) -> str:
+    if name not in choices:
+        raise HarnessError(f"unknown suite {name!r}; {suggestion(name, choices)}")
+    return name
+
+
+def suite_class(name: str) -> type[Suite]:
+    """Imported on demand, since a suite brings in its strategies and Hypothesis."""
+    module = importlib.import_module(f"vllm_harness.suites.{check_suite_name(name)}")
+    found: type[Suite] = getattr(module, f"{name.capitalize()}Suite")
+    return found

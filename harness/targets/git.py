@@ -1,0 +1,49 @@
+"""Reads commits out of a repository without touching its work tree or index."""
+
+from __future__ import annotations
+
+import io
+import os
+import subprocess
+from pathlib import Path
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.targets.overlay import Files, blob_path, store_blob
+
+
+def git(repository: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+    command = ["git", "--no-optional-locks", "-C", str(repository), *arguments]
+    try:
+        result = subprocess.run(command, input=stdin, capture_output=True)
+    except FileNotFoundError:
+        raise HarnessError("git is not installed, and PATH@GITREF needs it") from None
+    if result.returncode:
+        raise HarnessError(f"git failed in {repository}: {result.stderr.decode(errors='replace').strip()}")
+    return result.stdout
+
+
+def resolve_commit(repository: Path, ref: str) -> str:
+    git(repository, "rev-parse", "--git-dir")
+    try:
+        return git(repository, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").decode().strip()
+    except HarnessError:
+        raise HarnessError(f"{repository} has no commit named {ref!r}") from None
+
+
+def commit_files(repository: Path, commit: str) -> Files:
+    digests = {}
+    for entry in git(repository, "ls-tree", "-r", "-z", commit, "--", "vllm").split(b"\0")[:-1]:
+        header, path = os.fsdecode(entry).split("\t", 1)
+        _, kind, digest = header.split()
+        if kind == "blob" and ".." not in Path(path).parts:
+            digests[path] = digest
+    if "vllm/__init__.py" not in digests:
+        raise HarnessError(f"commit {commit[:12]} of {repository} holds no vllm/ package")
+    missing = sorted({digest for digest in digests.values() if not blob_path(digest).exists()})
+    blobs = io.BytesIO(git(repository, "cat-file", "--batch", stdin="\n".join([*missing, ""]).encode()))
+    for digest in missing:
+        size = blobs.readline().split()[-1]
+        if not size.isdigit():
+            raise HarnessError(f"{repository} lacks some files of commit {commit[:12]}; fetch it in full")
+        store_blob(blobs.read(int(size) + 1)[:-1], digest)
+    return {path: blob_path(digest) for path, digest in digests.items()}

@@ -1,0 +1,99 @@
+"""Installs vLLM releases into the cache, once each."""
+
+from __future__ import annotations
+
+import collections
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+from uv import find_uv_bin
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.files.cache import cache_folder
+from vllm_harness.targets.environments import environment_target
+from vllm_harness.targets.target import Target
+
+Say = Callable[[str], None]
+
+_READY = ".ready"  # written last: a folder without it is the remains of an interrupted install
+RELEASE_GIGABYTES = 9
+
+
+def is_installed(folder: Path) -> bool:
+    return (folder / _READY).exists() and (folder / "bin" / "python").exists()
+
+
+def release_lock(folder: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder.with_name(f"{folder.name}.lock"))
+
+
+def release_target(version: str, say: Say) -> Target:
+    folder = cache_folder("releases") / version
+    if not is_installed(folder):
+        lock = release_lock(folder)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            say(f"Waiting for another run that is installing vLLM {version}")
+            lock.acquire()
+        try:
+            if not is_installed(folder):
+                _install(version, folder, say)
+        finally:
+            lock.release()
+    return environment_target(folder / "bin" / "python", version)
+
+
+def _install(version: str, folder: Path, say: Say) -> None:
+    free = shutil.disk_usage(folder.parent).free / 1e9
+    say(
+        f"Installing vLLM {version} into {folder}, once. It takes about {RELEASE_GIGABYTES} GB, or 1 GB "
+        f"if another release has the same torch; {free:.1f} GB are free."
+    )
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        _uv(["venv", "--quiet", "--python", sys.executable, str(folder)], version, say)
+        # Wheels only for vLLM itself: building it from source needs a CUDA toolkit and an hour.
+        install = ["pip", "install", "--python", str(folder / "bin" / "python"), "--only-binary", "vllm"]
+        _uv([*install, f"vllm=={version}"], version, say)
+        (folder / _READY).touch()
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _uv(arguments: list[str], version: str, say: Say) -> None:
+    tail: collections.deque[str] = collections.deque(maxlen=12)
+    # From the root folder, so that a project's own uv settings do not shape the release.
+    with subprocess.Popen(
+        [find_uv_bin(), "--color", "never", *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        cwd="/",
+    ) as process:
+        assert process.stdout
+        try:
+            for line in map(str.strip, process.stdout):
+                tail.append(line)
+                if line.startswith(("Resolved", "Downloaded", "Prepared", "Installed")):
+                    say(f"  {line}")
+        except BaseException:
+            process.kill()
+            raise
+    if process.returncode:
+        raise HarnessError(f"cannot install vLLM {version}: {_cause(' '.join(tail))}")
+
+
+def _cause(output: str) -> str:
+    if "No space left on device" in output or "quota exceeded" in output:
+        return "the disk is full; free some space, or move VLLM_HARNESS_CACHE and UV_CACHE_DIR"
+    if "no version of vllm" in output:
+        return "there is no such release"
+    return f"uv said: {output}"

@@ -1,0 +1,32 @@
+"""A vLLM that workers can import."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+PINNED_RELEASE = "0.35.0"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # what `--vllm` takes to get this target again
+    python: Path
+    package: Path  # the `vllm` folder that gets imported
+    version: str  # of the installed distribution: a source tree has its base's
+    base: Target | None = None  # for a source tree, where its compiled parts and dependencies come from
+    commit: str = ""
+
+    def describe(self) -> str:
+        if self.base:
+            commit = f" at {self.commit[:12]}" if self.commit else ""
+            return f"the source tree {self.name}{commit}, on {self.base.describe()}"
+        return f"vLLM {self.version}" + ("" if self.name == self.version else f" in {self.name}")
+
+    def arguments(self) -> list[str]:
+        """The command-line options that select this target."""
+        return ["--vllm", self.name, *(["--base", self.base.name] if self.base else [])]
+
+    def to_json(self) -> dict[str, str]:
+        fields = {"name": self.name, "version": self.version, "description": self.describe()}
+        return fields | ({"base": self.base.name, "commit": self.commit} if self.base else {})

@@ -1,0 +1,35 @@
+"""The environment variables of a worker: a few of the user's, and those that keep it offline and tidy."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from vllm_harness.files.cache import cache_folder
+from vllm_harness.records.worker_spec import WorkerSpec
+
+# Nothing else is inherited: a VLLM_* switch in the user's shell would change verdicts unseen, and a token
+# that a worker never has cannot reach a report.
+_INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "CC", "CXX", "CUDA_HOME", "OPENBLAS_CORETYPE")
+_INHERITED_ON_GPU = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
+
+def worker_environment(spec: WorkerSpec, scratch: Path) -> dict[str, str]:
+    inherited = _INHERITED + (_INHERITED_ON_GPU if spec.real_gpu else ())
+    return {
+        **{name: os.environ[name] for name in inherited if name in os.environ},
+        **({} if spec.real_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+        **dict.fromkeys(("HOME", "TMPDIR", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+        **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"),
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "TOKENIZERS_PARALLELISM": "false",
+        "TRITON_CACHE_DIR": str(cache_folder("triton")),
+        "FLASHINFER_WORKSPACE_BASE": str(cache_folder("flashinfer") if spec.real_gpu else scratch),
+        "PYTHONHASHSEED": "0",
+        "PYTHONPYCACHEPREFIX": str(cache_folder("bytecode")),
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+        **dict(spec.env),
+    }
