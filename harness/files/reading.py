@@ -60,7 +60,9 @@ def versioned(path: Path, data: dict[str, Any]) -> dict[str, Any]:
         found = "is missing" if version is None else f"is {version!r:.40}"
         raise HarnessError(f"{path}: the key 'format' {found}; it should be the number {FORMAT}")
     if version > FORMAT:
-        raise HarnessError(f"{path}: format {version} is newer than {FORMAT}; upgrade vllm-harness to read it")
+        raise HarnessError(
+            f"{path}: format {version} is newer than {FORMAT}; upgrade vllm-harness to read it"
+        )
     return {key: value for key, value in data.items() if key != "format"}
 
 

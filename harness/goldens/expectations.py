@@ -21,7 +21,9 @@ def differences(expect: Expectation, outcome: Outcome, violations: Sequence[Viol
     return list(_details(expect, outcome, violations if expect.clean else (), got))
 
 
-def _details(expect: Expectation, outcome: Outcome, violations: Sequence[Violation], got: str) -> Iterator[str]:
+def _details(
+    expect: Expectation, outcome: Outcome, violations: Sequence[Violation], got: str
+) -> Iterator[str]:
     exception = outcome.error.exception if outcome.error else "no exception"
     if expect.exception not in (None, exception):
         yield f"expected {expect.exception}, got {exception} ({got})"
@@ -29,7 +31,9 @@ def _details(expect: Expectation, outcome: Outcome, violations: Sequence[Violati
         yield f"expected the message to say {', '.join(map(repr, lacking))}, got {got}"
     if present := [words for words in expect.message_lacks if _says(outcome.message, words)]:
         yield f"expected the message not to say {', '.join(map(repr, present))}, got {got}"
-    if expect.warning and not any(all(_says(line, words) for words in expect.warning) for line in outcome.warnings):
+    if expect.warning and not any(
+        all(_says(line, words) for words in expect.warning) for line in outcome.warnings
+    ):
         yield f"expected a warning that says {', '.join(map(repr, expect.warning))}, got none"
     yield from _unequal(expect.chosen, outcome.chosen)
     yield from _unequal(expect.facts, outcome.facts)

@@ -62,7 +62,9 @@ def _attempt(session: Session, check: Check, *, fresh: bool) -> CheckResult:
     return CheckResult(check, "holds", outcome=outcome)
 
 
-def run_goldens(session: Session, goldens: Sequence[Golden], report: Report, listener: Listener = ignore) -> None:
+def run_goldens(
+    session: Session, goldens: Sequence[Golden], report: Report, listener: Listener = ignore
+) -> None:
     """Add each golden's result to the report, and a finding for each one that fails."""
     began = time.monotonic()
     checks = [check for golden in goldens for check in golden.check]

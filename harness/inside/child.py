@@ -80,7 +80,9 @@ class Child:
                 break
             started = started or self._clock()
             if self._resident_bytes() > MEMORY_LIMIT:
-                return Outcome("unsupported", _stage(), f"the case needs over {MEMORY_LIMIT >> 30} GiB of memory")
+                return Outcome(
+                    "unsupported", _stage(), f"the case needs over {MEMORY_LIMIT >> 30} GiB of memory"
+                )
             if self._clock() - started > timeout:
                 os.kill(self.pid, signal.SIGUSR2)
                 time.sleep(0.5)

@@ -65,7 +65,9 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
         on_purpose = bool(text)
     else:  # raised by an operation, or by a library on vLLM's behalf
         on_purpose = _is_validation(error) or (
-            raised_by_hand and bool(text) and not isinstance(error, (*_INTERNAL_ERRORS, TypeError, AssertionError))
+            raised_by_hand
+            and bool(text)
+            and not isinstance(error, (*_INTERNAL_ERRORS, TypeError, AssertionError))
         )
     verdict: Verdict = "refused" if on_purpose else "crashed"
     template = guard.template if guard and guard.template else f"{name}: {without_values(text)}"

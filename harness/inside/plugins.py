@@ -47,7 +47,9 @@ def load_plugin(name: str) -> ModuleType:
 
 def _execute(spec: ModuleSpec | None, name: str) -> ModuleType:
     if spec is None:
-        raise HarnessError(f"cannot load {name}: neither the target nor the working directory has that module")
+        raise HarnessError(
+            f"cannot load {name}: neither the target nor the working directory has that module"
+        )
     loaded = sys.modules.get(spec.name)
     if loaded is not None:
         if getattr(loaded, "__file__", None) != spec.origin:

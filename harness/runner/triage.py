@@ -41,7 +41,9 @@ class Triage:
     ) -> None:
         self._session, self._suite, self._report = session, suite, report
         self._listener, self._folder = listener, folder
-        self._explained: dict[Cause, list[frozenset[str]]] = {}  # the features of each finding with that cause
+        self._explained: dict[
+            Cause, list[frozenset[str]]
+        ] = {}  # the features of each finding with that cause
         self._unconfirmed: dict[Cause, int] = {}
 
     def replay_known(self, known: Iterable[KnownFinding]) -> None:
@@ -55,7 +57,9 @@ class Triage:
             if matches := exact or moved:
                 self.record(entry.case, matches[0], entry)
             elif trial.outcome.verdict == "unsupported":
-                self._report.remarks.append(f"known finding {entry.id} was not replayed: {trial.outcome.message}")
+                self._report.remarks.append(
+                    f"known finding {entry.id} was not replayed: {trial.outcome.message}"
+                )
             else:
                 self._report.fixed.append(entry.id)
 

@@ -32,5 +32,7 @@ def environment_target(python: Path, name: str) -> Target:
     if not origin:
         raise HarnessError(f"{name} has no vLLM installed; install it there, or give --vllm a release number")
     if python_version < (3, 11):
-        raise HarnessError(f"{name} has Python {'.'.join(map(str, python_version))}; workers need 3.11 or later")
+        raise HarnessError(
+            f"{name} has Python {'.'.join(map(str, python_version))}; workers need 3.11 or later"
+        )
     return Target(name=name, python=python, package=Path(origin).parent, version=found["version"])

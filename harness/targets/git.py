@@ -25,7 +25,9 @@ def git(repository: Path, *arguments: str, stdin: bytes = b"") -> bytes:
 def resolve_commit(repository: Path, ref: str) -> str:
     git(repository, "rev-parse", "--git-dir")
     try:
-        return git(repository, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").decode().strip()
+        return (
+            git(repository, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").decode().strip()
+        )
     except HarnessError:
         raise HarnessError(f"{repository} has no commit named {ref!r}") from None
 

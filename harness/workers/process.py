@@ -57,7 +57,9 @@ class Worker:
     def _spawn(self, channels: dict[str, int]) -> subprocess.Popen[bytes]:
         # With no room, imports fail in ways that would be blamed on the target.
         if shutil.disk_usage(self._scratch).free < _MINIMUM_FREE_BYTES:
-            raise HarnessError(f"the disk that holds {self._scratch.parent} is full; free some, or set TMPDIR")
+            raise HarnessError(
+                f"the disk that holds {self._scratch.parent} is full; free some, or set TMPDIR"
+            )
         packages = {name: str(Path(import_module(name).__file__ or "").parent) for name in _PACKAGES}
         python_path = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
         launch = {
@@ -70,7 +72,12 @@ class Worker:
         }
         with (self._scratch / "log").open("wb") as log:
             return subprocess.Popen(
-                [self.target.python, "-P", Path(packages["vllm_harness"], "inside", "boot.py"), json.dumps(launch)],
+                [
+                    self.target.python,
+                    "-P",
+                    Path(packages["vllm_harness"], "inside", "boot.py"),
+                    json.dumps(launch),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -1,0 +1,16 @@
+"""Configuration bugs that vLLM shipped and later fixed."""
+
+from bug import Bug
+
+BUGS = [
+    Bug("47060", "config", r"(?s)fail-open.*(triton_mla|triton_decode).*cannot compile", "0.25.1", "0.26.0"),
+    Bug(
+        "49777",
+        "config",
+        r"(?s)assert-guard.*verify_with_parallel_config.*decode-context",
+        "0.26.0",
+        "0.27.1",
+    ),
+    Bug("54782", "config", r"(?s)fail-open.*[Pp]iecewise", "0.29.0", "0.30.0"),
+    Bug("54338", "config", r"(?s)fail-open.*same bytes.*kv-cache-dtype", "0.32.0", "0.33.0"),
+]

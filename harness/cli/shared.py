@@ -1,0 +1,151 @@
+"""The options that commands share, and the start and end that they have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.files.known import KnownFinding, built_in_list, known_lists, read_known
+from vllm_harness.files.writing import write_atomically
+from vllm_harness.records.report import Report
+from vllm_harness.reports.formats import RENDERERS
+from vllm_harness.reports.progress import Progress
+from vllm_harness.reports.terminal import Line, print_lines, report_lines
+from vllm_harness.runner.session import Session
+from vllm_harness.suites.base import SuiteOptions
+from vllm_harness.suites.registry import ALL_SUITES, check_suite_name
+from vllm_harness.targets.resolve import resolve_target
+
+_OPTIONS = {
+    "vllm": click.option(
+        "--vllm",
+        metavar="TARGET",
+        help="A release number, a Python environment, a source tree or PATH@GITREF. "
+        "Default: this environment's vLLM, else the pinned release.",
+    ),
+    "base": click.option(
+        "--base", metavar="TARGET", help="Lends a source tree its compiled parts and dependencies."
+    ),
+    "jobs": click.option(
+        "--jobs", type=click.IntRange(1), help="Cases at a time. Default: what cores and memory allow."
+    ),
+    "device": click.option(
+        "--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Where kernels and models run."
+    ),
+    "known": click.option(
+        "--known", metavar="FILE|none", multiple=True, help="Add a list of known findings, or use none."
+    ),
+    "plugin": click.option(
+        "--plugin", metavar="MODULE", multiple=True, help="A module or .py file to load into vLLM."
+    ),
+    "model": click.option(
+        "--model",
+        metavar="MODEL",
+        multiple=True,
+        help="Search with this model: a folder, a profile or a Hub id.",
+    ),
+    "trust": click.option("--trust", is_flag=True, help="Let cases from files load the code that they name."),
+}
+
+
+@dataclass(frozen=True)
+class Shared:
+    vllm: str | None = None
+    base: str | None = None
+    jobs: int | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+    known: Sequence[str] = ()
+    plugin: Sequence[str] = ()
+    model: Sequence[str] = ()
+    trust: bool = False
+    outputs: dict[str, Path] = field(default_factory=dict)
+
+    def suite_options(self, **own: Any) -> SuiteOptions:
+        plugins = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in self.plugin)
+        return SuiteOptions(device=self.device, plugins=plugins, models=tuple(self.model), **own)
+
+    @contextlib.contextmanager
+    def session(self, **suite_options: Any) -> Iterator[tuple[Session, Progress]]:
+        with Progress() as progress:
+            target = resolve_target(self.vllm, self.base, progress.say)
+            with Session(target, self.suite_options(**suite_options), self.jobs) as session:
+                yield session, progress
+
+    def known_findings(self) -> list[KnownFinding]:
+        entries: list[KnownFinding] = []
+        for path in known_lists(self.known):
+            own = read_known(path)
+            if path != built_in_list():
+                self.require_trust(path, (part for entry in own for part in entry.case.loads_code()))
+            entries += own
+        return entries
+
+    def require_trust(self, path: Path, code: Iterable[str]) -> None:
+        """What the user has asked to load on this command line is trusted already."""
+        given = {*self.plugin, *self.suite_options().plugins}
+        if not self.trust and (parts := sorted(set(code) - given)):
+            raise HarnessError(
+                f"{path} would load code ({', '.join(parts)}); pass --trust if you trust the file"
+            )
+
+    def finish(self, report: Report, lines: Iterable[Line] | None = None) -> int:
+        """Show the report, write each file that was asked for, and give the exit status."""
+        print_lines(report_lines(report) if lines is None else lines)
+        failures = []
+        for name, path in self.outputs.items():
+            try:
+                write_atomically(path, RENDERERS[name](report))
+            except HarnessError as error:
+                failures.append(str(error))
+        if failures:
+            raise HarnessError("; ".join(failures))
+        return report.exit_status
+
+
+def shared_options(*names: str, reports: bool = True) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    """Add the named options and the report files to a command, which gets them as its first argument."""
+
+    def decorate(function: Callable[..., int]) -> Callable[..., int]:
+        @functools.wraps(function)
+        def command(**arguments: Any) -> int:
+            paths = {name: arguments.pop(name, None) for name in RENDERERS}
+            shared = Shared(**{name: arguments.pop(name) for name in names})
+            outputs = {name: path for name, path in paths.items() if path}
+            return function(dataclasses.replace(shared, outputs=outputs), **arguments)
+
+        file = click.Path(dir_okay=False, writable=True, path_type=Path)
+        for name in reversed(RENDERERS if reports else {}):
+            click.option(f"--{name}", type=file, help=f"Write a {name} report here.")(command)
+        for name in reversed(names):
+            _OPTIONS[name](command)
+        return command
+
+    return decorate
+
+
+def parse_suites(only: str | None, choices: Sequence[str] = ALL_SUITES) -> list[str]:
+    if only is None:
+        return list(choices)
+    names = {check_suite_name(name.strip().lower(), choices) for name in only.split(",") if name.strip()}
+    if not names:
+        raise HarnessError(f"--only names no suite; expected some of: {', '.join(choices)}")
+    return [name for name in choices if name in names]
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from the likes of "90", "90s", "5m" and "1h30m"."""
+    match = re.fullmatch(r"(?:(\d*\.?\d+)h)?(?:(\d*\.?\d+)m(?:in)?)?(?:(\d*\.?\d+)s?)?", text.strip().lower())
+    amounts = match.groups("0") if match else ("0", "0", "0")
+    seconds = sum(float(amount) * unit for amount, unit in zip(amounts, (3600, 60, 1), strict=True))
+    if not seconds:
+        raise HarnessError(f"{text!r} is not a length of time; write it like 90s, 5m or 1h30m")
+    return seconds

@@ -1,0 +1,51 @@
+"""Defaults for options, from `[tool.vllm-harness]` in the nearest pyproject.toml."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from vllm_harness.files.reading import decode, read_text, read_toml
+
+
+@dataclass(frozen=True)
+class _Settings:
+    vllm: str | None = None
+    base: str | None = None
+    seed: int | None = None
+    jobs: int | None = None
+    device: Literal["cpu", "cuda"] | None = None
+    only: tuple[str, ...] | str | None = None
+    known: tuple[str, ...] | str | None = None
+    goldens: tuple[str, ...] | str | None = None
+    plugin: tuple[str, ...] | str | None = None
+    model: tuple[str, ...] | str | None = None
+
+
+def read_settings(start: Path) -> dict[str, Any]:
+    """Defaults by option name. A path is taken from the folder of the file, wherever the command is run."""
+    candidates = (folder / "pyproject.toml" for folder in (start, *start.parents))
+    path = next((candidate for candidate in candidates if candidate.is_file()), None)
+    if path is None or not any(name in read_text(path) for name in ("vllm-harness", "vllm_harness")):
+        return {}
+    tools = read_toml(path).get("tool")
+    table = tools.get("vllm-harness", tools.get("vllm_harness", {})) if isinstance(tools, dict) else {}
+    settings = decode(_Settings, table, path, "tool.vllm-harness")
+
+    def located(value: str) -> str:
+        return str(path.parent / value) if (path.parent / value).exists() else value
+
+    defaults = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
+    for name, value in defaults.items():
+        values = [value] if isinstance(value, str) else value
+        if name in ("vllm", "base"):
+            defaults[name] = located(value)
+        elif name in ("known", "goldens", "model"):
+            defaults[name] = [located(item) for item in values]
+        elif name == "plugin":
+            defaults[name] = [located(item) if item.endswith(".py") else item for item in values]
+        elif name == "only":
+            defaults[name] = ",".join(values)
+    return defaults

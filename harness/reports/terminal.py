@@ -1,0 +1,81 @@
+"""The report on standard output."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from vllm_harness.records.report import Report, SuiteResult
+from vllm_harness.reports.json_report import VERDICTS
+from vllm_harness.reports.text import clipped, plural, printable
+
+Line = tuple[str, str]  # the text, and its style
+
+_GOLDEN_STYLES = {"holds": "green", "fails": "bold red", "unsupported": "yellow", "not applicable": "yellow"}
+_CAUSES_SHOWN = 8
+
+
+def print_lines(lines: Iterable[Line], console: Console | None = None) -> None:
+    console = console or Console(soft_wrap=True)
+    for text, style in lines:
+        console.print(Text(printable(text), style=style))
+
+
+def report_lines(report: Report) -> Iterator[Line]:
+    yield f"Target: {report.target['description']}", "bold"
+    for name, suite in report.suites.items():
+        yield from _suite_lines(name, suite)
+        if name == "golden":
+            yield from _golden_lines(report)
+    yield from finding_lines(report)
+    yield "", ""
+    yield conclusion(report), ("bold green", "bold red", "bold yellow")[report.exit_status]
+
+
+def finding_lines(report: Report) -> Iterator[Line]:
+    findings = sorted(report.findings, key=lambda finding: finding.id)
+    if known := [finding for finding in findings if finding.known]:
+        yield f"\nKnown findings, which do not fail the run ({len(known)}):", "bold"
+        yield from ((f"  {finding.id}  {clipped(finding.reason, 110)}", "dim") for finding in known)
+    if report.fixed:
+        yield "\nKnown findings that do not reproduce here (fixed, or not yet there):", "bold"
+        yield from ((f"  {identifier}", "green") for identifier in report.fixed)
+    for finding in findings:
+        if not finding.known:
+            yield f"\n{finding.id}  in {finding.where}", "bold red"
+            yield "  " + finding.summary.replace("\n", "\n  "), ""
+            yield f"  {finding.replay}", "cyan"
+    yield from ((f"\nNote: {remark}", "yellow") for remark in report.remarks)
+    yield from ((f"\nProblem: {problem}", "bold yellow") for problem in report.problems)
+
+
+def conclusion(report: Report) -> str:
+    new = len(report.new_findings)
+    known = f", {len(report.findings) - new} known" if len(report.findings) > new else ""
+    if report.exit_status == 1:
+        return f"Failed: {plural(new, 'new finding')}{known}." if new else "Failed."
+    if report.exit_status == 2:
+        return "Incomplete: the harness could not do the whole job, so this is not a pass."
+    return f"Passed: no new findings{known}."
+
+
+def _suite_lines(name: str, suite: SuiteResult) -> Iterator[Line]:
+    shares = ", ".join(f"{suite.verdicts[item]:,} {item}" for item in VERDICTS if suite.verdicts.get(item))
+    yield f"\n{name}: {plural(suite.cases, 'case')} in {suite.seconds:.0f} s ({shares or 'none ran'})", "bold"
+    yield from ((f"  {line}", "") for line in suite.notes.get("lines", ()))
+    causes = sorted(suite.unsupported.items(), key=lambda item: (-item[1], item[0]))
+    for cause, count in causes[:_CAUSES_SHOWN]:
+        yield f"  {count:,} unsupported: {clipped(cause, 160)}", "yellow"
+    if rest := causes[_CAUSES_SHOWN:]:
+        yield (
+            f"  {sum(count for _, count in rest):,} unsupported for other causes; --json lists them",
+            "yellow",
+        )
+
+
+def _golden_lines(report: Report) -> Iterator[Line]:
+    for golden in report.goldens:
+        yield f"  {golden.status:<15} {golden.name}", _GOLDEN_STYLES[golden.status]
+        yield from ((f"      {clipped(detail, 400)}", "") for detail in golden.details)
