@@ -135,7 +135,9 @@ def _file(frame: TracebackType) -> str:
 
 
 def _is_ours(frame: TracebackType) -> bool:
-    return _file(frame).startswith(_OWN_FOLDER + "/")
+    """A torch mode of ours only passes a call on, so what torch raises there is the caller's doing."""
+    passes_on = frame.tb_frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__")
+    return _file(frame).startswith(_OWN_FOLDER + "/") and not passes_on
 
 
 def _is_raise(frame: TracebackType) -> bool:

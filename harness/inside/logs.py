@@ -8,30 +8,30 @@ import warnings
 from collections.abc import Iterator
 
 
-class _Collector(logging.Handler):
-    def __init__(self, warned: list[str], informed: list[str] | None) -> None:
-        super().__init__()
-        self.warned, self.informed = warned, informed
-
-    def emit(self, record: logging.LogRecord) -> None:
-        lines = self.warned if record.levelno >= logging.WARNING else self.informed
-        if lines is None:
-            return
-        try:
-            text = record.getMessage()
-        except (TypeError, ValueError):  # arguments that do not fit the format; logging survives that too
-            text = str(record.msg)
-        if text not in lines:
-            lines.append(text)
+def _text(record: logging.LogRecord) -> str:
+    try:
+        return record.getMessage()
+    except (TypeError, ValueError):  # arguments that do not fit the format; logging survives that too
+        return str(record.msg)
 
 
 @contextlib.contextmanager
 def captured_warnings(informed: list[str] | None = None) -> Iterator[list[str]]:
     """Yields a list that fills with vLLM's warnings. Its INFO lines go to `informed`, if given."""
     warned: list[str] = []
-    logger = logging.getLogger("vllm")
-    before = logger.handlers
-    logger.handlers = [_Collector(warned, informed)]
+    call_handlers = logging.Logger.callHandlers
+
+    # Not a handler, because vLLM replaces its handlers whenever an engine starts.
+    def collect(logger: logging.Logger, record: logging.LogRecord) -> None:
+        lines = warned if record.levelno >= logging.WARNING else informed
+        if (
+            record.name.partition(".")[0] == "vllm"
+            and lines is not None
+            and (text := _text(record)) not in lines
+        ):
+            lines.append(text)
+
+    logging.Logger.callHandlers = collect  # type: ignore[method-assign, assignment]
     try:
         with warnings.catch_warnings(record=True) as raised:
             warnings.filterwarnings("always", module=r"vllm\.")
@@ -40,4 +40,4 @@ def captured_warnings(informed: list[str] | None = None) -> Iterator[list[str]]:
             finally:
                 warned += dict.fromkeys(str(item.message) for item in raised if "/vllm/" in item.filename)
     finally:
-        logger.handlers = before
+        logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign]

@@ -1,0 +1,101 @@
+"""What a started engine chose, and the facts about it that rules need."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_harness.inside.engine.build_stage import StartUp
+from vllm_harness.inside.engine.settings import plain
+
+
+def speculator_of(runner: Any) -> Any:
+    return getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+
+
+def attention_layers(config: Any) -> dict[str, Any]:
+    layers = config.compilation_config.static_forward_context
+    return {name: layer for name, layer in layers.items() if hasattr(layer, "get_attn_backend")}
+
+
+def _backend_name(layer: Any) -> str:
+    backend = layer.get_attn_backend()
+    try:
+        return str(backend.get_name())
+    except NotImplementedError:
+        return str(backend.__name__)
+
+
+def _backends(layers: list[Any]) -> str:
+    return "+".join(sorted({_backend_name(layer) for layer in layers}))
+
+
+def choices(config: Any, start_up: StartUp) -> dict[str, str]:
+    """Before a runner exists, these are what the config asks for."""
+    runner = start_up.runner
+    chosen = {
+        "runner": "V2" if getattr(config, "use_v2_model_runner", True) else "V1",
+        "graph_mode": str(plain(config.compilation_config.cudagraph_mode)),
+    }
+    if getattr(runner, "model", None) is None:
+        return chosen
+    if manager := getattr(runner, "cudagraph_manager", None):
+        chosen["graph_mode"] = manager.cudagraph_mode.name
+    own = {id(module) for module in _unwrapped(runner.model).modules()}
+    layers = attention_layers(config).values()
+    chosen["backend"] = _backends([layer for layer in layers if id(layer) in own])
+    chosen["draft_backend"] = _backends([layer for layer in layers if id(layer) not in own])
+    if (speculator := speculator_of(runner)) is not None:
+        chosen["speculator"] = type(speculator).__name__
+    return {name: value for name, value in chosen.items() if value}
+
+
+def engine_facts(config: Any, start_up: StartUp) -> dict[str, Any]:
+    from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+
+    runner = start_up.runner
+    model = _unwrapped(runner.model)
+    compiled = any(
+        isinstance(module, TorchCompileWithNoGuardsWrapper) and not getattr(module, "do_not_compile", True)
+        for module in model.modules()
+    )
+    manager = getattr(runner, "cudagraph_manager", None)
+    return {
+        "captured": start_up.captured,
+        "piecewise_capture": "PIECEWISE" in start_up.captured,
+        "compiled_submodule": compiled,
+        "breakable_graphs": bool(getattr(manager, "use_breakable_cg", False))
+        or "Breakable" in type(runner.model).__name__,
+        "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "attention": _attention_facts(config, runner),
+    }
+
+
+def _unwrapped(model: Any) -> Any:
+    return model.unwrap() if hasattr(model, "unwrap") else model
+
+
+def _attention_facts(config: Any, runner: Any) -> list[dict[str, Any]]:
+    """One entry for each distinct kind of layer."""
+    builders = {
+        name: group.metadata_builders[0]
+        for groups in getattr(runner, "attn_groups", ())
+        for group in groups
+        for name in group.layer_names
+        if getattr(group, "metadata_builders", None)
+    }
+    entries: list[dict[str, Any]] = []
+    for name, layer in attention_layers(config).items():
+        cache = getattr(layer, "kv_cache", None)
+        entry = {
+            "backend": _backend_name(layer),
+            "heads": getattr(layer, "num_heads", None),
+            "builder_heads": getattr(builders.get(name), "num_heads_q", None),
+            "kv_heads": getattr(layer, "num_kv_heads", None),
+            "head_size": getattr(layer, "head_size", None),
+            "mla": hasattr(layer, "kv_lora_rank"),
+            "cache_format": getattr(layer, "kv_cache_dtype", None),
+            "cache_dtype": plain(getattr(cache, "dtype", None)),
+        }
+        if entry not in entries:
+            entries.append(entry)
+    return entries

@@ -1,0 +1,95 @@
+"""The `config` stage: `vllm serve` up to the point where it has an engine config."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vllm_harness.inside.engine.model_folders import has_tokenizer, model_folder
+from vllm_harness.inside.engine.patching import replace, replace_present
+from vllm_harness.inside.handler import Unsupported
+from vllm_harness.strategies.command_line import nested
+from vllm_harness.strategies.engine_case import EngineCase
+
+
+class UsageError(Exception):
+    """The argument parser refused the command line."""
+
+
+class _ServerWouldStart(BaseException):
+    pass
+
+
+def _stop_before_serving(*_: Any, **__: Any) -> NoReturn:
+    raise _ServerWouldStart
+
+
+def _raise_usage_error(message: str) -> NoReturn:
+    raise UsageError(message)
+
+
+def _refuse_to_exit(*_: Any, **__: Any) -> NoReturn:
+    raise Unsupported("the command prints something and exits")
+
+
+class ServeCommand:
+    def __init__(self) -> None:
+        from vllm.entrypoints.cli import serve
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        self._command = serve.ServeSubcommand()
+        self._root = FlexibleArgumentParser(prog="vllm")
+        self.parser = self._command.subparser_init(self._root.add_subparsers(dest="subparser"))
+        for parser in (self._root, self.parser):
+            parser.error, parser.exit = _raise_usage_error, _refuse_to_exit
+        servers = ("run_server", "run_headless", "run_multi_api_server", "run_dp_supervisor")
+        replace_present(serve, dict.fromkeys(servers, _stop_before_serving))
+        replace(serve.uvloop, "run", _stop_before_serving)
+
+    def engine_config(self, case: EngineCase) -> Any:
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
+
+        model = model_folder(case.model, case.target_json)
+        draft = model_folder(case.draft, case.draft_json) if case.draft else ""
+        if not has_tokenizer(case.target_json):
+            case = case.with_options({"skip-tokenizer-init": True})
+        if case.via == "python":
+            arguments, headless = AsyncEngineArgs(model=model, **self._keywords(case, draft)), False
+        else:
+            parsed = self._parse(case, model, draft)
+            arguments, headless = AsyncEngineArgs.from_cli_args(parsed), parsed.headless
+        return arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER, headless=headless)
+
+    def _parse(self, case: EngineCase, model: str, draft: str) -> argparse.Namespace:
+        text, words = case.yaml, case.serve_words(model, draft)
+        if case.via == "yaml":
+            import yaml
+
+            text, words = yaml.safe_dump(nested(case.all_options(draft))), [model, *case.arguments]
+        if text:
+            Path("serve.yaml").write_text(text)
+            words += ["--config", "serve.yaml"]
+        parsed: argparse.Namespace = self._root.parse_args(["serve", *words])
+        self._command.validate(parsed)
+        try:
+            self._command.cmd(parsed)
+        except _ServerWouldStart:
+            return parsed
+        raise Unsupported("`vllm serve` returned without starting a server")
+
+    def _keywords(self, case: EngineCase, draft: str) -> dict[str, Any]:
+        from vllm.engine.arg_utils import AsyncEngineArgs
+
+        fields = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+        keywords = {}
+        for flag, value in nested(case.all_options(draft)).items():
+            action = self.parser._option_string_actions.get(f"--{flag}")
+            if action is None or action.dest not in fields:
+                raise Unsupported("an option has no counterpart in the Python API")
+            # A JSON flag stands for a config object, which Python callers build with the same keys.
+            keywords[action.dest] = action.type(json.dumps(value)) if isinstance(value, dict) else value
+        return keywords

@@ -1,0 +1,30 @@
+"""Errors that come from what the simulation lacks, and so say nothing about vLLM."""
+
+from __future__ import annotations
+
+import re
+
+from vllm_harness.records.outcome import Outcome
+
+_GAPS = {
+    "start-up calls the CUDA driver": r"CUDA (error|driver|Error)|cudaError|CUDA_ERROR|NVIDIA driver|No CUDA GPUs|NVMLError|NCCL error|libcuda",
+    "start-up builds a CUDA extension": r"[Nn]inja|\bnvcc\b|CUDA_HOME|cuda_home|CUDA toolkit",
+    "the case needs the model's tokenizer or processor": r"skip_tokenizer_init|[Cc]an't load (image |video )?(tokenizer|processor|feature)",
+    "the case needs files from the Hub": r"OfflineMode|LocalEntryNotFound|offline mode|HF_HUB_OFFLINE|huggingface\.co",
+    "start-up uses a part of CUDA that has no stand-in": r"'(_Stream|_Event|_Driver|_HostMemoryRegistry|types\.SimpleNamespace)' object",
+}
+
+
+def gap_in_simulation(error: BaseException, outcome: Outcome) -> str | None:
+    """The cause, if the error or one that led to it is a gap."""
+    link: BaseException | None = error
+    for _ in range(10):
+        if link is None:
+            break
+        text = f"{type(link).__name__}: {link}"
+        if cause := next((cause for cause, pattern in _GAPS.items() if re.search(pattern, text)), None):
+            return cause
+        if isinstance(link, ImportError) and outcome.verdict == "crashed":
+            return f"the target's environment cannot import {link.name or 'a library'}"
+        link = link.__cause__ or link.__context__
+    return None

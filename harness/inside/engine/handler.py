@@ -1,0 +1,116 @@
+"""Runs engine cases on a simulated GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import traceback
+from typing import Any
+
+from vllm_harness.inside.engine.build_stage import StartUp, start_engine
+from vllm_harness.inside.engine.built_engine import choices, engine_facts
+from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
+from vllm_harness.inside.engine.gaps import gap_in_simulation
+from vllm_harness.inside.engine.isolation import Baseline
+from vllm_harness.inside.engine.preloading import Preloader
+from vllm_harness.inside.engine.settings import read_settings
+from vllm_harness.inside.engine.simulation import import_vllm_on
+from vllm_harness.inside.errors import enter_stage, outcome_of
+from vllm_harness.inside.handler import Handler, Unsupported
+from vllm_harness.inside.logs import captured_warnings
+from vllm_harness.records.outcome import ErrorSite, Outcome
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.engine_case import EngineCase
+
+
+@dataclasses.dataclass
+class _Progress:
+    stage: str = "config"
+    config: Any = None
+    start_up: StartUp = dataclasses.field(default_factory=StartUp)
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def enter(self, stage: str) -> None:
+        self.stage = stage
+        enter_stage(stage)
+
+
+class EngineHandler(Handler):
+    def __init__(self, setup: dict[str, str]) -> None:
+        super().__init__(setup)
+        self._node, self._read_early = import_vllm_on(setup)
+        self._serve = ServeCommand()
+        self._preloader = Preloader()
+        self._baseline = Baseline()
+
+    def prepare(self, case: Case) -> None:
+        if isinstance(case, EngineCase):
+            self._preloader.load_for(case)
+            self._baseline.find_caches()
+
+    def needs_fresh_child(self, case: Case) -> bool:
+        return isinstance(case, EngineCase) and case.upto != "config"
+
+    def reusable(self, case: Case, outcome: Outcome) -> bool:
+        return outcome.stage == "config"
+
+    def run(self, case: Case) -> Outcome:
+        if not isinstance(case, EngineCase):
+            from vllm_harness.inside.engine.survey import survey
+
+            return Outcome("accepted", "config", facts=survey(self._serve.parser))
+        early = {name: value for name, value in case.env.items() if self._is_read_early(name)}
+        if any(os.environ.get(name) != value for name, value in early.items()):
+            return Outcome(
+                "unsupported", "config", "a variable must be set first", facts={"restart_with_env": early}
+            )
+        self._baseline.restore()
+        os.environ.update(case.env)
+        self._node.gpus = case.gpus
+        progress = _Progress()
+        informed: list[str] = []
+        with captured_warnings(informed) as warnings:
+            outcome = self._attempt(case, progress)
+        self._preloader.note_imports()
+        chosen = choices(progress.config, progress.start_up) if progress.config else {}
+        facts = progress.facts | {"informed": [line[:400] for line in informed if "with config:" not in line]}
+        return dataclasses.replace(outcome, warnings=tuple(warnings), chosen=chosen, facts=facts)
+
+    def _is_read_early(self, name: str) -> bool:
+        """Only vLLM's own switches are watched; any other library may have read its variables on import."""
+        return name in self._read_early or not name.startswith("VLLM_")
+
+    def _attempt(self, case: EngineCase, progress: _Progress) -> Outcome:
+        try:
+            self._run_stages(case, progress)
+        except UsageError as error:
+            site = ErrorSite(
+                "UsageError", "vllm/engine/arg_utils.py", "parser", template=str(error).split(":")[0]
+            )
+            return Outcome("refused", "config", str(error), site)
+        except (Exception, SystemExit, Unsupported) as error:
+            outcome = outcome_of(error, progress.stage)
+            if outcome.verdict != "unsupported" and (cause := gap_in_simulation(error, outcome)):
+                site = ErrorSite(
+                    type(error).__name__, traceback="".join(traceback.format_exception(error))[-6000:]
+                )
+                return Outcome("unsupported", progress.stage, cause, site)
+            return outcome
+        return Outcome("accepted", progress.stage)
+
+    def _run_stages(self, case: EngineCase, progress: _Progress) -> None:
+        progress.enter("config")
+        config = self._serve.engine_config(case)
+        progress.facts["settings"], progress.facts["unreadable"] = read_settings(config)
+        progress.config = config
+        if case.upto == "config":
+            return
+        progress.enter("build")
+        start_engine(config, self._node, progress.start_up, graph_fallback=case.graph_fallback)
+        progress.facts["settings"], progress.facts["unreadable"] = read_settings(config)
+        progress.facts |= engine_facts(config, progress.start_up)
+        if case.upto == "compile":
+            from vllm_harness.inside.engine.compile_stage import compile_attention
+
+            progress.enter("compile")
+            progress.facts |= compile_attention(config, progress.start_up.runner, self._node.gpu)

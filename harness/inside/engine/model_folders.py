@@ -1,0 +1,59 @@
+"""Writes a case's models as folders with no weights."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from vllm_harness.strategies.models import PROFILES, Config
+
+
+def has_tokenizer(config: Config) -> bool:
+    """vLLM runs a multimodal model's processor at start-up, and we can write one only for LLaVA."""
+    return config.get("model_type") == "llava"
+
+
+def model_folder(name: str, config: Config) -> str:
+    """vLLM guesses some things from a path, so a user's model keeps its name and a profile has none."""
+    text = json.dumps(config)
+    label = "model" if name in PROFILES else re.sub(r"[^\w.-]|^\.", "_", name)[:120]
+    folder = Path("models", hashlib.sha256(text.encode()).hexdigest()[:8], label)
+    if not (folder / "config.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, content in _processor_files(config).items() if has_tokenizer(config) else ():
+            (folder / file).write_text(json.dumps(content))
+        (folder / "config.json").write_text(text)
+    return str(folder)
+
+
+def _processor_files(config: Config) -> dict[str, Any]:
+    vision = config.get("vision_config", {})
+    side = vision.get("image_size", 336)
+    words = {"<unk>": 0, "<s>": 1, "</s>": 2, "<image>": config.get("image_token_index", 32000)}
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": token, "content": word, "special": True, **plain} for word, token in words.items()
+            ],
+            "pre_tokenizer": {"type": "Whitespace"},
+            "model": {"type": "WordLevel", "vocab": words, "unk_token": "<unk>"},
+        },
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"},
+        "processor_config.json": {
+            "processor_class": "LlavaProcessor",
+            "image_token": "<image>",
+            "patch_size": vision.get("patch_size", 14),
+            "num_additional_image_tokens": 1,
+            "vision_feature_select_strategy": "default",
+        },
+        "preprocessor_config.json": {
+            "image_processor_type": "CLIPImageProcessor",
+            "size": {"shortest_edge": side},
+            "crop_size": {"height": side, "width": side},
+        },
+    }

@@ -1,0 +1,85 @@
+"""Reads a resolved engine config into plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from typing import Any
+
+import torch
+
+# Different on every start, whatever the options.
+_VOLATILE = {
+    "instance_id",
+    "engine_id",
+    "data_parallel_master_port",
+    "data_parallel_rpc_port",
+    "compilation_time",
+}
+# The same objects, reached a second time.
+_BACK_REFERENCES = {"target_model_config", "target_parallel_config", "model_arch_config"}
+_OPAQUE = object()
+
+
+@functools.cache
+def _members(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    skipped = _VOLATILE | _BACK_REFERENCES
+    fields = tuple(
+        field.name for field in dataclasses.fields(kind) if field.name[0] != "_" and field.name not in skipped
+    )
+    readable = (property, functools.cached_property)
+    return fields, tuple(
+        name for name in dir(kind) if name[0] != "_" and isinstance(getattr(kind, name, None), readable)
+    )
+
+
+@functools.cache
+def _is_vllm_config(kind: type) -> bool:
+    """transformers' configs are dataclasses too, and are the model's business."""
+    return dataclasses.is_dataclass(kind) and not hasattr(kind, "model_type")
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [plain(item) for item in value]
+        if any(item is _OPAQUE for item in items):
+            return _OPAQUE
+        return sorted(items, key=repr) if isinstance(value, set | frozenset) else items
+    if isinstance(value, dict):
+        return {str(key): item for key, raw in value.items() if (item := plain(raw)) is not _OPAQUE}
+    if isinstance(value, torch.dtype | torch.device):
+        return str(value).removeprefix("torch.")
+    return _OPAQUE
+
+
+def read_settings(config: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """Every field and property by its dotted path, and the error of each property that cannot be read."""
+    settings: dict[str, Any] = {}
+    unreadable: dict[str, str] = {}
+
+    def visit(part: Any, prefix: str) -> None:
+        fields, properties = _members(type(part))
+        for name in fields:
+            value = getattr(part, name, None)
+            if value is None or type(value) in (bool, int, str, float):
+                settings[prefix + name] = value
+            elif _is_vllm_config(type(value)) and prefix.count(".") < 3:
+                visit(value, f"{prefix}{name}.")
+            elif (value := plain(value)) is not _OPAQUE:
+                settings[prefix + name] = value
+        for name in properties:
+            try:
+                value = plain(getattr(part, name))
+            except Exception as error:
+                unreadable[prefix + name] = type(error).__name__
+            else:
+                if value is not _OPAQUE:
+                    settings[prefix + name] = value
+
+    visit(config, "")
+    return settings, unreadable

@@ -1,0 +1,72 @@
+"""Imports vLLM on a simulated GPU."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.inside.engine.device_queries import Node, simulate_device_queries
+from vllm_harness.inside.engine.driver import load_stand_in_driver
+from vllm_harness.inside.engine.patching import after_import, replace
+from vllm_harness.inside.engine.ranks import forbid_tcp_stores
+from vllm_harness.inside.engine.triton_launches import simulate_triton_driver
+from vllm_harness.inside.plugins import load_plugin
+from vllm_harness.strategies.gpus import GPUS
+from vllm_harness.strategies.models import UNCOMPILED_ARCHITECTURE
+
+
+def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:
+    """The simulated node, and a set that fills with the switches that vLLM reads in this process."""
+    spec = importlib.util.find_spec("vllm")
+    if spec is None or spec.origin is None:
+        raise HarnessError("it has no vLLM")
+    node = Node(GPUS[setup["gpu"]])
+    read_early: set[str] = set()
+    load_stand_in_driver(Path(spec.origin).parent)
+    simulate_device_queries(node)
+    simulate_triton_driver(node.gpu)
+    forbid_tcp_stores()
+    after_import("vllm.envs", lambda envs: _watch_switches(envs, read_early))
+    after_import("vllm.model_executor.models.registry", _inspect_models_in_process)
+
+    from vllm.model_executor.models.registry import ModelRegistry
+    from vllm.platforms import current_platform
+
+    if not (current_platform.is_cuda() or current_platform.is_out_of_tree()):
+        raise HarnessError(
+            f"it chose {type(current_platform).__name__}; the simulated GPU needs a CUDA build"
+        )
+    logging.getLogger("vllm").setLevel(logging.INFO)
+    ModelRegistry.register_model(
+        UNCOMPILED_ARCHITECTURE, f"{__package__}.uncompiled_model:UncompiledForCausalLM"
+    )
+    for name in json.loads(setup["plugins"]):
+        load_plugin(name)
+    return node, read_early
+
+
+def _watch_switches(envs: Any, read: set[str]) -> None:
+    parent = os.getpid()
+
+    def watched(name: str, getter: Callable[[], Any]) -> Callable[[], Any]:
+        def get() -> Any:
+            if os.getpid() == parent:
+                read.add(name)
+            return getter()
+
+        return get
+
+    envs.environment_variables.update(
+        {name: watched(name, getter) for name, getter in envs.environment_variables.items()}
+    )
+
+
+def _inspect_models_in_process(registry: Any) -> None:
+    """vLLM inspects a model class in a subprocess, which would lack the simulated GPU."""
+    replace(registry, "_run_in_subprocess", lambda function: function())
