@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm_harness.inside.engine.build_stage import StartUp
 from vllm_harness.inside.engine.settings import plain
+from vllm_harness.inside.speculative.fingerprint import drafter_fingerprint
 
 
 def speculator_of(runner: Any) -> Any:
@@ -17,7 +18,7 @@ def attention_layers(config: Any) -> dict[str, Any]:
     return {name: layer for name, layer in layers.items() if hasattr(layer, "get_attn_backend")}
 
 
-def _backend_name(layer: Any) -> str:
+def backend_name(layer: Any) -> str:
     backend = layer.get_attn_backend()
     try:
         return str(backend.get_name())
@@ -26,7 +27,7 @@ def _backend_name(layer: Any) -> str:
 
 
 def _backends(layers: list[Any]) -> str:
-    return "+".join(sorted({_backend_name(layer) for layer in layers}))
+    return "+".join(sorted({backend_name(layer) for layer in layers}))
 
 
 def choices(config: Any, start_up: StartUp) -> dict[str, str]:
@@ -67,6 +68,7 @@ def engine_facts(config: Any, start_up: StartUp) -> dict[str, Any]:
         or "Breakable" in type(runner.model).__name__,
         "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
         "attention": _attention_facts(config, runner),
+        "drafter": (speculator := speculator_of(runner)) and drafter_fingerprint(speculator, model),
     }
 
 
@@ -87,7 +89,7 @@ def _attention_facts(config: Any, runner: Any) -> list[dict[str, Any]]:
     for name, layer in attention_layers(config).items():
         cache = getattr(layer, "kv_cache", None)
         entry = {
-            "backend": _backend_name(layer),
+            "backend": backend_name(layer),
             "heads": getattr(layer, "num_heads", None),
             "builder_heads": getattr(builders.get(name), "num_heads_q", None),
             "kv_heads": getattr(layer, "num_kv_heads", None),

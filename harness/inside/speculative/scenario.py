@@ -1,0 +1,248 @@
+"""Serves a run case's requests on an engine, and gathers the facts that the oracles judge."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from vllm_harness.inside.speculative.engine import Engine
+from vllm_harness.inside.speculative.failures import place_of
+from vllm_harness.inside.speculative.likelihoods import Likelihoods
+from vllm_harness.inside.speculative.watch import DrafterWatch, Proposal
+from vllm_harness.strategies.run_case import Request, RunCase
+
+_IDLE_STEPS = 200  # with no new token, after which the engine has stalled
+_FRESH_PREFILLS = 6
+
+
+@dataclass
+class _Served:
+    request: Request
+    prompt: list[int]
+    seed: int
+    stop_token: int | None
+    tokens: list[int] = field(default_factory=list)
+    finished: bool = False
+    proposals: list[Proposal] = field(default_factory=list)
+    scripted: tuple[int, float] | None = None  # how many of the last drafts were right, and by what lead
+    drafted_up_to: int = 0
+
+
+class Scenario:
+    """It leaves the engine changed, so use each engine, or each copy of one, for a single scenario."""
+
+    def __init__(self, engine: Engine, case: RunCase) -> None:
+        self._engine, self._case = engine, case
+        self._served = [
+            _Served(request, prompt, (case.seed << 16) + index, self._stop_token(request, prompt))
+            for index, (request, prompt) in enumerate(case.prompts(engine.vocab, engine.max_length - 1))
+        ]
+        self._by_id: dict[str, _Served] = {}
+        self._seen: collections.Counter[str] = collections.Counter()
+        self._acceptances: list[dict[str, Any]] = []
+        self._draft_likelihoods = Likelihoods()
+        self._count_scheduling()
+
+    def run(self) -> dict[str, Any]:
+        watch = DrafterWatch(self._engine, self._on_proposal) if self._engine.speculator else None
+        self._engine.scramble_kv_cache(seed=1)
+        self._serve()
+        outputs = Likelihoods()
+        facts: dict[str, Any] = {
+            "requests": [self._compare_with_reference(served, outputs) for served in self._served],
+            "output_likelihoods": vars(outputs),
+            "seen": dict(self._seen),
+            "where": place_of(type(self._engine.speculator or self._engine.runner)),
+        }
+        if watch and all(served.finished for served in self._served):
+            facts |= {
+                "logit_gaps": self._compare_with_fresh_prefills(watch),
+                "acceptances": self._acceptances,
+                "draft_likelihoods": vars(self._draft_likelihoods),
+                "stray_tokens": watch.stray_tokens,
+                "foreign_blocks": sorted(watch.placement.foreign_blocks),
+                "position_offsets": sorted(watch.placement.position_offsets),
+                "step_offsets": sorted(watch.placement.step_offsets),
+            }
+        return facts
+
+    def _stop_token(self, request: Request, prompt: list[int]) -> int | None:
+        if request.stop_at is None:
+            return None
+        count = min(request.stop_at + 1, self._engine.max_length - len(prompt))
+        return self._engine.reference.greedy(prompt, count)[0][-1]
+
+    def _count_scheduling(self) -> None:
+        """What the case really met, as against what it hoped to."""
+        scheduler, schedule = self._engine.scheduler, self._engine.scheduler.schedule
+
+        def counted_schedule(*args: Any, **kwargs: Any) -> Any:
+            step = schedule(*args, **kwargs)
+            self._seen["preemptions"] += len(step.preempted_req_ids or ())
+            self._seen["prefix-cache hits"] += sum(
+                new.num_computed_tokens > 0 for new in step.scheduled_new_reqs
+            )
+            self._seen["prefill chunks"] += sum(
+                scheduler.requests[name].is_prefill_chunk for name in step.num_scheduled_tokens
+            )
+            return step
+
+        scheduler.schedule = counted_schedule
+
+    def _serve(self) -> None:
+        llm, idle = self._engine.llm, 0
+        arrivals = collections.deque(
+            sorted(enumerate(self._served), key=lambda item: item[1].request.arrival)
+        )
+        step = 0
+        while (arrivals or llm.has_unfinished_requests()) and idle < _IDLE_STEPS:
+            if not llm.has_unfinished_requests():
+                step = max(step, arrivals[0][1].request.arrival)
+            while arrivals and arrivals[0][1].request.arrival <= step:
+                self._add(*arrivals.popleft())
+            step, idle = step + 1, idle + 1
+            for output in llm.step():
+                served, idle = self._served[int(output.request_id)], 0
+                served.tokens, served.finished = list(output.outputs[0].token_ids), output.finished
+
+    def _add(self, index: int, served: _Served) -> None:
+        name = self._engine.add_request(
+            str(index),
+            served.prompt,
+            max_tokens=self._limit(served),
+            temperature=served.request.temperature,
+            seed=served.seed,
+            stop_token_ids=[] if served.stop_token is None else [served.stop_token],
+            ignore_eos=True,
+        )
+        self._by_id[name] = served
+
+    def _limit(self, served: _Served) -> int:
+        return min(served.request.max_tokens, self._engine.max_length - len(served.prompt))
+
+    def _on_proposal(self, proposal: Proposal) -> list[int] | None:
+        served = self._by_id[proposal.request]
+        self._seen["drafts verified"] += proposal.verified
+        self._seen["drafts accepted"] += proposal.accepted
+        if served.scripted and proposal.verified:
+            right, lead = served.scripted
+            expected = min(right, proposal.verified)
+            self._acceptances.append({"expected": expected, "accepted": proposal.accepted, "lead": lead})
+        served.scripted = None
+        if not proposal.drafts:
+            return None
+        served.proposals.append(proposal)
+        if served.request.temperature:
+            self._weigh_drafts(served, proposal)
+        return self._scripted_drafts(served, proposal) if served.request.script else None
+
+    def _scripted_drafts(self, served: _Served, proposal: Proposal) -> list[int]:
+        """The target's own next tokens, with one wrong. Those after it are right, and must still be refused."""
+        script = served.request.script
+        right = min(script[(len(served.proposals) - 1) % len(script)], len(proposal.drafts))
+        drafts, lead = self._engine.reference.greedy(proposal.prefix, len(proposal.drafts))
+        if right < len(drafts):
+            drafts[right] = (drafts[right] + 1) % self._engine.vocab
+        served.scripted = right, lead
+        return drafts
+
+    def _weigh_drafts(self, served: _Served, proposal: Proposal) -> None:
+        from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+
+        # vLLM keys its noise by position, so only the first draw at each is independent of what came before.
+        steps = [
+            step
+            for step, token in enumerate(proposal.drafts)
+            if 0 <= token < self._engine.vocab and len(proposal.prefix) + step >= served.drafted_up_to
+        ]
+        served.drafted_up_to = max(served.drafted_up_to, len(proposal.prefix) + len(proposal.drafts))
+        if proposal.logits is None or self._engine.speculator.draft_logits is None:
+            return
+        if proposal.near_limit or not steps:
+            return
+        state, device = self._engine.runner.sampler.sampling_states, self._engine.runner.device
+        twins = gumbel_sample(
+            proposal.logits[steps].to(device),
+            torch.full((len(steps),), proposal.slot, device=device),
+            state.temperature.gpu,
+            state.seeds.gpu,
+            torch.tensor(steps, device=device) + len(proposal.prefix) - 1,
+            apply_temperature=True,
+            is_drafting=False,
+        )
+        logits = proposal.logits[steps] / served.request.temperature
+        self._draft_likelihoods.add(logits, [proposal.drafts[step] for step in steps], twins.tolist())
+
+    def _compare_with_reference(self, served: _Served, likelihoods: Likelihoods) -> dict[str, Any]:
+        tokens = list(itertools.takewhile(lambda token: 0 <= token < self._engine.vocab, served.tokens))
+        logits = self._engine.reference.logits(served.prompt + tokens)[len(served.prompt) - 1 : -1]
+        if served.request.temperature and tokens:
+            likelihoods.add(logits / served.request.temperature, tokens)
+        values, indices = logits.topk(2)
+        return {
+            "greedy": not served.request.temperature,
+            "tokens": served.tokens,
+            "finished": served.finished,
+            "limit": self._limit(served),
+            "stop_token": served.stop_token,
+            # For each token inside the vocabulary, given those before it:
+            "best": indices[:, 0].tolist(),
+            "leads": (values[:, 0] - values[:, 1]).tolist(),
+            "shortfalls": (values[:, 0] - logits[range(len(tokens)), tokens]).tolist(),
+        }
+
+    def _compare_with_fresh_prefills(self, watch: DrafterWatch) -> list[dict[str, Any]]:
+        """Each request's last proposal, which carries all the state before it, and then some others."""
+        usable = [
+            [item for item in served.proposals if item.logits is not None and not item.near_limit]
+            for served in self._served
+        ]
+        earlier = [proposal for proposals in usable for proposal in proposals[:-1]]
+        random.Random(self._case.seed).shuffle(earlier)
+        chosen = [*(proposals[-1] for proposals in usable if proposals), *earlier][:_FRESH_PREFILLS]
+        self._engine.scramble_kv_cache(seed=2)
+        gaps = []
+        for number, proposal in enumerate(chosen):
+            fresh = self._fresh_proposal(watch, proposal, f"fresh-{number}")
+            gaps += _logit_gaps(proposal, fresh) if fresh else []
+        return gaps
+
+    def _fresh_proposal(self, watch: DrafterWatch, proposal: Proposal, name: str) -> Proposal | None:
+        """What the drafter proposes for that prefix when it is alone, and sees it for the first time."""
+        served, llm = self._by_id[proposal.request], self._engine.llm
+        made: list[Proposal] = []
+        watch.on_proposal = made.append
+        request = self._engine.add_request(
+            name,
+            list(proposal.prefix[:-1]),
+            cache_salt=name,
+            allowed_token_ids=[proposal.prefix[-1]],
+            max_tokens=len(proposal.drafts) + 2,  # vLLM does not draft for a request that is about to end
+            temperature=served.request.temperature,
+            seed=served.seed,
+            ignore_eos=True,
+        )
+        for _ in range(_IDLE_STEPS):
+            llm.step()
+            if first := next((item for item in made if item.request == request), None):
+                break
+        llm.abort_request([name])
+        return first
+
+
+def _logit_gaps(served: Proposal, fresh: Proposal) -> list[dict[str, Any]]:
+    """One for each draft, up to the first that the two chose differently: later ones follow from it."""
+    if served.logits is None or fresh.logits is None:
+        return []
+    gaps = []
+    for step, (ours, theirs) in enumerate(zip(served.logits, fresh.logits, strict=False)):
+        gap = torch.where(ours == theirs, 0, ours - theirs).abs().nan_to_num(nan=1e9, posinf=1e9).max()
+        gaps.append({"prefix": len(served.prefix), "draft": step, "gap": float(gap)})
+        if served.drafts[step] != fresh.drafts[step]:
+            break
+    return gaps
