@@ -33,7 +33,7 @@ CRAMPED = RunCase(
     {DRAFT_LENGTH: 2, "max-model-len": 33, "num-gpu-blocks-override": 4, "max-num-batched-tokens": 16},
 )
 CROWD = RunCase(
-    (Request(prompt=2, temperature=0.5, copies=24),),
+    (Request(prompt=2, temperature=0.5, copies=16),),
     {DRAFT_LENGTH: 4, DRAFT_SAMPLING: "probabilistic", "max-num-seqs": 16},
 )
 

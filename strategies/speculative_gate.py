@@ -15,12 +15,14 @@ from vllm_harness.strategies.method_setups import MethodSetup
 from vllm_harness.strategies.models import PROFILES, Config
 from vllm_harness.strategies.run_case import DRAFT_LENGTH
 
-_TP, _DCP = {"tensor-parallel-size": 2}, {"decode-context-parallel-size": 2}
+_TP = {"tensor-parallel-size": 2}
+_DCP = {"decode-context-parallel-size": 2}
+_PCP = {"prefill-context-parallel-size": 2}
 _LAYOUTS: list[Options] = [
     _TP,
     _TP | {"speculative-config.draft_tensor_parallel_size": 1},
     _TP | _DCP,
-    {"prefill-context-parallel-size": 2},
+    _PCP,
     {"pipeline-parallel-size": 2},
 ]
 _LENGTHS: list[Options] = [{DRAFT_LENGTH: length} for length in (1, 3, 5, 8)]
@@ -37,10 +39,11 @@ _FACTORS = (_LAYOUTS, _LENGTHS, _GRAPH_MODES, _BUDGETS)
 
 def _crossed(setup: MethodSetup, choices: Sequence[Options]) -> EngineCase:
     options = {name: value for choice in choices for name, value in choice.items()}
-    # Decode context parallelism needs more ranks than KV heads.
-    return setup.engine_case(
-        options, model_config={"num_key_value_heads": 1} if _DCP.keys() <= options.keys() else {}
-    )
+    case = setup.engine_case(options)
+    # vLLM has prefill context parallelism only for MLA, and decode only with more ranks than KV heads.
+    if _PCP in choices:
+        return case.replace(model="mla")
+    return case.replace(model_config={"num_key_value_heads": 1}) if _TP | _DCP in choices else case
 
 
 def crossed_cases(setup: MethodSetup) -> Iterator[EngineCase]:

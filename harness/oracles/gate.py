@@ -46,6 +46,20 @@ def is_let_through(trial: Trial[EngineCase], method: Method) -> Iterator[Violati
         yield Violation("inconsistent", outcome.error.where, signature, f"{signature}: {outcome.message}")
 
 
+def is_refused_only_for_what_was_asked(trial: Trial[EngineCase]) -> Iterator[Violation]:
+    """vLLM derives the drafter's config from the target's and validates it again, its own defaults included."""
+    outcome, error = trial.outcome, trial.outcome.error
+    if not (error and outcome.verdict == "refused" and outcome.stage == "build"):
+        return
+    words = set(re.findall(r"\w+", outcome.message.replace("-", "_")))
+    asked = {name.rpartition(".")[2].replace("-", "_") for name in trial.case.options}
+    settings = {name.rpartition(".")[2] for name in outcome.facts.get("settings", ())}
+    blamed = settings.intersection(re.findall(r"^(\w+)=", outcome.message))
+    if error.file.startswith("vllm/config/") and blamed and not words & asked:
+        signature = f"a drafter is refused over {min(blamed)}, which vLLM itself set"
+        yield Violation("inconsistent", error.where, signature, f"{signature}: {outcome.message}")
+
+
 def does_not_crash(trial: Trial[EngineCase], control: EngineCase | None) -> Iterator[Violation]:
     """`control` is the plain case, where the draft is only our guess. If that fails, so did the guess."""
     if trial.outcome.verdict == "crashed" and (control is None or trial.run(control).verdict == "accepted"):

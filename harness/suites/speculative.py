@@ -128,12 +128,13 @@ class SpeculativeSuite(Suite):
             oracles.append(
                 functools.partial(gate.does_not_crash, control=setup.engine_case() if guessed else None)
             )
-        return [_first_of(*oracles, gate.draft_setting_takes_effect)]
+        return [_first_of(*oracles, gate.is_refused_only_for_what_was_asked, gate.draft_setting_takes_effect)]
 
     def check_cases(self) -> Sequence[Case]:
         cases: list[Case] = [*self._gate_corpus()]
         for subject in self._runnable():
-            cases += map(subject.setup.run_case, (corpus.CACHED, corpus.CRAMPED, corpus.CROWD))
+            cases += map(subject.setup.run_case, (corpus.CACHED, corpus.CRAMPED))
+            cases += [subject.setup.run_case(corpus.CROWD)] if subject.method.needs_draft else []
         for mode in self._modes:
             if mode in LOSSY_MODES:
                 cases.append(corpus.control_case(mode))

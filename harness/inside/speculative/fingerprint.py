@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,8 @@ def _settings(part: Any) -> Iterator[tuple[str, str]]:
     for name, value in (vars(part) | getattr(part, "_parameters", {})).items():
         if isinstance(value, torch.Tensor):
             yield name, str(tuple(value.shape))
+        elif inspect.isroutine(value):
+            yield name, value.__name__
         elif _is_number(value):  # no strings: they hold paths, which differ for any two configs
             yield name, repr(value)
 

@@ -64,13 +64,15 @@ def _configured(name: str, registry: Any) -> Method:
             config = resolve_obj_by_qualname(registry._CONFIG_BY_METHOD[name])
     except Exception as error:
         return Method(name, plugged=plugged, broken=one_line(error))
+    paths = registry._CONFIG_BY_METHOD
+    borrowed = not plugged and config.base_method != name and paths.get(config.base_method) == paths[name]
     lineage = [vars(ancestor).get("base_method") for ancestor in config.__mro__]
     return Method(
         name,
         plugged=plugged,
         lineage=tuple(dict.fromkeys(base for base in lineage if base)),
         needs_draft=issubclass(config, registry.DraftModelSpeculatorConfig),
-        has_speculator=config.speculator_class is not None and (plugged or config.base_method == name),
+        has_speculator=config.speculator_class is not None and not borrowed,
         speculator=(config.speculator_class or "").rpartition(".")[2],
     )
 
