@@ -1,0 +1,107 @@
+"""Runs kernel cases: on the interpreter, with vLLM imported on a simulated GPU, or on a real GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.inside import kernel_platform
+from vllm_harness.inside.errors import one_line, outcome_of, vllm_path
+from vllm_harness.inside.handler import Handler
+from vllm_harness.inside.plugins import import_user_module
+from vllm_harness.inside.statements import without_values
+from vllm_harness.kernels import interpreter
+from vllm_harness.kernels.adapters.registry import ADAPTERS
+from vllm_harness.kernels.adapters.target import Lacks
+from vllm_harness.kernels.api import Kernel
+from vllm_harness.kernels.examination import Adapter, examine
+from vllm_harness.records.outcome import ErrorSite, Outcome
+from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel_specs import KernelSpec
+
+STAGE = "kernel"
+
+
+class KernelHandler(Handler):
+    def __init__(self, setup: dict[str, str]) -> None:
+        super().__init__(setup)
+        self._device = setup["device"]
+        if self._device == "cpu":
+            interpreter.install()
+            interpreter.self_test()
+            kernel_platform.simulate_gpu()
+        kernel_platform.preload_kernels()
+
+    def run(self, case: KernelCase) -> Outcome:
+        if self._device != "cpu" and not torch.cuda.is_available():
+            raise HarnessError("--device cuda needs a GPU, and the target's torch finds none")
+        if case.spec is None:
+            return self._run_own(case)
+        if case.spec.gpu_only and self._device == "cpu":
+            return Outcome("unsupported", STAGE, f"{case.kernel} needs --device cuda")
+        module, name = ADAPTERS[case.kernel].split(":")
+        adapter = getattr(importlib.import_module(f"vllm_harness.kernels.adapters.{module}"), name)
+        with kernel_platform.without_rocm_kernels():
+            return self._examine(adapter, case)
+
+    def reusable(self, case: KernelCase, outcome: Outcome) -> bool:
+        # After a fault on a GPU, every later call in the process fails too.
+        return self._device == "cpu" or outcome.error is None
+
+    def _run_own(self, case: KernelCase) -> Outcome:
+        """Whatever the verdict, the facts say what the kernel takes: the controller cannot import it."""
+        module, _, name = case.kernel.rpartition(":")
+        kernel = getattr(import_user_module(module), name, None)
+        if not isinstance(kernel, Kernel):
+            problem = f"has no {name}" if kernel is None else f"has a {name} without @attention_kernel(...)"
+            raise HarnessError(f"cannot test {case.kernel}: {module} {problem}")
+        if kernel.spec.objection(case) or (case.head_size, case.value_size) not in kernel.spec.head_sizes:
+            outcome = Outcome("unsupported", STAGE, "the case is outside what the kernel declares")
+        else:
+            outcome = self._examine(kernel.adapter, case)
+        return dataclasses.replace(outcome, facts=outcome.facts | {"declared": _declared(kernel.spec)})
+
+    def _examine(self, adapter: Adapter, case: KernelCase) -> Outcome:
+        try:
+            return Outcome("accepted", STAGE, facts=dataclasses.asdict(examine(adapter, case, self._device)))
+        except interpreter.OutOfBounds as stray:
+            file = vllm_path(stray.file) or Path(stray.file).name
+            access = f"{stray.access} outside `{stray.argument}`"
+            site = ErrorSite("OutOfBounds", file, stray.function, stray.line, template=access)
+            return Outcome("crashed", STAGE, f"{access}, {stray.detail}, at {file}:{stray.line}", site)
+        except (Lacks, interpreter.NotInterpretable) as gap:
+            return Outcome("unsupported", STAGE, str(gap))
+        except (torch.OutOfMemoryError, triton.runtime.OutOfResources):
+            return Outcome("unsupported", STAGE, "the case does not fit this GPU's memory or shared memory")
+        except Exception as error:
+            return outcome_of(error, STAGE) if case.spec else _failure_of_own(error, adapter)
+
+
+def _declared(spec: KernelSpec) -> dict[str, Any]:
+    features = {"supports": sorted(spec.supports), "requires": sorted(spec.requires)}
+    return {"where": spec.where, "head_sizes": spec.head_sizes, **features}
+
+
+def _failure_of_own(error: Exception, adapter: Adapter) -> Outcome:
+    code = adapter.__code__
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == code.co_filename
+    ]
+    if not frames:
+        raise error
+    site = ErrorSite(
+        type(error).__name__,
+        Path(code.co_filename).name,
+        frames[-1].name,
+        frames[-1].lineno or 0,
+        template=without_values(one_line(error)),
+        traceback="".join(traceback.format_exception(error)),
+    )
+    return Outcome("crashed", STAGE, one_line(error), site)

@@ -1,0 +1,58 @@
+"""Oracles for kernel cases. The worker measures, since the tensors are there; these name what it saw."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from vllm_harness.records.finding import Kind, Violation
+from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.trial import Trial
+from vllm_harness.strategies.kernel_case import KernelCase
+
+# How a GPU, or the process, reports an access outside all mapped memory.
+_MEMORY_FAULTS = ("illegal memory access", "misaligned address")
+
+
+def matches_reference(trial: Trial[KernelCase]) -> Iterator[Violation]:
+    return _fault(trial, "reference", "mismatch")
+
+
+def keeps_inputs(trial: Trial[KernelCase]) -> Iterator[Violation]:
+    return _fault(trial, "inputs", "out-of-bounds")
+
+
+def relation_holds(trial: Trial[KernelCase]) -> Iterator[Violation]:
+    return _fault(trial, "relation", "inconsistent")
+
+
+def stays_in_bounds(trial: Trial[KernelCase]) -> Iterator[Violation]:
+    if (site := trial.outcome.error) and _strayed(trial.outcome):
+        yield Violation("out-of-bounds", site.where, site.template, trial.outcome.message, by_features=True)
+
+
+def runs(trial: Trial[KernelCase]) -> Iterator[Violation]:
+    """A case keeps the preconditions of vLLM's callers, so even an error raised on purpose is a crash."""
+    if (site := trial.outcome.error) and not _strayed(trial.outcome):
+        yield Violation("crash", site.where, site.template, trial.outcome.message)
+
+
+ORACLES = (runs, stays_in_bounds, matches_reference, keeps_inputs, relation_holds)
+
+
+def _strayed(outcome: Outcome) -> bool:
+    caught = outcome.error is not None and outcome.error.exception == "OutOfBounds"
+    return caught or any(words in outcome.message for words in _MEMORY_FAULTS)
+
+
+def _fault(trial: Trial[KernelCase], subject: str, kind: Kind) -> Iterator[Violation]:
+    if message := trial.outcome.facts.get("faults", {}).get(subject):
+        yield Violation(kind, _culprit(trial, subject), subject, message, by_features=True)
+
+
+def _culprit(trial: Trial[KernelCase], subject: str) -> str:
+    """The innermost kernel that shows the fault, so that a backend does not report its kernel's bug again."""
+    for case in trial.case.on_called_kernels():
+        outcome = trial.run(case)
+        if subject in outcome.facts.get("faults", {}):
+            return _culprit(Trial(case, outcome, trial.run), subject)
+    return trial.case.spec.where if trial.case.spec else str(trial.outcome.facts["declared"]["where"])

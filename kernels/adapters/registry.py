@@ -1,0 +1,20 @@
+"""Where each built-in kernel's adapter is. Nothing is imported here, so the controller can read it."""
+
+ADAPTERS = {
+    "unified": "unified:unified",
+    "unified_diffkv": "unified:unified_diffkv",
+    "decode": "decode:decode",
+    "mla_decode": "decode:decode",
+    "mla_verify": "decode:mla_verify",
+    "prefill": "prefill:prefill",
+    "prefix_prefill": "prefill:prefix_prefill",
+    "chunked_prefill": "prefill:chunked_prefill",
+    "merge": "merging:merge",
+    "cp_correction": "merging:cp_correction",
+    "cache_write": "cache_write:cache_write",
+    "TRITON_ATTN": "triton_backend:triton_attn",
+    "TRITON_ATTN_encoder": "triton_backend:triton_attn_encoder",
+    "TRITON_MLA": "mla_backend:triton_mla",
+    "flash_attention": "libraries:flash_attention",
+    "flashinfer": "libraries:flashinfer",
+}

@@ -1,0 +1,31 @@
+"""What the target's version of a kernel has."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+from typing import Any
+
+
+class Lacks(Exception):
+    """The target's kernel is without something that the case needs. That is no verdict on the kernel."""
+
+
+def find(name: str, *modules: str) -> Any:
+    """The function, from the first of the modules that has it. A module that fails to import is an error."""
+    for module in modules:
+        if importlib.util.find_spec(module) and hasattr(importlib.import_module(module), name):
+            return getattr(importlib.import_module(module), name)
+    raise Lacks(f"the target has no {name}")
+
+
+def need(function: Any, *parameters: str) -> None:
+    for parameter in parameters:
+        if parameter not in inspect.signature(function).parameters:
+            raise Lacks(f"the target's {function.__name__} takes no {parameter}")
+
+
+def call(function: Any, **arguments: Any) -> Any:
+    need(function, *arguments)
+    return function(**arguments)

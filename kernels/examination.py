@@ -1,0 +1,137 @@
+"""Runs a kernel on a case, and says what is wrong with the result."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from vllm_harness.kernels import interpreter
+from vllm_harness.kernels.batch import Batch
+from vllm_harness.kernels.memory import bits, poison
+from vllm_harness.kernels.problem import OUTPUT_SCALE, Sequence, Tensor, make_sequences
+from vllm_harness.kernels.tolerance import Expected, Worst, expect, worst_element
+from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel_relations import EXACT, Form, other_forms
+
+# Calls the kernel, which fills `batch.output`. It may return the log-sum-exps, as [tokens, heads].
+Adapter = Callable[[Batch], Any]
+
+_RELATIONS = {
+    "repeat": "a repeat, with the programs in reverse order,",
+    "page_order": "another order of pages",
+    "split_count": "another number of splits",
+    "alone": "a request on its own",
+    "chunks": "the same queries in two chunks",
+}
+
+
+@dataclass
+class Examination:
+    """Only the first fault is given, since the later ones tend to follow from it."""
+
+    error: float | None = 0.0  # of the element nearest to failing; None if that is not a number
+    allowance: float = 0.0
+    # By subject: "reference", "inputs" or "relation".
+    faults: dict[str, str] = field(default_factory=dict)
+
+
+def examine(adapter: Adapter, case: KernelCase, device: str = "cpu") -> Examination:
+    """Raises what the kernel raises; on the interpreter that includes OutOfBounds."""
+    sequences = make_sequences(case, device)
+    examination, output = _examine_form(adapter, case, sequences, device)
+    for form in () if examination.faults else other_forms(case):
+        backward = case.relation == "repeat" and device == "cpu"
+        with interpreter.reversed_programs() if backward else contextlib.nullcontext():
+            other, other_output = _examine_form(
+                adapter, form.case, _sequences_of(form, case, sequences), device
+            )
+        if other.faults and not backward:
+            return other
+        if output is not None and other_output is not None:
+            rows = _rows_of(form, case)
+            allowance = output.allowance[rows] * (case.relation not in EXACT)
+            worst = worst_element(other_output.values, Expected(output.values[rows], allowance))
+            if worst.share > 1:
+                difference = (
+                    f"{worst.actual:.6g} in place of {worst.expected:.6g}, at {_place(form.case, worst)}"
+                )
+                return _summary(worst, relation=f"{_RELATIONS[case.relation]} gives {difference}")
+        if other.faults:
+            return other
+    return examination
+
+
+def _examine_form(
+    adapter: Adapter, case: KernelCase, sequences: list[Sequence], device: str
+) -> tuple[Examination, Expected | None]:
+    """Also the kernel's own output, with the allowance, as what other forms should give."""
+    batch = Batch(case, sequences, device)
+    lse = adapter(batch)
+    if case.spec and case.spec.writes_cache:
+        changed = _changed_inputs(batch)
+        if changed == ["cache"]:
+            return Examination(faults={"reference": "the cache differs from one written by PyTorch"}), None
+        return _with_changed_inputs(Examination(), changed), None
+
+    output = batch.output[: batch.tokens].double() * (OUTPUT_SCALE if case.fp8_output else 1)
+    poison(batch.output)  # which leaves its buffer as it was, unless the kernel wrote into the gaps
+    expected, expected_lse = expect(case, sequences)
+    subject, worst = "the output", worst_element(output, expected)
+    if lse is not None and worst.share <= 1:
+        worst_lse = worst_element(lse[: batch.tokens].double(), expected_lse)
+        if worst_lse.share > worst.share:
+            subject, worst = "the log-sum-exp", worst_lse
+    if worst.share > 1:
+        numbers = f"{worst.actual:.6g} where the reference has {worst.expected:.6g} ± {worst.allowance:.2g}"
+        examination = _summary(worst, reference=f"{subject} is {numbers}, at {_place(case, worst)}")
+    else:
+        examination = _with_changed_inputs(_summary(worst), _changed_inputs(batch))
+    return examination, Expected(output, expected.allowance)
+
+
+def _summary(worst: Worst, **faults: str) -> Examination:
+    return Examination(worst.error if math.isfinite(worst.error) else None, worst.allowance, faults)
+
+
+def _changed_inputs(batch: Batch) -> list[str]:
+    return sorted({name for name, tensor, before in batch.watched if not torch.equal(bits(tensor), before)})
+
+
+def _with_changed_inputs(examination: Examination, changed: list[str]) -> Examination:
+    if changed:
+        examination.faults["inputs"] = f"the kernel wrote to {' and '.join(changed)}"
+    return examination
+
+
+def _first_rows(case: KernelCase) -> list[int]:
+    return [0, *itertools.accumulate(request.query for request in case.requests)]
+
+
+def _place(case: KernelCase, worst: Worst) -> str:
+    row, starts = worst.index[0], _first_rows(case)
+    request = max(index for index, start in enumerate(starts) if start <= row)
+    return f"request {request}, query {row - starts[request]}, head {worst.index[1]}"
+
+
+def _sequences_of(form: Form, case: KernelCase, sequences: list[Sequence]) -> list[Sequence]:
+    parts = []
+    for request, source in zip(form.case.requests, form.sources, strict=True):
+        whole, skipped = sequences[source], request.context - case.requests[source].context
+        queries = whole.queries[skipped : skipped + request.query]
+        parts.append(Sequence(queries, whole.keys[: request.length], whole.values[: request.length]))
+    return parts
+
+
+def _rows_of(form: Form, case: KernelCase) -> Tensor:
+    starts = _first_rows(case)
+    return [
+        starts[source] + request.context - case.requests[source].context + query
+        for request, source in zip(form.case.requests, form.sources, strict=True)
+        for query in range(request.query)
+    ]

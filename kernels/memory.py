@@ -1,0 +1,61 @@
+"""Buffers whose unused parts hold filler, so that a kernel which reads or writes them is caught."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from typing import Any
+
+import torch
+
+from vllm_harness.kernels.problem import Tensor
+from vllm_harness.strategies.kernel_case import KernelCase
+
+GAP = 64  # elements; a multiple of 16, so that rows stay aligned
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """The same memory as integers: NaNs then compare equal, and fp8 can be indexed."""
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+
+
+def poison(tensor: Tensor) -> Tensor:
+    """All ones is a NaN in every float format."""
+    bits(tensor).fill_(-1)
+    return tensor
+
+
+def fill(case: KernelCase, tensor: Tensor) -> Tensor:
+    return poison(tensor) if case.nan_filler else tensor.fill_(7)
+
+
+def first_page(case: KernelCase) -> int:
+    """Page 0 is vLLM's null page, and the one before the first is left unused."""
+    if case.high_pages:
+        return 2 + 2**31 // (case.block_size * case.kv_heads * min(case.head_size, case.output_size))
+    return 2
+
+
+def paged_buffer(
+    case: KernelCase, pages: int, shape: tuple[int, ...], dtype: Any, device: str
+) -> tuple[Any, ...]:
+    """A tensor of pages of that shape, and the parts of its memory that are in use."""
+    size = math.prod(shape)
+    stride = size + GAP if case.padded_pages else size
+    if case.high_pages and device == "cpu":
+        # Gigabytes of address space, of which only the pages in use are ever backed by memory.
+        space = mmap.mmap(-1, pages * stride * dtype.itemsize, mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
+        buffer = torch.frombuffer(space, dtype=dtype).view(pages, stride)
+    else:
+        buffer = torch.empty(pages, stride, dtype=dtype, device=device)
+    used = [fill(case, buffer[:1]), fill(case, buffer[first_page(case) - 1 :])]
+    return buffer[:, :size].unflatten(1, shape), used
+
+
+def token_buffer(case: KernelCase, heads: int, size: int, dtype: Any, device: str) -> tuple[Any, ...]:
+    """A tensor of [tokens, heads, size] with the case's strides, and all of its memory."""
+    tokens = sum(request.query for request in case.requests) + case.padding
+    head_stride = size + GAP if case.strides == "head" else size
+    token_stride = heads * head_stride + GAP if case.strides == "token" else heads * head_stride
+    buffer = fill(case, torch.empty(tokens, token_stride, dtype=dtype, device=device))
+    return buffer.as_strided((tokens, heads, size), (token_stride, head_stride, 1)), buffer

@@ -1,0 +1,57 @@
+"""Other forms of a kernel case, which must give the same rows as it does."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm_harness.strategies.kernel_case import KernelCase
+
+# These change no arithmetic, so not one bit of the output may change.
+EXACT = ("repeat", "page_order")
+
+
+@dataclass(frozen=True)
+class Form:
+    case: KernelCase
+    sources: tuple[int, ...]  # for each of its requests, the original's request that it is part of
+
+
+def other_forms(case: KernelCase) -> list[Form]:
+    """The forms that `case.relation` asks for, less those that the kernel does not take."""
+    return [
+        Form(form, sources)
+        for changes, sources in _changes(case)
+        if (form := case.but(relation="none", **changes)) is not None
+    ]
+
+
+def _changes(case: KernelCase) -> Iterator[tuple[dict[str, Any], tuple[int, ...]]]:
+    everyone = tuple(range(len(case.requests)))
+    if case.relation == "repeat":
+        yield {}, everyone
+    elif case.relation == "page_order":
+        yield {"shuffled_pages": not case.shuffled_pages}, everyone
+    elif case.relation == "split_count":
+        yield {"splits": 4 if case.splits <= 2 else case.splits // 2}, everyone
+    elif case.relation == "alone" and (len(case.requests) > 1 or case.padding):
+        for index, request in enumerate(case.requests):
+            yield {"requests": (request,), "padding": 0}, (index,)
+    elif case.relation == "chunks" and "several_queries" in case.own_features:
+        if not case.own_features & {"non_causal", "spans"}:  # these look ahead, into the next chunk
+            for part in (0, 1):
+                requests = tuple(_half(request, part) for request in case.requests)
+                yield {"requests": requests, "shared_pages": False}, everyone
+
+
+def _half(request: Any, part: int) -> Any:
+    if request.query < 2:
+        return request
+    first = request.query // 2
+    query, context = (request.query - first, request.context + first) if part else (first, request.context)
+    return dataclasses.replace(
+        request, query=query, context=context, pinned=min(request.pinned, query + context)
+    )
