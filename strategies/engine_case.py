@@ -48,6 +48,8 @@ class EngineCase(Case):
     plugins: tuple[str, ...] = ()
     upto: Stage = "build"
     via: Literal["flags", "yaml", "python"] = "flags"  # how `options` reach vLLM
+    defaults: Options = field(default_factory=dict)  # options that only state their default value
+    optimized: tuple[str, ...] = ()  # files of vLLM whose asserts are dropped, as under `python -O`
     graph_fallback: bool = (
         True  # False asks the graph manager for the configured mode, whatever the runner chose
     )
@@ -82,20 +84,21 @@ class EngineCase(Case):
         return self.replace(options=_without(self.options, name))
 
     def all_options(self, draft_folder: str) -> Options:
-        return ({DRAFT_OPTION: draft_folder} if self.draft else {}) | self.options
+        return ({DRAFT_OPTION: draft_folder} if self.draft else {}) | self.defaults | self.options
 
     def serve_words(self, model_folder: str, draft_folder: str) -> list[str]:
         """What follows `vllm serve`, but for the file that `yaml` stands for."""
         return [model_folder, *to_words(self.all_options(draft_folder)), *self.arguments]
 
     def features(self) -> frozenset[str]:
-        return frozenset((*self.options, *self.env, *self.model_config))
+        model = [] if self.model == "dense" else [f"model {self.model}"]
+        return frozenset((*self.options, *self.defaults, *self.env, *self.model_config, *model))
 
     def loads_code(self) -> tuple[str, ...]:
         configs = (self.target_json, self.draft_json)
         return (
             *self.plugins,
-            *code_loading_parts(self.options, self.arguments, self.yaml, self.env, configs),
+            *code_loading_parts(self.all_options("draft"), self.arguments, self.yaml, self.env, configs),
         )
 
     def describe(self) -> str:
@@ -121,6 +124,7 @@ class EngineCase(Case):
             yield self.replace(options=_without(self.options, *names[: len(names) // 2]))
             yield self.replace(options=_without(self.options, *names[len(names) // 2 :]))
         yield from map(self.without_option, names)
+        yield from (self.replace(defaults=_without(self.defaults, name)) for name in self.defaults)
         yield from (self.replace(env=_without(self.env, name)) for name in self.env)
         yield from self._simpler_models()
         plain = EngineCase()

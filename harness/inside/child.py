@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import faulthandler
 import gc
 import json
@@ -124,7 +125,9 @@ def _run_cases(handler: Handler, requests: BinaryIO, replies: BinaryIO) -> None:
         more = False
         try:
             outcome = handler.run(case)
-            reply = _encode({"outcome": to_plain(outcome)})
+            reply = _encode(
+                {"outcome": to_plain(dataclasses.replace(outcome, facts={})), "facts": outcome.facts}
+            )
             more = handler.reusable(case, outcome)
         except Unsupported as cause:
             reply = _encode({"outcome": to_plain(Outcome("unsupported", _stage(), str(cause)))})
@@ -143,7 +146,7 @@ def _encode(reply: dict[str, Any]) -> bytes:
 
 
 def _stage() -> str:
-    return STAGE_FILE.read_text() if STAGE_FILE.exists() else "run"
+    return STAGE_FILE.read_text().strip() if STAGE_FILE.exists() else "run"
 
 
 def _crash(name: str, message: str) -> Outcome:

@@ -6,6 +6,7 @@ import dis
 import errno
 import functools
 import importlib.util
+import os
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +28,9 @@ _OUT_OF_MEMORY = ("can't allocate memory", "Cannot allocate memory", "std::bad_a
 
 def enter_stage(stage: str) -> None:
     """Record the stage where the parent can find it after a segfault or a hang."""
-    STAGE_FILE.write_text(stage)
+    descriptor = os.open(STAGE_FILE, os.O_WRONLY | os.O_CREAT)
+    os.write(descriptor, stage.ljust(16).encode())  # overwritten in place: truncating costs a tenth of a case
+    os.close(descriptor)
 
 
 def one_line(error: BaseException) -> str:

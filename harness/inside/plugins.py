@@ -21,7 +21,7 @@ def import_user_module(name: str) -> ModuleType:
     """`name` is a module of the target's environment or of SEARCH_PATH, or the path of a .py file."""
     try:
         if name.endswith(".py"):
-            path = Path(SEARCH_PATH[0] if SEARCH_PATH else "", name)
+            path = _located(name)
             return _execute(importlib.util.spec_from_file_location(path.stem, path), name)
         top = name.partition(".")[0]
         if top not in sys.modules and importlib.util.find_spec(top) is None:
@@ -31,6 +31,23 @@ def import_user_module(name: str) -> ModuleType:
         raise
     except Exception as error:
         raise HarnessError(f"cannot load {name}: {one_line(error)}") from None
+
+
+def source_of(name: str) -> bytes:
+    """A module's source without importing it or its package; empty if there is none."""
+    if name.endswith(".py"):
+        path = _located(name)
+    else:
+        top, *inner = name.split(".")
+        spec = importlib.util.find_spec(top) or PathFinder.find_spec(top, SEARCH_PATH)
+        for part in inner:
+            spec = spec and PathFinder.find_spec(part, spec.submodule_search_locations or [])
+        path = Path(spec.origin if spec and spec.origin else "")
+    return path.read_bytes() if path.suffix == ".py" and path.is_file() else b""
+
+
+def _located(file: str) -> Path:
+    return Path(SEARCH_PATH[0] if SEARCH_PATH else "", file)
 
 
 def load_plugin(name: str) -> ModuleType:

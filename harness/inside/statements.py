@@ -17,8 +17,6 @@ class Guard:
     line: int
     end_line: int
     template: str  # empty where the message is not written out at the statement
-    has_message: bool
-    names: frozenset[str]  # attributes, variables and short strings in the conditions that lead here
 
 
 def without_values(message: str) -> str:
@@ -34,7 +32,7 @@ def guards_of(path: str) -> tuple[Guard, ...]:
     except (OSError, SyntaxError):
         return ()
     found: list[Guard] = []
-    _collect(tree.body, "", frozenset(), found)
+    _collect(tree.body, "", found)
     return tuple(found)
 
 
@@ -42,36 +40,28 @@ def guard_at(path: str, line: int) -> Guard | None:
     return next((guard for guard in guards_of(path) if guard.line <= line <= guard.end_line), None)
 
 
-def _collect(body: list[ast.stmt], scope: str, names: frozenset[str], found: list[Guard]) -> None:
+def _collect(body: list[ast.stmt], scope: str, found: list[Guard]) -> None:
     for node in body:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            _collect(node.body, f"{scope}.{node.name}".lstrip("."), frozenset(), found)
+            _collect(node.body, f"{scope}.{node.name}".lstrip("."), found)
         elif isinstance(node, ast.Raise | ast.Assert):
-            found.append(_guard(node, scope, names))
+            found.append(_guard(node, scope))
         else:
-            inner = names | _names(node.test) if isinstance(node, ast.If) else names
-            for holder in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
-                for block in ("body", "orelse", "finalbody"):
-                    _collect(getattr(holder, block, []), scope, inner, found)
+            for block in blocks_of(node):
+                _collect(block, scope, found)
 
 
-def _guard(node: ast.Raise | ast.Assert, scope: str, names: frozenset[str]) -> Guard:
+def blocks_of(node: ast.stmt) -> list[list[ast.stmt]]:
+    holders = (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ()))
+    return [getattr(holder, name, []) for holder in holders for name in ("body", "orelse", "finalbody")]
+
+
+def _guard(node: ast.Raise | ast.Assert, scope: str) -> Guard:
     lines = node.lineno, node.end_lineno or node.lineno
     if isinstance(node, ast.Assert):
-        template = _template(node.msg) or f"assert {ast.unparse(node.test)}"
-        return Guard("assert", scope, *lines, template, node.msg is not None, names | _names(node))
+        return Guard("assert", scope, *lines, _template(node.msg) or f"assert {ast.unparse(node.test)}")
     argument = node.exc.args[0] if isinstance(node.exc, ast.Call) and node.exc.args else None
-    return Guard("raise", scope, *lines, _template(argument), argument is not None, names | _names(node))
-
-
-def _names(tree: ast.AST) -> frozenset[str]:
-    words = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute | ast.Name):
-            words.add(node.attr if isinstance(node, ast.Attribute) else node.id)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            words.update(word.replace("-", "_") for word in re.findall(r"\w+(?:[-_]\w+)+|^\w+$", node.value))
-    return frozenset(words)
+    return Guard("raise", scope, *lines, _template(argument))
 
 
 def _template(node: ast.expr | None) -> str:

@@ -13,6 +13,10 @@ from vllm_harness.strategies.case import Case
 C = TypeVar("C", bound=Case, covariant=True)
 
 
+def always(violation: Violation) -> bool:
+    return True
+
+
 @dataclass(frozen=True)
 class Trial(Generic[C]):
     """A case with its outcome. `run` tries another case on the same target, for oracles that compare."""
@@ -20,6 +24,8 @@ class Trial(Generic[C]):
     case: C
     outcome: Outcome
     run: Callable[[Case], Outcome]
+    # False for a cause that is already reported: an oracle may then save itself the runs that would prove it.
+    wanted: Callable[[Violation], bool] = always
 
 
 Oracle = Callable[[Trial[Any]], Iterable[Violation]]

@@ -45,7 +45,7 @@ class Search:
 
     def run(self, cases: Sequence[Case], stop: Callable[[], bool] = lambda: False) -> list[Sighting]:
         def examine(index: int) -> tuple[Trial[Case], list[Violation]]:
-            trial, violations = self.session.examine(self.suite.NAME, cases[index])
+            trial, violations = self.session.examine(self.suite.NAME, cases[index], wanted=self.triage.wants)
             self._listener(CaseFinished(self.suite.NAME, trial.outcome.verdict))
             return trial, violations
 

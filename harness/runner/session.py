@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
-from vllm_harness.records.trial import Trial
+from vllm_harness.records.trial import Trial, always
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.runner.scheduling import map_by_group
 from vllm_harness.strategies.case import Case
@@ -62,10 +62,12 @@ class Session:
             outcome = self._pool.run(spec, case, timeout, fresh=fresh)
         return outcome
 
-    def examine(self, suite: str, case: Case, *, fresh: bool = False) -> tuple[Trial[Case], list[Violation]]:
+    def examine(
+        self, suite: str, case: Case, *, fresh: bool = False, wanted: Callable[[Violation], bool] = always
+    ) -> tuple[Trial[Case], list[Violation]]:
         """Run a case and apply a suite's oracles. An `unsupported` case is never a finding."""
         run = functools.partial(self.run, fresh=fresh)
-        trial = Trial(case, run(case), run)
+        trial = Trial(case, run(case), run, wanted)
         if trial.outcome.verdict == "unsupported":
             return trial, []
         return trial, [violation for oracle in self.suite(suite).oracles(case) for violation in oracle(trial)]

@@ -63,11 +63,14 @@ class Triage:
             else:
                 self._report.fixed.append(entry.id)
 
+    def wants(self, violation: Violation) -> bool:
+        return violation.by_features or violation.cause not in self._explained
+
     def process(self, sightings: Sequence[Sighting], stop: Callable[[], bool] = lambda: False) -> None:
         """The result depends on the sightings and their order alone, not on which thread is quicker."""
         by_cause: dict[Cause, list[Sighting]] = {}
         for case, violation in sorted(sightings, key=lambda sighting: len(sighting[0].key())):
-            if violation.by_features or violation.cause not in self._explained:
+            if self.wants(violation):
                 by_cause.setdefault(violation.cause, []).append((case, violation))
         groups = list(by_cause.values())
         self._session.map(lambda index: self._settle(groups[index]), [group[0][0] for group in groups], stop)
@@ -120,5 +123,7 @@ class Triage:
         return case
 
     def _shows(self, case: Case, cause: Cause, *, fresh: bool = False) -> Violation | None:
-        violations = self._session.judge(self._suite, case, fresh=fresh)
+        _, violations = self._session.examine(
+            self._suite, case, fresh=fresh, wanted=lambda seen: seen.cause == cause
+        )
         return next((violation for violation in violations if violation.cause == cause), None)

@@ -22,6 +22,7 @@ class SuiteOptions:
     models: tuple[str, ...] = ()
     method: str | None = None
     kernel: str | None = None
+    oracles: tuple[Oracle, ...] = ()  # the user's own, for engine cases
     focus: tuple[str, ...] = ()  # words from changed source, toward which a search may steer
 
 

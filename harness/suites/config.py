@@ -1,26 +1,156 @@
-"""The `config` suite."""
+"""The `config` suite: validation never fails open, and says no with a message that helps."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
+import random
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from vllm_harness.errors import HarnessError
+from vllm_harness.files.models import read_model
+from vllm_harness.oracles.engine_advice import bad_advice
+from vllm_harness.oracles.engine_equivalence import inconsistent
+from vllm_harness.oracles.engine_errors import assert_guard, crash, has_plausible_models
+from vllm_harness.oracles.engine_ignored import ignored_option
+from vllm_harness.oracles.engine_rules import FAIL_OPEN
+from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
+from vllm_harness.strategies import engine_corpus as corpus
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine_factors import deepest_stage
+from vllm_harness.strategies.gpus import DEFAULT_GPU
+from vllm_harness.strategies.models import TARGETS
+from vllm_harness.strategies.option_space import OptionSpace, Survey
+from vllm_harness.strategies.plain import from_plain
+from vllm_harness.strategies.steering import Steering
 from vllm_harness.suites.base import Suite
+from vllm_harness.suites.config_coverage import Coverage
+
+_MAX_UNSUPPORTED_BUILDS = 0.2
+# Cases in one round of search. A build costs as much as fifty configs.
+_STEERED, _RANDOM, _BUILT = 1500, 300, 40
 
 
 class ConfigSuite(Suite):
     NAME = "config"
+    SHRINK_STEPS = 60
 
-    def worker(self, case: Any) -> WorkerSpec:
+    def worker(self, case: EngineCase | Survey) -> WorkerSpec:
         setup = {"gpu": case.gpu, "platform": case.platform, "plugins": json.dumps(case.plugins)}
         return WorkerSpec("vllm_harness.inside.engine.handler:EngineHandler", tuple(setup.items()))
 
-    def oracles(self, case):
+    def timeout(self, case: Any) -> float:
+        return 60.0 if getattr(case, "upto", "") == "config" else 240.0
+
+    def oracles(self, case: Case) -> Sequence[Oracle]:
+        if not isinstance(case, EngineCase):
+            return ()
+        if case.via != "flags" or case.defaults:  # anything else that is wrong shows in its plain twin
+            return (inconsistent,)
+        own = (assert_guard, bad_advice, inconsistent, *self.options.oracles)
+        return (crash, *FAIL_OPEN, ignored_option, *own) if has_plausible_models(case) else (bad_advice,)
+
+    @functools.cached_property
+    def space(self) -> OptionSpace:
+        outcome = self.run(Survey(plugins=self.options.plugins))
+        if outcome.verdict != "accepted":
+            raise HarnessError(f"cannot read the target's options: {outcome.message}")
+        return from_plain(OptionSpace, outcome.facts)
+
+    @functools.cached_property
+    def bases(self) -> list[EngineCase]:
+        """The plainest case, for each model that the user named or else for ours."""
+        models = [read_model(model) for model in self.options.models] or [("dense", {})]
+        return [
+            EngineCase(model=name, model_config=config, plugins=self.options.plugins)
+            for name, config in models
+        ]
+
+    def check_cases(self) -> Sequence[Case]:
+        cases = [*self._first_builds(), *self._first_configs()]
+        if not self.options.models:
+            cases += corpus.covering_cases(self.bases[0])
+        return _distinct(cases)
+
+    def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
+        rng = random.Random(seed)
+        if round_number == 0 and not self.options.focus:
+            return _distinct(
+                case
+                for base in self.bases
+                for case in corpus.single_changes(base, self.space)
+                if case.gpu == DEFAULT_GPU
+            )
+        if round_number == 1 and not self.options.focus:
+            return _distinct(self._first_configs())
+        if round_number == 2 and not self.options.focus:
+            return _distinct(case for base in self.bases for case in corpus.triton_grid(base))
+        steered = self._steering.cases(rng.choice(self.bases), rng, _STEERED, self.options.focus)
+        return _distinct([*steered, *self._random_cases(rng)])
+
+    def observe(self, trial: Trial[Any]) -> None:
+        case, outcome = trial.case, trial.outcome
+        self._coverage.add(trial)
+        if case.via != "flags" or case.defaults:
+            return
+        if outcome.error:
+            self._steering.note_refusal(case, outcome.error.file, outcome.error.line)
+        elif outcome.verdict == "accepted" and outcome.stage == "config":
+            self._steering.learn(case, outcome.facts["settings"])
+
+    def notes(self) -> dict[str, Any]:
+        return self._coverage.notes()
+
+    def problems(self) -> Sequence[str]:
+        """Cheap `config` cases outnumber builds fifty to one, and would hide a simulation that cannot build."""
+        builds = self._coverage.builds
+        if builds["unsupported"] > _MAX_UNSUPPORTED_BUILDS * builds.total():
+            return [f"{builds['unsupported']} of {builds.total()} engine builds were unsupported"]
         return []
 
-    def check_cases(self):
-        return []
+    @functools.cached_property
+    def _coverage(self) -> Coverage:
+        return Coverage(self.space)
 
-    def fuzz_cases(self, seed, round_number):
-        return []
+    @functools.cached_property
+    def _steering(self) -> Steering:
+        return Steering(self.space, self.run(self.bases[0].replace(upto="config")).facts.get("settings", {}))
+
+    def _first_builds(self) -> Iterable[EngineCase]:
+        for base in self.bases:
+            yield from itertools.chain(corpus.single_changes(base, self.space), corpus.triton_grid(base))
+
+    def _first_configs(self) -> Iterable[EngineCase]:
+        for base in self.bases:
+            yield from itertools.chain(
+                corpus.config_pairs(base, self.space), corpus.option_cases(base, self.space)
+            )
+        if not self.options.models:
+            yield from corpus.guard_cases(self.bases[0])
+
+    def _random_cases(self, rng: random.Random) -> Iterable[EngineCase]:
+        # Here, because `try` and `check` need no Hypothesis, and it takes a while to import.
+        from vllm_harness.strategies.draw import draw_examples
+        from vllm_harness.strategies.engine_search import engine_cases
+
+        models = (
+            self.bases if self.options.models else [self.bases[0].replace(model=name) for name in TARGETS]
+        )
+        configs = engine_cases(
+            gpus=[DEFAULT_GPU], models=models, upto="config", max_options=3, space=self.space
+        )
+        for case in draw_examples(configs, count=_RANDOM, seed=rng.getrandbits(32)):
+            yield case.replace(via=rng.choices(("flags", "yaml", "python"), (8, 1, 1))[0])
+        builds = engine_cases(models=models, space=self.space)
+        # Hypothesis begins with small examples and varies them, so a sample of a longer run is more diverse.
+        drawn = draw_examples(builds, count=8 * _BUILT, seed=rng.getrandbits(32))
+        yield from map(deepest_stage, rng.sample(drawn, min(len(drawn), _BUILT)))
+
+
+def _distinct(cases: Iterable[EngineCase]) -> list[EngineCase]:
+    """Configs first: they share a process, which each build replaces."""
+    return sorted({case.key(): case for case in cases}.values(), key=lambda case: case.upto != "config")

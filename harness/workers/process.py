@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import select
@@ -99,7 +100,8 @@ class Worker:
             raise HarnessError(reply["fatal"])
         if "outcome" not in reply:
             raise WorkerLost
-        return from_plain(Outcome, reply["outcome"])
+        # Facts are plain data already, and the bulk of a reply.
+        return dataclasses.replace(from_plain(Outcome, reply["outcome"]), facts=reply.get("facts", {}))
 
     def kill(self) -> None:
         """Safe from any thread: whoever is waiting on this worker gets WorkerLost."""

@@ -24,6 +24,8 @@ def skip_forward_passes(captured: list[str]) -> None:
     after_import("vllm.v1.worker.gpu_model_runner", lambda module: _skip_first_runner(module, note))
     after_import("vllm.v1.worker.encoder_cudagraph", _skip_encoder_capture)
     after_import("vllm.compilation.compiler_interface", _skip_inductor_warm_up)
+    after_import("vllm.v1.spec_decode.ngram_proposer_gpu", _skip_ngram_warm_up)
+    after_import("vllm.utils.jit_monitor", lambda module: replace(module, "activate", returning()))
     # vLLM collects garbage to measure GPU memory; here that is most of a start's time, and measures nothing.
     replace(gc, "collect", returning(0))
 
@@ -71,6 +73,10 @@ def _skip_first_runner(module: Any, note: Callable[[Any], None]) -> None:
 
 def _skip_encoder_capture(module: Any) -> None:
     replace(module.EncoderCudaGraphManager, "capture", returning())
+
+
+def _skip_ngram_warm_up(module: Any) -> None:
+    replace(module.NgramProposerGPU, "_dummy_run", returning())
 
 
 def _skip_inductor_warm_up(module: Any) -> None:

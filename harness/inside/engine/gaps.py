@@ -7,11 +7,18 @@ import re
 from vllm_harness.records.outcome import Outcome
 
 _GAPS = {
-    "start-up calls the CUDA driver": r"CUDA (error|driver|Error)|cudaError|CUDA_ERROR|NVIDIA driver|No CUDA GPUs|NVMLError|NCCL error|libcuda",
+    "start-up calls the CUDA driver": (
+        r"CUDA (error|driver|Error)|cudaError|CUDA_ERROR|NVIDIA driver|No CUDA GPUs|NVMLError|NCCL error|libcuda"
+    ),
     "start-up builds a CUDA extension": r"[Nn]inja|\bnvcc\b|CUDA_HOME|cuda_home|CUDA toolkit",
-    "the case needs the model's tokenizer or processor": r"skip_tokenizer_init|[Cc]an't load (image |video )?(tokenizer|processor|feature)",
-    "the case needs files from the Hub": r"OfflineMode|LocalEntryNotFound|offline mode|HF_HUB_OFFLINE|huggingface\.co",
-    "start-up uses a part of CUDA that has no stand-in": r"'(_Stream|_Event|_Driver|_HostMemoryRegistry|types\.SimpleNamespace)' object",
+    "the case needs the model's tokenizer or processor": (
+        r"[Tt]okenizer.* `?skip_tokenizer_init=True|[Cc]an't load (image |video )?(tokenizer|processor|feature)"
+    ),
+    "the case needs files from the Hub": r"OfflineMode|LocalEntryNotFound|offline mode|HF_HUB_OFFLINE",
+    "start-up uses a part of CUDA that has no stand-in": (
+        r"'(_Stream|_Event|_Driver|_HostMemoryRegistry|types\.SimpleNamespace)' object"
+    ),
+    "the target's environment cannot load the model's class": r"failed to be inspected",
 }
 
 
@@ -24,7 +31,13 @@ def gap_in_simulation(error: BaseException, outcome: Outcome) -> str | None:
         text = f"{type(link).__name__}: {link}"
         if cause := next((cause for cause, pattern in _GAPS.items() if re.search(pattern, text)), None):
             return cause
-        if isinstance(link, ImportError) and outcome.verdict == "crashed":
-            return f"the target's environment cannot import {link.name or 'a library'}"
+        if isinstance(link, ImportError) and outcome.verdict == "crashed" and not _is_vllms_own(link):
+            return f"the target's environment cannot import {(link.name or 'a library').partition('.')[0]}"
         link = link.__cause__ or link.__context__
     return None
+
+
+def _is_vllms_own(error: ImportError) -> bool:
+    """A broken import between vLLM's Python modules is a crash; a missing library is the environment's."""
+    name = error.name or ""
+    return name.startswith("vllm.") and not re.search(r"\._|third_party", name)

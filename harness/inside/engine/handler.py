@@ -7,6 +7,7 @@ import os
 import traceback
 from typing import Any
 
+from vllm_harness.inside.engine.asserts import drop_asserts
 from vllm_harness.inside.engine.build_stage import StartUp, start_engine
 from vllm_harness.inside.engine.built_engine import choices, engine_facts
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
@@ -52,7 +53,7 @@ class EngineHandler(Handler):
         return isinstance(case, EngineCase) and case.upto != "config"
 
     def reusable(self, case: Case, outcome: Outcome) -> bool:
-        return outcome.stage == "config"
+        return outcome.stage == "config" and not getattr(case, "optimized", ())
 
     def run(self, case: Case) -> Outcome:
         if not isinstance(case, EngineCase):
@@ -66,6 +67,7 @@ class EngineHandler(Handler):
             )
         self._baseline.restore()
         os.environ.update(case.env)
+        drop_asserts(case.optimized)
         self._node.gpus = case.gpus
         progress = _Progress()
         informed: list[str] = []
@@ -96,6 +98,11 @@ class EngineHandler(Handler):
                 )
                 return Outcome("unsupported", progress.stage, cause, site)
             return outcome
+        if failures := progress.facts.get("kernel_failures"):
+            site = ErrorSite(
+                "KernelFailure", failures[0]["file"], failures[0]["kernel"], template=failures[0]["cause"]
+            )
+            return Outcome("crashed", "compile", failures[0]["message"], site)
         return Outcome("accepted", progress.stage)
 
     def _run_stages(self, case: EngineCase, progress: _Progress) -> None:

@@ -18,7 +18,8 @@ def has_tokenizer(config: Config) -> bool:
 
 def model_folder(name: str, config: Config) -> str:
     """vLLM guesses some things from a path, so a user's model keeps its name and a profile has none."""
-    text = json.dumps(config)
+    # A config may point at another model, as "profile:dense".
+    text = re.sub(r'(?<=")profile:([\w-]+)(?=")', _profile_folder, json.dumps(config))
     label = "model" if name in PROFILES else re.sub(r"[^\w.-]|^\.", "_", name)[:120]
     folder = Path("models", hashlib.sha256(text.encode()).hexdigest()[:8], label)
     if not (folder / "config.json").exists():
@@ -27,6 +28,11 @@ def model_folder(name: str, config: Config) -> str:
             (folder / file).write_text(json.dumps(content))
         (folder / "config.json").write_text(text)
     return str(folder)
+
+
+def _profile_folder(reference: re.Match[str]) -> str:
+    name = reference[1]
+    return model_folder(name, PROFILES[name]) if name in PROFILES else reference[0]
 
 
 def _processor_files(config: Config) -> dict[str, Any]:

@@ -65,10 +65,13 @@ def _leave_links_unopened() -> None:
     replace(MessageQueue, "create_from_process_group", staticmethod(returning()))
 
 
-def forbid_tcp_stores() -> None:
-    """torch opens these in C++, beyond the reach of the guard on Python's sockets."""
+def forbid_connections() -> None:
+    """torch and ZeroMQ open these in C++, beyond the reach of the guard on Python's sockets."""
+    import zmq
 
     def refuse(*_: Any, **__: Any) -> None:
-        raise Unsupported("the case opens a TCP store for other processes")
+        raise Unsupported("the case connects to other processes")
 
     replace(dist.TCPStore, "__init__", refuse)
+    for name in ("connect", "bind"):
+        replace(zmq.Socket, name, refuse)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
-import logging
+import logging.config
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,8 +13,9 @@ from typing import Any
 from vllm_harness.errors import HarnessError
 from vllm_harness.inside.engine.device_queries import Node, simulate_device_queries
 from vllm_harness.inside.engine.driver import load_stand_in_driver
-from vllm_harness.inside.engine.patching import after_import, replace
-from vllm_harness.inside.engine.ranks import forbid_tcp_stores
+from vllm_harness.inside.engine.patching import after_import, replace, replace_everywhere, returning
+from vllm_harness.inside.engine.platform_plugins import offer_platforms
+from vllm_harness.inside.engine.ranks import forbid_connections
 from vllm_harness.inside.engine.triton_launches import simulate_triton_driver
 from vllm_harness.inside.plugins import load_plugin
 from vllm_harness.strategies.gpus import GPUS
@@ -31,8 +32,9 @@ def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:
     load_stand_in_driver(Path(spec.origin).parent)
     simulate_device_queries(node)
     simulate_triton_driver(node.gpu)
-    forbid_tcp_stores()
+    forbid_connections()
     after_import("vllm.envs", lambda envs: _watch_switches(envs, read_early))
+    general_plugins = offer_platforms(setup["platform"], json.loads(setup["plugins"]))
     after_import("vllm.model_executor.models.registry", _inspect_models_in_process)
 
     from vllm.model_executor.models.registry import ModelRegistry
@@ -42,13 +44,19 @@ def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:
         raise HarnessError(
             f"it chose {type(current_platform).__name__}; the simulated GPU needs a CUDA build"
         )
-    logging.getLogger("vllm").setLevel(logging.INFO)
+    _keep_logging_as_it_is()
     ModelRegistry.register_model(
         UNCOMPILED_ARCHITECTURE, f"{__package__}.uncompiled_model:UncompiledForCausalLM"
     )
-    for name in json.loads(setup["plugins"]):
+    for name in general_plugins:
         load_plugin(name)
     return node, read_early
+
+
+def _keep_logging_as_it_is() -> None:
+    """Each start configures logging anew, which is slow and could hide the lines that a case records."""
+    logging.getLogger("vllm").setLevel(logging.INFO)
+    replace_everywhere(logging.config, "dictConfig", returning())
 
 
 def _watch_switches(envs: Any, read: set[str]) -> None:

@@ -1,0 +1,47 @@
+"""Oracles about how vLLM says no."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from vllm_harness.records.finding import Violation
+from vllm_harness.records.trial import Trial
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine_factors import VARIED_KEYS
+from vllm_harness.strategies.models import PROFILES
+from vllm_harness.strategies.option_context import can_be_built
+
+_FILES_FOLLOWED = 4
+
+
+def has_plausible_models(case: EngineCase) -> bool:
+    """False where the search has bent a profile into a config.json that no checkpoint would have."""
+    pairs = ((case.model, case.model_config), (case.draft, case.draft_config))
+    return all(name not in PROFILES or set(changes) <= VARIED_KEYS for name, changes in pairs)
+
+
+def crash(trial: Trial[EngineCase]) -> Iterator[Violation]:
+    """An internal error where a message is due."""
+    outcome, error = trial.outcome, trial.outcome.error
+    if outcome.verdict == "crashed" and error and not outcome.facts.get("kernel_failures"):
+        yield Violation("crash", error.where, error.template, outcome.message)
+
+
+def assert_guard(trial: Trial[EngineCase]) -> Iterator[Violation]:
+    """Input that only an `assert` refuses. It is run again without asserts, to see that nothing else does."""
+    case, outcome, error = trial.case, trial.outcome, trial.outcome.error
+    if outcome.verdict != "refused" or not error or error.statement != "assert":
+        return
+    message = f"refused only by an assert, so it passes under python -O: {outcome.message}"
+    violation = Violation("assert-guard", error.where, error.template, message)
+    if not trial.wanted(violation):
+        return
+    buildable = all(map(can_be_built, (*case.options, *case.env)))
+    optimized = case.replace(upto="build" if buildable or outcome.stage != "config" else "config")
+    while (
+        outcome.error and outcome.error.statement == "assert" and len(optimized.optimized) < _FILES_FOLLOWED
+    ):
+        optimized = optimized.replace(optimized=(*optimized.optimized, outcome.error.file))
+        outcome = trial.run(optimized)
+    if outcome.verdict in ("accepted", "crashed"):
+        yield violation

@@ -1,0 +1,110 @@
+"""The `ignored-option` oracle: an explicit option had no effect, and vLLM did not say so."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_harness.records.finding import Violation
+from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.trial import Trial
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.option_context import can_be_built
+
+_WHERE = "vllm/engine/arg_utils.py:EngineArgs.create_engine_config"
+# Flags that are not spelt like the setting that they fill.
+_SETTINGS = {
+    "kv-cache-dtype": "cache_config.cache_dtype",
+    "attention-backend": "attention_config.backend",
+    "scheduling-policy": "scheduler_config.policy",
+}
+# Options whose effect shows only in what a built engine chose.
+_CHOICES = {
+    "attention-backend": "backend",
+    "attention-config.backend": "backend",
+    "speculative-config.attention_backend": "draft_backend",
+}
+_FILLER = {"enable", "disable", "use", "num", "max", "min", "size", "config", "mode", "per", "for", "of"}
+_ABSENT = object()
+
+
+def ignored_option(trial: Trial[EngineCase]) -> Iterator[Violation]:
+    case, outcome = trial.case, trial.outcome
+    if outcome.verdict != "accepted":
+        return
+    for name, asked in case.options.items():
+        got = _resolved(outcome, name)
+        if got is _ABSENT or not _conflicts(asked, got) or _is_mentioned(name, outcome):
+            continue
+        violation = Violation(
+            "ignored-option", _WHERE, name, f"--{name} is {asked}, and vLLM silently uses {got}"
+        )
+        if trial.wanted(violation) and _is_without_effect(trial, name, got):
+            yield violation
+
+
+def _resolved(outcome: Outcome, name: str) -> Any:
+    if name in _CHOICES and _CHOICES[name] in outcome.chosen:
+        return outcome.chosen[_CHOICES[name]].split("+")
+    settings = outcome.facts["settings"]
+    path = _SETTINGS.get(name, name.replace("-", "_"))
+    if "." in path:
+        return settings.get(path, _ABSENT)
+    found = [
+        value
+        for key, value in settings.items()
+        if key.endswith(f".{path}") and not key.startswith("speculative")
+    ]
+    return found[0] if len(found) == 1 else _ABSENT
+
+
+def _conflicts(asked: Any, got: Any) -> bool:
+    """Only where the two can be compared: "auto", 0 and -1 ask vLLM to choose."""
+    if isinstance(asked, bool):
+        return isinstance(got, bool) and asked != got
+    if isinstance(asked, int | float):
+        return asked > 0 and type(got) in (int, float) and asked != got
+    if isinstance(asked, str) and asked.lower() != "auto" and isinstance(got, str | list):
+        # A backend may report its family's name: FLASHINFER_MLA_SPARSE for FLASHINFER_MLA_SPARSE_SM120.
+        names = [got.lower()] if isinstance(got, str) else [str(item).lower() for item in got]
+        return not any(
+            asked.lower() == name or (isinstance(got, list) and name in asked.lower()) for name in names
+        )
+    return False
+
+
+def _is_mentioned(name: str, outcome: Outcome) -> bool:
+    """Generous on purpose: "CUDA graphs are off" does name cudagraph_mode."""
+    stems = [word[:5] for word in re.split("[-_]", name.rpartition(".")[2].lower()) if word not in _FILLER]
+    for line in (*outcome.warnings, *outcome.facts.get("informed", ())):
+        text = re.sub(r"[^a-z0-9]", "", line.lower())
+        if stems and 2 * sum(stem in text for stem in stems) > len(stems):
+            return True
+    return False
+
+
+def _is_without_effect(trial: Trial[EngineCase], name: str, got: Any) -> bool:
+    case = trial.case
+    without = trial.run(case.without_option(name))
+    if without.verdict != "accepted" or without.chosen != trial.outcome.chosen:
+        return False
+    if name not in _CHOICES and without.facts["settings"] != trial.outcome.facts["settings"]:
+        return False
+    if isinstance(got, str) and _is_alias(trial, name, got):
+        return False
+    if trial.outcome.stage == "config" and all(map(can_be_built, (*case.options, *case.env))):
+        built = trial.run(case.replace(upto="build"))  # the warning, or a refusal, may yet come
+        return built.verdict == "accepted" and not _is_mentioned(name, built)
+    return True
+
+
+def _is_alias(trial: Trial[EngineCase], name: str, got: str) -> bool:
+    """ "half" becomes "float16" whatever else is set: that is a spelling, not an override."""
+    section = name.rpartition(".")[0]
+    if section == "speculative-config":  # it cannot be given alone
+        return name.endswith(".method")
+    alone = trial.run(
+        EngineCase(options={name: trial.case.options[name]}, plugins=trial.case.plugins, upto="config")
+    )
+    return alone.verdict != "accepted" or _conflicts(trial.case.options[name], _resolved(alone, name))

@@ -1,0 +1,140 @@
+"""The `fail-open` oracles: validation accepted a case that cannot work.
+
+A rule is for what no later stage can show. It rests on hardware, arithmetic or an invariant of the built
+engine, never on a copy of vLLM's own validation.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+from vllm_harness.records.finding import Violation
+from vllm_harness.records.trial import Oracle, Trial
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.gpus import GPUS
+
+Rule = Callable[[Trial[EngineCase]], str | None]
+
+_VALIDATION = "vllm/config/vllm.py:VllmConfig"
+_SIXTEEN_BITS = ("float16", "bfloat16")
+
+
+def rule(reason: str, *, where: str = _VALIDATION) -> Callable[[Rule], Oracle]:
+    """Makes an oracle of a function that sees built engines, and says what is wrong with one or returns None."""
+
+    def make(function: Rule) -> Oracle:
+        @functools.wraps(function)
+        def oracle(trial: Trial[EngineCase]) -> Iterator[Violation]:
+            if "attention" in trial.outcome.facts and (wrong := function(trial)):
+                yield Violation("fail-open", where, function.__name__, f"{wrong}: {reason}")
+
+        return oracle
+
+    return make
+
+
+def kernel_cannot_run(trial: Trial[EngineCase]) -> Iterator[Violation]:
+    for failure in trial.outcome.facts.get("kernel_failures", ()):
+        where = f"{failure['file']}:{failure['kernel']}"
+        yield Violation(
+            "fail-open", where, failure["cause"], f"the engine builds, and then {failure['message']}"
+        )
+
+
+@rule("nothing will ever be drafted")
+def speculation_has_a_speculator(trial: Trial[EngineCase]) -> str | None:
+    settings = trial.outcome.facts["settings"]
+    method = settings.get("speculative_config.method")
+    drafts = settings.get("model_config.runner_type") == "generate" and not settings.get("is_mm_encoder_only")
+    if method and drafts and "speculator" not in trial.outcome.chosen:
+        return f"the method {method} is accepted, and the runner has no speculator"
+    return None
+
+
+@rule(
+    "graphs are cut at attention by the compiler or by breakable capture; without either, attention is replayed "
+    "with the first batch's metadata and the output is garbled",
+    where="vllm/v1/worker/gpu/cudagraph_utils.py:ModelCudaGraphManager.capture",
+)
+def piecewise_capture_has_pieces(trial: Trial[EngineCase]) -> str | None:
+    facts = trial.outcome.facts
+    # The first runner captures pieces only from inside compiled code, so without any it just runs eagerly.
+    captures_itself = trial.outcome.chosen.get("runner") == "V2"
+    if (
+        captures_itself
+        and facts["piecewise_capture"]
+        and not (facts["compiled_submodule"] or facts["breakable_graphs"])
+    ):
+        return "piecewise capture begins for a model with nothing compiled"
+    return None
+
+
+@rule(
+    "an unquantized cache is copied without conversion, so the same bytes are read as another number format"
+)
+def cache_has_the_models_dtype(trial: Trial[EngineCase]) -> str | None:
+    facts = trial.outcome.facts
+    dtype = facts["settings"].get("model_config.dtype")
+    for layer in facts["attention"]:
+        stored = layer["cache_format"]
+        # Triton's cache write converts, and `compile` shows whether its kernels take the mix.
+        if stored in _SIXTEEN_BITS and stored != dtype and layer["backend"] != "TRITON_ATTN":
+            return f"a {dtype} model writes into a {stored} cache"
+    return None
+
+
+@rule("GPUs below SM80 have no bfloat16 matrix instructions")
+def gpu_has_the_dtype(trial: Trial[EngineCase]) -> str | None:
+    if (
+        trial.outcome.facts["settings"].get("model_config.dtype") == "bfloat16"
+        and GPUS[trial.case.gpu].sm < 80
+    ):
+        return f"the model runs in bfloat16 on a {trial.case.gpu}"
+    return None
+
+
+@rule("each KV head serves a whole number of query heads")
+def heads_divide(trial: Trial[EngineCase]) -> str | None:
+    for layer in trial.outcome.facts["attention"]:
+        heads, kv_heads = layer["heads"], layer["kv_heads"]
+        if heads is not None and kv_heads is not None and (min(heads, kv_heads) < 1 or heads % kv_heads):
+            return f"a layer has {heads} query heads and {kv_heads} KV heads on one rank"
+    return None
+
+
+@rule("the builder sizes scratch buffers by its head count, and the kernel writes past them")
+def builders_have_room_for_their_layers(trial: Trial[EngineCase]) -> str | None:
+    for layer in trial.outcome.facts["attention"]:
+        if (
+            layer["backend"] == "TRITON_ATTN"
+            and layer["builder_heads"]
+            and layer["builder_heads"] < layer["heads"]
+        ):
+            return f"a layer with {layer['heads']} query heads has a metadata builder for {layer['builder_heads']}"
+    return None
+
+
+@rule("no request can ever be scheduled")
+def budgets_admit_a_request(trial: Trial[EngineCase]) -> str | None:
+    settings = trial.outcome.facts["settings"]
+    for name in (
+        "scheduler_config.max_num_seqs",
+        "scheduler_config.max_num_scheduled_tokens",
+        "model_config.max_model_len",
+    ):
+        if isinstance(value := settings.get(name), int) and value < 0:
+            return f"{name} is {value}"
+    return None
+
+
+FAIL_OPEN: tuple[Oracle, ...] = (
+    kernel_cannot_run,
+    speculation_has_a_speculator,
+    piecewise_capture_has_pieces,
+    cache_has_the_models_dtype,
+    gpu_has_the_dtype,
+    heads_divide,
+    builders_have_room_for_their_layers,
+    budgets_admit_a_request,
+)

@@ -1,0 +1,102 @@
+"""The engine cases that `check` runs. Nothing here is random, so one new flag adds cases and changes none."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterator
+from importlib import resources
+
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine_factors import (
+    BACKEND,
+    CACHE_DTYPE,
+    FACTORS,
+    Change,
+    changed,
+    deepest_stage,
+    factors_of,
+    variations_of,
+)
+from vllm_harness.strategies.gpus import GPUS
+from vllm_harness.strategies.option_context import context_for
+from vllm_harness.strategies.option_space import Option, OptionSpace
+
+_VALUES_EACH = 4  # of a number; every member of a choice is tried
+
+
+def _stored(name: str) -> list[str]:
+    return (resources.files(__package__) / name).read_text().splitlines()
+
+
+def covering_rows() -> list[dict[str, str]]:
+    """Rows of level names in which every pair of levels of FACTORS meets."""
+    return [json.loads(line) for line in _stored("engine_pairs.jsonl")]
+
+
+def covering_cases(base: EngineCase) -> Iterator[EngineCase]:
+    for row in covering_rows():
+        yield deepest_stage(changed(base, *(FACTORS[factor][level] for factor, level in row.items())))
+
+
+def single_changes(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
+    """Each level by itself, built: in a row of the covering array, one refusal hides all the rest."""
+    yield base.replace(upto="build")
+    for factor in FACTORS.values():
+        for change in list(factor.values())[1:]:
+            if "model" not in change.fields or base.model == "dense":
+                yield changed(base, change).replace(upto="build")
+    for levels in factors_of(space).values():
+        yield from (changed(base, change).replace(upto="build") for change in levels if change.env)
+
+
+def config_pairs(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
+    """Each pair of levels by itself, through `config`, where that is cheap."""
+    skipped = ("gpu",) if base.model == "dense" else ("gpu", "model")
+    levels = [list(factor.values())[1:] for name, factor in FACTORS.items() if name not in skipped]
+    levels.append(factors_of(space)["runner"][1:])
+    for first, second in itertools.combinations(levels, 2):
+        yield from (changed(base, *pair).replace(upto="config") for pair in itertools.product(first, second))
+    for config in variations_of(base.model):
+        for layout in FACTORS["layout"].values():
+            yield changed(base, Change(model_config=config), layout).replace(upto="config")
+
+
+def triton_grid(base: EngineCase) -> Iterator[EngineCase]:
+    """Each Triton backend on each GPU, with a plain and a quantized cache."""
+    pairs = [("dense", "TRITON_ATTN"), ("mla", "TRITON_MLA")]
+    if base.model != "dense":
+        pairs = [(base.model, "TRITON_MLA" if "kv_lora_rank" in base.target_json else "TRITON_ATTN")]
+    for gpu, (model, backend), cache in itertools.product(GPUS, pairs, ("auto", "fp8")):
+        # float16, because every GPU has it.
+        options = {BACKEND: backend, CACHE_DTYPE: cache, "dtype": "float16"}
+        yield base.with_options(options).replace(gpu=gpu, model=model, upto="compile")
+
+
+def in_context(base: EngineCase, option: Option) -> EngineCase:
+    context = context_for(option.name)
+    if base.model != "dense":
+        context = [
+            Change(change.options, fields={**change.fields, "model": base.model}) for change in context
+        ]
+    return changed(base, *context).replace(upto="config")
+
+
+def option_cases(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
+    """Each option's own values and bounds, and its first value through YAML and Python."""
+    for option in space.options:
+        context = in_context(base, option)
+        numeric = isinstance(option.values[0], int | float) or option.is_variable
+        for value in (*option.values[: _VALUES_EACH if numeric else None], *option.edges):
+            yield changed(context, Change.setting(option, value))
+        if not option.is_variable:
+            first = context.with_options({option.name: option.values[0]})
+            yield from (first.replace(via="yaml"), first.replace(via="python"))
+            if option.default is not None and option.name not in context.options:
+                yield context.replace(defaults={option.name: option.default})
+
+
+def guard_cases(base: EngineCase) -> Iterator[EngineCase]:
+    """Small cases that searches found to reach the guards that the others miss."""
+    for line in _stored("engine_guards.jsonl"):
+        yield EngineCase.from_json(json.loads(line)).replace(plugins=base.plugins)

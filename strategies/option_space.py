@@ -1,0 +1,62 @@
+"""What a target says can be configured, and where it validates it. A worker reads this off the target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.gpus import DEFAULT_GPU
+
+
+@dataclass(frozen=True)
+class Survey(Case):
+    """Asks a worker for the target's OptionSpace."""
+
+    TYPE: ClassVar[str] = "survey"
+    SUITE: ClassVar[str] = "config"
+
+    gpu: str = DEFAULT_GPU
+    platform: str = "cuda"
+    plugins: tuple[str, ...] = ()
+
+    def loads_code(self) -> tuple[str, ...]:
+        return self.plugins
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str  # as EngineCase.options spells it, or an environment variable
+    values: tuple[Any, ...] = ()  # allowed by its type and bounds, and not the default
+    edges: tuple[Any, ...] = ()  # at or just past a bound
+    default: Any = None
+    is_variable: bool = False
+
+    @property
+    def leaf(self) -> str:
+        """The name under which vLLM's code reads it."""
+        return self.name.rpartition(".")[2].replace("-", "_")
+
+
+@dataclass(frozen=True)
+class GuardSite:
+    """A `raise` or `assert` of vLLM's validation."""
+
+    file: str
+    line: int
+    function: str
+    template: str
+    near: tuple[str, ...] = ()  # names in its own condition and message
+    far: tuple[str, ...] = ()  # names that decide whether it is reached
+    constants: tuple[Any, ...] = ()  # what those conditions compare with
+
+
+@dataclass(frozen=True)
+class OptionSpace:
+    options: tuple[Option, ...] = ()
+    left_out: tuple[tuple[str, str], ...] = ()  # a name, and the reason
+    guards: tuple[GuardSite, ...] = ()
+    architectures: tuple[str, ...] = ()
+
+    def values(self, name: str) -> tuple[Any, ...]:
+        return next((option.values for option in self.options if option.name == name), ())

@@ -1,0 +1,151 @@
+"""Aims cases at the guards that no case has reached.
+
+A guard's conditions name settings. An option of that name moves the setting, and so does any accepted case
+in which it differed from the plainest one: that is how "is_moe" comes to mean a MoE model.
+"""
+
+from __future__ import annotations
+
+import collections
+import random
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine_factors import METHOD, Change, changed, speculation
+from vllm_harness.strategies.option_context import context_for
+from vllm_harness.strategies.option_space import GuardSite, Option, OptionSpace
+
+_VALUES_KEPT = 6  # of one setting
+_COMMON_NAMES = {"config", "value", "name", "model", "size", "len", "key", "type", "model_config"}
+
+
+def _size(case: EngineCase) -> int:
+    return len(case.features()) + len(case.draft_config) + (case.gpu != EngineCase().gpu)
+
+
+class Steering:
+    def __init__(self, space: OptionSpace, plain_settings: Mapping[str, Any]) -> None:
+        self._space, self._plain = space, plain_settings
+        self._options: dict[str, list[Option]] = collections.defaultdict(list)
+        for option in space.options:
+            for name in {option.leaf, option.name.partition(".")[0].replace("-", "_")}:
+                self._options[name].append(option)
+        self._levers: dict[str, dict[str, EngineCase]] = collections.defaultdict(dict)
+        self._methods = space.values(METHOD)
+        self.reached: dict[tuple[str, int], EngineCase] = {}  # the smallest case that fired each guard
+        self._tries: collections.Counter[tuple[str, int]] = collections.Counter()
+
+    def learn(self, case: EngineCase, settings: Mapping[str, Any]) -> None:
+        """From an accepted case."""
+        if _size(case) > 7:
+            return
+        for path, value in settings.items():
+            if self._plain.get(path) != value:
+                section, _, name = path.rpartition(".")
+                self._keep(name, repr(value), case)
+                if self._plain.get(section, True) is None:  # a section that the plainest case lacks
+                    self._keep(section.rpartition(".")[2], repr(settings.get(f"{section}.method")), case)
+
+    def note_refusal(self, case: EngineCase, file: str, line: int) -> None:
+        kept = self.reached.get((file, line))
+        if kept is None or _size(case) < _size(kept):
+            self.reached[file, line] = case
+
+    def cases(
+        self, base: EngineCase, rng: random.Random, count: int, focus: Sequence[str] = ()
+    ) -> list[EngineCase]:
+        """Guards that have resisted longest get the fewest tries: many need hardware or models that we lack."""
+        guards = [
+            guard for guard in self._space.guards if focus or (guard.file, guard.line) not in self.reached
+        ]
+        if focus:
+            guards = [
+                guard for guard in guards if set(focus) & {*guard.near, guard.function.rpartition(".")[2]}
+            ]
+        if not guards:
+            return []
+        weights = [1 / (20 + self._tries[guard.file, guard.line]) for guard in guards]
+        chosen = rng.choices(guards, weights, k=count)
+        self._tries.update((guard.file, guard.line) for guard in chosen)
+        return [self._aim(base, guard, rng) for guard in chosen]
+
+    def _keep(self, name: str, value: str, case: EngineCase) -> None:
+        known = self._levers[name]
+        if _size(case) < _size(known[value]) if value in known else len(known) < _VALUES_KEPT:
+            known[value] = case
+
+    def _aim(self, base: EngineCase, guard: GuardSite, rng: random.Random) -> EngineCase:
+        changes = self._way_in(guard, rng)
+        for names, share in (
+            (guard.far, rng.choice((0.0, 0.3, 0.7))),
+            (guard.near, rng.choice((0.3, 0.6, 0.9))),
+        ):
+            usable = [
+                name
+                for name in names
+                if name not in _COMMON_NAMES and (self._options.get(name) or self._levers.get(name))
+            ]
+            picked = [name for name in usable if rng.random() < share]
+            for name in rng.sample(picked, min(len(picked), 5)):
+                changes += self._moves(name, guard, rng)
+        case = changed(base, *changes, *self._model_edits(guard, rng))
+        if base.model != "dense":
+            case = case.replace(model=base.model, model_config=base.model_config)
+        return case.replace(upto="build" if "platforms/" in guard.file and rng.random() < 0.1 else "config")
+
+    def _way_in(self, guard: GuardSite, rng: random.Random) -> list[Change]:
+        """Start from a case that got as far as a guard nearby, or from the method that the code is about."""
+        nearby = [
+            case
+            for other in self._space.guards
+            if other.function == guard.function
+            and abs(other.line - guard.line) < 80
+            and (case := self.reached.get((other.file, other.line)))
+        ]
+        if nearby and rng.random() < 0.5:
+            start = rng.choice(nearby)
+            dropped = rng.choice([*start.options, None])
+            return [Change.to(start.without_option(dropped) if dropped else start)]
+        if "spec" not in guard.file:
+            return []
+        place = f"{guard.file} {guard.function} {guard.template}".lower()
+        named = [method for method in self._methods if method in place or method in guard.constants]
+        method = rng.choice(named if named and rng.random() < 0.8 else self._methods or ("ngram",))
+        holds_head = (
+            [Change(fields={"model": rng.choice(("mla", "dense-mtp"))})] if method.endswith("mtp") else []
+        )
+        return [speculation(method, rng.choice((3, 3, 1, 2, 4, 5, 8))), *holds_head]
+
+    def _moves(self, name: str, guard: GuardSite, rng: random.Random) -> list[Change]:
+        options, levers = self._options.get(name), self._levers.get(name)
+        if levers and (not options or rng.random() < (0.7 if len(options) > 3 else 0.2)):
+            return [Change.to(rng.choice(list(levers.values())))]
+        assert options
+        option = rng.choice(options)
+        mentioned = [value for value in option.values if value in guard.constants]
+        pool = rng.choice(
+            (mentioned, mentioned, option.edges, option.values[:4], option.values[:4], option.values)
+        )
+        value = rng.choice(pool or option.values)
+        if option.name == METHOD:
+            return [speculation(value)]
+        in_place = option.name.startswith("speculative") and "spec" in guard.file
+        context = context_for(option.name) if not in_place and rng.random() < 0.5 else []
+        return [*context, Change.setting(option, value)]
+
+    def _model_edits(self, guard: GuardSite, rng: random.Random) -> list[Change]:
+        """Some guards read a checkpoint's config.json: give it the keys and names that they look for."""
+        names = {*guard.near, *guard.far}
+        if not any(re.search("hf_|architecture", name) for name in names) or rng.random() < 0.3:
+            return []
+        words = [item for item in guard.constants if isinstance(item, str) and item.isidentifier()]
+        edits: dict[str, Any] = {}
+        if architectures := [word for word in words if word in self._space.architectures]:
+            edits["architectures"] = [rng.choice(architectures)]
+        keys = [word for word in words if word.islower() and word not in self._options]
+        for key in rng.sample(keys, min(len(keys), rng.randint(0, 2))):
+            edits[key] = rng.choice((1, 2, 4, 0, -1, True, False, [1], [], "x", {}))
+        on_draft = "spec" in guard.file and rng.random() < 0.7
+        return [Change(draft_config=edits) if on_draft else Change(model_config=edits)]
