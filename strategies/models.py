@@ -186,7 +186,31 @@ DRAFTS: dict[str, Config] = {
     ),
 }
 
-PROFILES = TARGETS | DRAFTS
+# A draft in the speculators format is served as if it were the model, and names its own target.
+_SPECULATORS: Config = {
+    "architectures": ["Eagle3Speculator"],
+    "speculators_model_type": "eagle3",
+    "draft_vocab_size": 512,
+    "eagle_aux_hidden_state_layer_ids": [0, 1, 2],
+    "transformer_layer_config": _without(DRAFTS["small"], "architectures"),
+    "speculators_config": {
+        "algorithm": "eagle3",
+        "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
+        "verifier": {"name_or_path": "profile/dense"},
+    },
+}
+
+_OMNI: Config = {
+    "architectures": ["Qwen3OmniMoeForConditionalGeneration"],
+    "model_type": "qwen3_omni_moe",
+    "torch_dtype": "bfloat16",
+    "thinker_config": {"text_config": _without(TARGETS["moe"], "architectures", "model_type")},
+}
+
+# These go no further than `config` in every release, so the search does not build them.
+CONFIG_ONLY: dict[str, Config] = {"speculators": _SPECULATORS, "omni": _OMNI}
+
+PROFILES = TARGETS | DRAFTS | CONFIG_ONLY
 
 # The draft that each of vLLM's own methods expects; "" for a method that takes none.
 METHOD_DRAFTS = {

@@ -35,6 +35,8 @@ def _details(
         all(_says(line, words) for words in expect.warning) for line in outcome.warnings
     ):
         yield f"expected a warning that says {', '.join(map(repr, expect.warning))}, got none"
+    if not _says(speculator := outcome.chosen.get("speculator", _ABSENT), expect.speculator):
+        yield f"expected a speculator named like {expect.speculator!r}, got {speculator}"
     yield from _unequal(expect.chosen, outcome.chosen)
     yield from _unequal(expect.facts, outcome.facts)
     yield from (f"{violation.kind}: {violation.message}" for violation in violations)

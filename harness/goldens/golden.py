@@ -25,6 +25,7 @@ class Expectation:
     message: tuple[str, ...] = ()  # words of the message, in any letter case; "a|b" is either
     message_lacks: tuple[str, ...] = ()
     warning: tuple[str, ...] = ()  # words of one warning
+    speculator: str = ""  # a word of its class's name, which changes from release to release
     chosen: dict[str, str] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)  # resolved settings and measurements
     clean: bool = False  # no oracle of the suite fires

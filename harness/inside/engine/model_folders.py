@@ -18,8 +18,9 @@ def has_tokenizer(config: Config) -> bool:
 
 def model_folder(name: str, config: Config) -> str:
     """vLLM guesses some things from a path, so a user's model keeps its name and a profile has none."""
-    # A config may point at another model, as "profile:dense".
-    text = re.sub(r'(?<=")profile:([\w-]+)(?=")', _profile_folder, json.dumps(config))
+    text = json.dumps(config)
+    for profile in set(re.findall(r'"profile/([\w-]+)"', text)) & set(PROFILES):
+        _put_in_hub_cache(profile)
     label = "model" if name in PROFILES else re.sub(r"[^\w.-]|^\.", "_", name)[:120]
     folder = Path("models", hashlib.sha256(text.encode()).hexdigest()[:8], label)
     if not (folder / "config.json").exists():
@@ -30,9 +31,15 @@ def model_folder(name: str, config: Config) -> str:
     return str(folder)
 
 
-def _profile_folder(reference: re.Match[str]) -> str:
-    name = reference[1]
-    return model_folder(name, PROFILES[name]) if name in PROFILES else reference[0]
+def _put_in_hub_cache(profile: str) -> None:
+    """A config may name another model by its Hub id; "profile/dense" is one that works offline."""
+    repository, commit = Path.home() / f".cache/huggingface/hub/models--profile--{profile}", "0" * 40
+    for file, text in (
+        ("refs/main", commit),
+        (f"snapshots/{commit}/config.json", json.dumps(PROFILES[profile])),
+    ):
+        (repository / file).parent.mkdir(parents=True, exist_ok=True)
+        (repository / file).write_text(text)
 
 
 def _processor_files(config: Config) -> dict[str, Any]:

@@ -1,0 +1,83 @@
+"""`vllm-harness try`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vllm_harness.cli.shared import Shared, shared_options
+from vllm_harness.errors import HarnessError
+from vllm_harness.files.models import read_model
+from vllm_harness.files.reading import read_text
+from vllm_harness.reports.verdict import verdict_lines
+from vllm_harness.runner.trying import run_try
+from vllm_harness.strategies.command_line import from_words
+from vllm_harness.strategies.engine_case import DEFAULT_GPUS, DRAFT_OPTION, STAGES, EngineCase
+from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
+from vllm_harness.strategies.models import PROFILES
+
+
+def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> EngineCase:
+    """The case for what follows `vllm serve`. It holds the files that the command names, so it replays alone."""
+    words = words[2:] if list(words[:2]) == ["vllm", "serve"] else words
+    model, flags = (words[0], words[1:]) if words and not words[0].startswith("-") else (None, words)
+    options, arguments = from_words(flags)
+    model = model or options.pop("model", None)
+    if not model:
+        raise HarnessError("the model is missing; write: vllm-harness try -- MODEL [vllm serve flags]")
+    fields["model"], fields["model_config"] = read_model(str(model))
+    for name in (DRAFT_OPTION, "spec-model"):
+        draft = options.get(name)
+        # "ngram" and its like stand here too, and are no models.
+        if isinstance(draft, str) and ("/" in draft or draft in PROFILES or Path(draft).exists()):
+            fields["draft"], fields["draft_config"] = read_model(options.pop(name))
+    if "config" in options:
+        fields["yaml"] = read_text(Path(str(options.pop("config"))))
+    if bad := [pair for pair in env if "=" not in pair]:
+        raise HarnessError(f"--env takes NAME=VALUE, not {bad[0]!r}")
+    variables = {name: value for name, _, value in (pair.partition("=") for pair in env)}
+    try:
+        return EngineCase(options=options, arguments=tuple(arguments), env=variables, **fields)
+    except ValueError as error:
+        raise HarnessError(str(error)) from None
+
+
+@click.command("try", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.option(
+    "--gpu", default=DEFAULT_GPU, show_default=True, help=f"{', '.join(GPUS)}, or sm89 and the like."
+)
+@click.option(
+    "--gpus", type=click.IntRange(1), default=DEFAULT_GPUS, show_default=True, help="GPUs in the node."
+)
+@click.option(
+    "--upto",
+    type=click.Choice([*STAGES, "run"]),
+    default="compile",
+    show_default=True,
+    help="The last stage.",
+)
+@click.option("--env", metavar="K=V", multiple=True, help="An environment variable for vLLM.")
+@shared_options("vllm", "base", "jobs", "device", "known", "plugin")
+@click.argument("words", metavar="-- MODEL [VLLM SERVE FLAGS]", nargs=-1, type=click.UNPROCESSED)
+def command(
+    shared: Shared, gpu: str, gpus: int, upto: str, env: tuple[str, ...], words: tuple[str, ...]
+) -> int:
+    """The verdict on one `vllm serve` command. MODEL is a folder with a config.json, a profile or a Hub id."""
+    plugins = shared.suite_options().plugins
+    case = serve_case(
+        words, env, gpu=gpu, gpus=gpus, upto="compile" if upto == "run" else upto, plugins=plugins
+    )
+    known = {entry.id: entry.reason for entry in shared.known_findings()}
+    with shared.session() as (session, progress):
+        report, outcome = run_try(session, case, generate=upto == "run", listener=progress)
+    # A known defect is named as such, and is still no clean verdict.
+    report.failed |= bool(report.findings)
+    report.findings = [
+        dataclasses.replace(finding, known=finding.id in known, reason=known.get(finding.id, ""))
+        for finding in report.findings
+    ]
+    return shared.finish(report, verdict_lines(report, case, outcome))

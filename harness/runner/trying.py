@@ -1,0 +1,51 @@
+"""The verdict on one `vllm serve` command."""
+
+from __future__ import annotations
+
+from vllm_harness.records.events import Listener, PhaseStarted, ignore
+from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.report import Report, SuiteResult
+from vllm_harness.runner.saving import save_finding
+from vllm_harness.runner.search import count_outcome
+from vllm_harness.runner.session import Session
+from vllm_harness.runner.triage import finding_of
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.plain import to_plain
+
+
+def run_try(
+    session: Session, case: EngineCase, *, generate: bool = False, listener: Listener = ignore
+) -> tuple[Report, Outcome]:
+    """With `generate`, an accepted case goes on to the `run` stage. It is never shrunk: it is the question."""
+    report = Report("try", session.target.to_json())
+    listener(PhaseStarted("config", f"starting vLLM on a simulated {case.gpu}"))
+    outcome = _examine(session, case, report)
+    if generate and outcome.verdict == "accepted":
+        from vllm_harness.suites.speculative import run_case_for
+
+        listener(PhaseStarted("speculative", "generating tokens"))
+        ran = _examine(session, run_case_for(case), report)
+        outcome = Outcome(
+            ran.verdict, ran.stage, ran.message, ran.error, outcome.warnings, outcome.chosen, outcome.facts
+        )
+    if outcome.verdict == "unsupported":
+        report.problems.append(f"the simulation cannot finish the {outcome.stage} stage: {outcome.message}")
+    report.failed = outcome.verdict in ("refused", "crashed")
+    report.extra = {
+        "verdict": outcome.verdict,
+        "stage": outcome.stage,
+        "message": outcome.message,
+        "warnings": list(outcome.warnings),
+        "chosen": outcome.chosen,
+        "case": case.to_json(),
+        "outcome": to_plain(outcome),
+    }
+    return report, outcome
+
+
+def _examine(session: Session, case: Case, report: Report) -> Outcome:
+    trial, violations = session.examine(case.SUITE, case, fresh=True)
+    count_outcome(report.suites.setdefault(case.SUITE, SuiteResult()), trial.outcome)
+    report.findings += [save_finding(session, finding_of(case.SUITE, case, item)) for item in violations]
+    return trial.outcome
