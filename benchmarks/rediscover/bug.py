@@ -11,3 +11,4 @@ class Bug:
     bad: str  # the target that has the bug
     good: str | None = None  # a target on which the finding's case must be clean
     arguments: tuple[str, ...] = ()  # more options of `fuzz`, such as a plugin
+    edits: tuple[tuple[str, str, str], ...] = ()  # (file, find, replace), made to both targets

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from vllm_harness.suites.registry import SEARCH_SUITES
+from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 
 ROOT = Path(__file__).parents[2]
@@ -24,11 +25,21 @@ def harness(arguments, report):
     return json.loads(report.read_text())
 
 
+def target_arguments(bug, name):
+    target, texts = resolve_target(name), {}
+    for file, find, replace in bug.edits:
+        text = texts.get(file) or (target.package.parent / file).read_text()
+        if text.count(find) != 1:
+            raise SystemExit(f"{bug.name}: {file} of {name} does not hold {find!r} exactly once")
+        texts[file] = text.replace(find, replace)
+    return (edited_target(target, texts) if texts else target).arguments()
+
+
 def verdict_on_good(bug, finding, folder):
     """The bug must be gone from the good release; other defects that the case meets there are named."""
     saved = folder / "finding.json"
     saved.write_text(json.dumps({"format": 1, "findings": [finding]}))
-    replay = harness(["replay", saved, "--vllm", bug.good, "--trust"], folder / "replay.json")
+    replay = harness(["replay", saved, *target_arguments(bug, bug.good), "--trust"], folder / "replay.json")
     if replay["exit_status"] == 0:
         return True, f"clean on {bug.good}"
     return (
@@ -38,8 +49,8 @@ def verdict_on_good(bug, finding, folder):
 
 
 def hunt(bug, seed, options, folder):
-    resolve_target(bug.bad)  # installing a release is not part of the time
-    arguments = ["fuzz", bug.suite, "--vllm", bug.bad, "--known", "none", "--budget", options.budget]
+    target = target_arguments(bug, bug.bad)  # installing a release is not part of the time
+    arguments = ["fuzz", bug.suite, *target, "--known", "none", "--budget", options.budget]
     arguments += ["--seed", str(seed), "--stop-at", bug.pattern, *bug.arguments]
     began = time.monotonic()
     report = harness(arguments + (["--jobs", options.jobs] if options.jobs else []), folder / "fuzz.json")
