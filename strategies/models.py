@@ -204,7 +204,10 @@ _OMNI: Config = {
     "architectures": ["Qwen3OmniMoeForConditionalGeneration"],
     "model_type": "qwen3_omni_moe",
     "torch_dtype": "bfloat16",
-    "thinker_config": {"text_config": _without(TARGETS["moe"], "architectures", "model_type")},
+    "thinker_config": {
+        "model_type": "qwen3_omni_moe_thinker",
+        "text_config": _without(TARGETS["moe"], "architectures") | {"model_type": "qwen3_omni_moe_text"},
+    },
 }
 
 # These go no further than `config` in every release, so the search does not build them.

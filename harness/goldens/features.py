@@ -17,11 +17,17 @@ def should_apply(target: Target, check: Check) -> bool:
     """Whether the release that the target comes from has what the check needs, so that its lack is a loss."""
     if target.base:
         return missing_feature(target.base, check) is None
-    if not check.since:
-        return False
+    return _is_at_least(target, check.since)
+
+
+def is_outlived(target: Target, check: Check) -> bool:
+    return _is_at_least(target, check.until)
+
+
+def _is_at_least(target: Target, release: str) -> bool:
     version = _numbers(target.version)
     # A checkout with no tags calls itself 0.1.dev1, and is taken to be recent.
-    return len(version) < 3 or version >= _numbers(check.since)
+    return bool(release) and (len(version) < 3 or version >= _numbers(release))
 
 
 def _numbers(version: str) -> tuple[int, ...]:

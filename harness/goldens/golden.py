@@ -46,6 +46,7 @@ class Check:
     suite: Literal["config", "kernels", "speculative"] | None = None  # whose oracles `clean` means
     needs: tuple[str, ...] = ()  # "vllm/path.py" or "vllm/path.py:Class.member"
     since: str = ""  # the first release that has what it needs, if later ones are meant to keep it
+    until: str = ""  # the first release that changes this behaviour on purpose
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vllm_harness.goldens.expectations import differences
-from vllm_harness.goldens.features import missing_feature, should_apply
+from vllm_harness.goldens.features import is_outlived, missing_feature, should_apply
 from vllm_harness.goldens.golden import Check, Golden
 from vllm_harness.records.events import CaseFinished, FindingConfirmed, Listener, PhaseStarted, ignore
 from vllm_harness.records.finding import Finding, Violation
@@ -36,6 +36,8 @@ class CheckResult:
 
 
 def run_golden_check(session: Session, check: Check) -> CheckResult:
+    if is_outlived(session.target, check):
+        return CheckResult(check, "not applicable", f"changed on purpose in {check.until}")
     if feature := missing_feature(session.target, check):
         if should_apply(session.target, check):
             return CheckResult(check, "fails", f"the target has lost {feature}")

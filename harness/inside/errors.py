@@ -88,6 +88,18 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
     return Outcome(verdict, stage, f"{name}: {text or (guard.template if guard else '')}".rstrip(": "), where)
 
 
+def raised_first(error: BaseException) -> list[tuple[str, int]]:
+    """The guards of vLLM whose errors were caught and turned into this one."""
+    sites = []
+    link = error.__cause__ or error.__context__
+    while link is not None and len(sites) < 8:
+        *_, last = None, *_frames(_unwrap_validation(link))
+        if last and (file := vllm_path(_file(last))) and (guard := guard_at(_file(last), last.tb_lineno)):
+            sites.append((file, guard.line))
+        link = link.__cause__ or link.__context__
+    return sites
+
+
 def _is_validation(error: BaseException) -> bool:
     return type(error).__module__.startswith("pydantic_core") and hasattr(error, "errors")
 

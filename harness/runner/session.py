@@ -56,8 +56,9 @@ class Session:
         """With `fresh`, the case runs in a process that has run no other."""
         spec, timeout = self.worker_for(case), self.suite(case.SUITE).timeout(case)
         outcome = self._pool.run(spec, case, timeout, fresh=fresh)
-        # The case sets a variable that vLLM reads while it is imported, so it needs a worker of its own.
-        if variables := outcome.facts.get("restart_with_env"):
+        # The case sets a variable that vLLM also reads while it is imported. A search can do without that
+        # part of its effect; whatever is reported comes from a worker that had it from the start.
+        if fresh and (variables := outcome.facts.get("restart_with_env")):
             spec = dataclasses.replace(spec, env=(*spec.env, *sorted(variables.items())))
             outcome = self._pool.run(spec, case, timeout, fresh=fresh)
         return outcome

@@ -30,6 +30,7 @@ from vllm_harness.strategies.steering import Steering
 from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config_coverage import Coverage
 
+_HANDLER = "vllm_harness.inside.engine.handler:EngineHandler"
 _MAX_UNSUPPORTED_BUILDS = 0.2
 # Cases in one round of search. A build costs as much as fifty configs.
 _STEERED, _RANDOM, _BUILT = 1500, 300, 40
@@ -41,7 +42,9 @@ class ConfigSuite(Suite):
 
     def worker(self, case: EngineCase | Survey) -> WorkerSpec:
         setup = {"gpu": case.gpu, "platform": case.platform, "plugins": json.dumps(case.plugins)}
-        return WorkerSpec("vllm_harness.inside.engine.handler:EngineHandler", tuple(setup.items()))
+        # A worker watches when vLLM reads its own switches; other libraries may read theirs on import.
+        foreign = sorted(item for item in getattr(case, "env", {}).items() if not item[0].startswith("VLLM_"))
+        return WorkerSpec(_HANDLER, tuple(setup.items()), tuple(foreign))
 
     def timeout(self, case: Any) -> float:
         return 60.0 if getattr(case, "upto", "") == "config" else 240.0

@@ -16,7 +16,7 @@ from vllm_harness.inside.engine.isolation import Baseline
 from vllm_harness.inside.engine.preloading import Preloader
 from vllm_harness.inside.engine.settings import read_settings
 from vllm_harness.inside.engine.simulation import import_vllm_on
-from vllm_harness.inside.errors import enter_stage, outcome_of
+from vllm_harness.inside.errors import enter_stage, outcome_of, raised_first
 from vllm_harness.inside.handler import Handler, Unsupported
 from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.records.outcome import ErrorSite, Outcome
@@ -60,12 +60,8 @@ class EngineHandler(Handler):
             from vllm_harness.inside.engine.survey import survey
 
             return Outcome("accepted", "config", facts=survey(self._serve.parser))
-        early = {name: value for name, value in case.env.items() if self._is_read_early(name)}
-        if any(os.environ.get(name) != value for name, value in early.items()):
-            return Outcome(
-                "unsupported", "config", "a variable must be set first", facts={"restart_with_env": early}
-            )
         self._baseline.restore()
+        missed = {name: case.env[name] for name in self._read_early & set(case.env) if name not in os.environ}
         os.environ.update(case.env)
         drop_asserts(case.optimized)
         self._node.gpus = case.gpus
@@ -76,22 +72,21 @@ class EngineHandler(Handler):
         self._preloader.note_imports()
         chosen = choices(progress.config, progress.start_up) if progress.config else {}
         facts = progress.facts | {"informed": [line[:400] for line in informed if "with config:" not in line]}
+        facts |= {"restart_with_env": missed} if missed else {}
         return dataclasses.replace(outcome, warnings=tuple(warnings), chosen=chosen, facts=facts)
-
-    def _is_read_early(self, name: str) -> bool:
-        """Only vLLM's own switches are watched; any other library may have read its variables on import."""
-        return name in self._read_early or not name.startswith("VLLM_")
 
     def _attempt(self, case: EngineCase, progress: _Progress) -> Outcome:
         try:
             self._run_stages(case, progress)
         except UsageError as error:
+            progress.facts["raised_first"] = raised_first(error)
             site = ErrorSite(
                 "UsageError", "vllm/engine/arg_utils.py", "parser", template=str(error).split(":")[0]
             )
             return Outcome("refused", "config", str(error), site)
         except (Exception, SystemExit, Unsupported) as error:
             outcome = outcome_of(error, progress.stage)
+            progress.facts["raised_first"] = raised_first(error)
             if outcome.verdict != "unsupported" and (cause := gap_in_simulation(error, outcome)):
                 site = ErrorSite(
                     type(error).__name__, traceback="".join(traceback.format_exception(error))[-6000:]
