@@ -42,7 +42,7 @@ def check(session):
 def bench(session):
     """The speed goals."""
     install(session, "test")
-    session.run("pytest", *(session.posargs or ["benchmarks"]))
+    session.run("pytest", *(session.posargs or ["benchmarks", "-s"]))
 
 
 @nox.session(default=False)

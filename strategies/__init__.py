@@ -1,1 +1,10 @@
 """What to try: case types, GPU and model profiles, and Hypothesis strategies."""
+
+from vllm_harness.strategies.lazy import lazy_exports
+
+_EXPORTS = {
+    "EngineCase": "engine_case",
+    "engine_cases": "engine_search",
+}
+__all__ = list(_EXPORTS)
+__getattr__ = lazy_exports(__name__, _EXPORTS)

@@ -86,10 +86,14 @@ def option_cases(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
     """Each option's own values and bounds, and its first value through YAML and Python."""
     for option in space.options:
         context = in_context(base, option)
-        numeric = isinstance(option.values[0], int | float) or option.is_variable
-        for value in (*option.values[: _VALUES_EACH if numeric else None], *option.edges):
+        numeric = option.is_variable or all(isinstance(value, int | float) for value in option.values)
+        for value in (
+            *option.values[: _VALUES_EACH if numeric else None],
+            *option.edges,
+            *option.oddities[:1],
+        ):
             yield changed(context, Change.setting(option, value))
-        if not option.is_variable:
+        if option.values and not option.is_variable:
             first = context.with_options({option.name: option.values[0]})
             yield from (first.replace(via="yaml"), first.replace(via="python"))
             if option.default is not None and option.name not in context.options:

@@ -49,7 +49,11 @@ def engine_cases(
     gpu_names = [find_gpu(name).name for name in gpus]
     bases = [EngineCase(model=model) if isinstance(model, str) else model for model in models]
     space = space or OptionSpace()
-    options = [option for option in space.options if upto == "config" or can_be_built(option.name)]
+    options = [
+        option
+        for option in space.options
+        if option.values and (upto == "config" or can_be_built(option.name))
+    ]
     # A target has dozens of backends and methods that suit no profile, so ours are drawn as often as all those.
     levels = [
         st.sampled_from(list(FACTORS[name].values())[1:] if name in FACTORS else changes[1:])

@@ -210,8 +210,19 @@ _OMNI: Config = {
     },
 }
 
-# These go no further than `config` in every release, so the search does not build them.
-CONFIG_ONLY: dict[str, Config] = {"speculators": _SPECULATORS, "omni": _OMNI}
+# The search takes these no further than `config`. NAME-draft is the draft that goes with NAME.
+CONFIG_ONLY: dict[str, Config] = {
+    "speculators": _SPECULATORS,
+    "omni": _OMNI,
+    "omni-draft": DRAFTS["dspark"]
+    | {
+        "architectures": ["Qwen3OmniDSparkModel"],
+        "num_key_value_heads": 4,
+        "target_hidden_size": 256,
+        "use_aux_hidden_state": True,
+        "markov_head_type": "vanilla",
+    },
+}
 
 PROFILES = TARGETS | DRAFTS | CONFIG_ONLY
 

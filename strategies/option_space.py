@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.gpus import DEFAULT_GPU
 
+MADE_UP = "nonesuch"
+
 
 @dataclass(frozen=True)
 class Survey(Case):
@@ -29,6 +31,7 @@ class Option:
     name: str  # as EngineCase.options spells it, or an environment variable
     values: tuple[Any, ...] = ()  # allowed by its type and bounds, and not the default
     edges: tuple[Any, ...] = ()  # at or just past a bound
+    oddities: tuple[Any, ...] = ()  # meaningless, and so tried only as far as `config`
     default: Any = None
     is_variable: bool = False
 

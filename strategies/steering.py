@@ -14,10 +14,13 @@ from typing import Any
 
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.engine_factors import METHOD, Change, changed, speculation
+from vllm_harness.strategies.models import CONFIG_ONLY, MTP_TARGETS
 from vllm_harness.strategies.option_context import context_for
-from vllm_harness.strategies.option_space import GuardSite, Option, OptionSpace
+from vllm_harness.strategies.option_space import MADE_UP, GuardSite, Option, OptionSpace
 
 _VALUES_KEPT = 6  # of one setting
+_CHECKPOINT_VALUES = (1, 2, 4, 0, -1, 100_003, True, False, [1], [1, 0], [100], ["x"], [], "x", {}, None)
+_HARMLESS_WORD = re.compile(r"[+-]?\w*")  # never a path or an address
 _COMMON_NAMES = {"config", "value", "name", "model", "size", "len", "key", "type", "model_config"}
 
 
@@ -33,7 +36,15 @@ class Steering:
             for name in {option.leaf, option.name.partition(".")[0].replace("-", "_")}:
                 self._options[name].append(option)
         self._levers: dict[str, dict[str, EngineCase]] = collections.defaultdict(dict)
-        self._methods = space.values(METHOD)
+        self._methods, self._architectures = space.values(METHOD), set(space.architectures)
+        self._neighbours = {
+            (guard.file, guard.line): [
+                (other.file, other.line)
+                for other in space.guards
+                if other.function == guard.function and abs(other.line - guard.line) < 80
+            ]
+            for guard in space.guards
+        }
         self.reached: dict[tuple[str, int], EngineCase] = {}  # the smallest case that fired each guard
         self._tries: collections.Counter[tuple[str, int]] = collections.Counter()
 
@@ -78,57 +89,62 @@ class Steering:
 
     def _aim(self, base: EngineCase, guard: GuardSite, rng: random.Random) -> EngineCase:
         changes = self._way_in(guard, rng)
-        for names, share in (
+        shares = (
             (guard.far, rng.choice((0.0, 0.3, 0.7))),
-            (guard.near, rng.choice((0.3, 0.6, 0.9))),
-        ):
-            usable = [
-                name
-                for name in names
-                if name not in _COMMON_NAMES and (self._options.get(name) or self._levers.get(name))
-            ]
-            picked = [name for name in usable if rng.random() < share]
+            (guard.near, rng.choice((0.0, 0.3, 0.6, 0.6, 0.9, 0.9))),
+        )
+        for names, share in shares:
+            picked = [name for name in names if self._can_move(name) and rng.random() < share]
             for name in rng.sample(picked, min(len(picked), 5)):
                 changes += self._moves(name, guard, rng)
         case = changed(base, *changes, *self._model_edits(guard, rng))
+        if case.options and rng.random() < 0.1:
+            case = case.without_option(rng.choice(list(case.options)))
         if base.model != "dense":
             case = case.replace(model=base.model, model_config=base.model_config)
-        return case.replace(upto="build" if "platforms/" in guard.file and rng.random() < 0.1 else "config")
+        return case.replace(upto="config")
+
+    def _can_move(self, name: str) -> bool:
+        return name not in _COMMON_NAMES and bool(self._options.get(name) or self._levers.get(name))
 
     def _way_in(self, guard: GuardSite, rng: random.Random) -> list[Change]:
-        """Start from a case that got as far as a guard nearby, or from the method that the code is about."""
+        """Start from a case that got as far as a guard nearby, or from what the code's names are about."""
         nearby = [
-            case
-            for other in self._space.guards
-            if other.function == guard.function
-            and abs(other.line - guard.line) < 80
-            and (case := self.reached.get((other.file, other.line)))
+            case for place in self._neighbours[guard.file, guard.line] if (case := self.reached.get(place))
         ]
         if nearby and rng.random() < 0.5:
             start = rng.choice(nearby)
             dropped = rng.choice([*start.options, None])
             return [Change.to(start.without_option(dropped) if dropped else start)]
-        if "spec" not in guard.file:
-            return []
         place = f"{guard.file} {guard.function} {guard.template}".lower()
-        named = [method for method in self._methods if method in place or method in guard.constants]
-        method = rng.choice(named if named and rng.random() < 0.8 else self._methods or ("ngram",))
-        holds_head = (
-            [Change(fields={"model": rng.choice(("mla", "dense-mtp"))})] if method.endswith("mtp") else []
-        )
-        return [speculation(method, rng.choice((3, 3, 1, 2, 4, 5, 8))), *holds_head]
+        changes = context_for(place) if rng.random() < 0.3 else []
+        if "spec" in guard.file:
+            named = [method for method in self._methods if method in place or method in guard.constants]
+            method = rng.choice(named if named and rng.random() < 0.8 else self._methods or ("ngram",))
+            changes.append(speculation(method, rng.choice((5, 5, 5, 5, 1, 2, 3, 32))))
+            if method.endswith("mtp"):
+                changes.append(Change(fields={"model": rng.choice(MTP_TARGETS)}))
+        for name in CONFIG_ONLY:
+            if name in place and f"{name}-draft" in CONFIG_ONLY:
+                changes.append(Change(fields={"model": name, "draft": f"{name}-draft"}))
+        return changes
 
     def _moves(self, name: str, guard: GuardSite, rng: random.Random) -> list[Change]:
-        options, levers = self._options.get(name), self._levers.get(name)
+        options, levers = self._options.get(name, []), self._levers.get(name)
         if levers and (not options or rng.random() < (0.7 if len(options) > 3 else 0.2)):
             return [Change.to(rng.choice(list(levers.values())))]
-        assert options
         option = rng.choice(options)
         mentioned = [value for value in option.values if value in guard.constants]
-        pool = rng.choice(
-            (mentioned, mentioned, option.edges, option.values[:4], option.values[:4], option.values)
+        pools = (
+            mentioned,
+            mentioned,
+            mentioned,
+            option.edges,
+            option.oddities,
+            *[option.values[:4]] * 2,
+            option.values,
         )
-        value = rng.choice(pool or option.values)
+        value = _with_words(rng.choice(rng.choice([pool for pool in pools if pool])), _words(guard), rng)
         if option.name == METHOD:
             return [speculation(value)]
         in_place = option.name.startswith("speculative") and "spec" in guard.file
@@ -138,14 +154,30 @@ class Steering:
     def _model_edits(self, guard: GuardSite, rng: random.Random) -> list[Change]:
         """Some guards read a checkpoint's config.json: give it the keys and names that they look for."""
         names = {*guard.near, *guard.far}
-        if not any(re.search("hf_|architecture", name) for name in names) or rng.random() < 0.3:
+        if not any(re.search("hf_|architecture|model_type", name) for name in names) or rng.random() < 0.3:
             return []
-        words = [item for item in guard.constants if isinstance(item, str) and item.isidentifier()]
+        words = [word for word in _words(guard) if word.isidentifier()]
         edits: dict[str, Any] = {}
-        if architectures := [word for word in words if word in self._space.architectures]:
+        if (architectures := [word for word in words if word in self._architectures]) and rng.random() < 0.7:
             edits["architectures"] = [rng.choice(architectures)]
-        keys = [word for word in words if word.islower() and word not in self._options]
-        for key in rng.sample(keys, min(len(keys), rng.randint(0, 2))):
-            edits[key] = rng.choice((1, 2, 4, 0, -1, True, False, [1], [], "x", {}))
+        keys = [word for word in words if word.islower()]
+        if keys and "model_type" in names and rng.random() < 0.3:
+            edits["model_type"] = rng.choice(keys)
+        keys += [key for key in keys if key in guard.template] * 3
+        for key in rng.sample(keys, min(len(keys), rng.choice((0, 1, 1, 2)))):
+            edits[key] = rng.choice(_CHECKPOINT_VALUES)
         on_draft = "spec" in guard.file and rng.random() < 0.7
         return [Change(draft_config=edits) if on_draft else Change(model_config=edits)]
+
+
+def _words(guard: GuardSite) -> list[str]:
+    return [item for item in guard.constants if isinstance(item, str) and _HARMLESS_WORD.fullmatch(item)]
+
+
+def _with_words(value: Any, words: Sequence[str], rng: random.Random) -> Any:
+    """The value with some of its made-up words replaced by those that the guard's code mentions."""
+    if isinstance(value, dict):
+        return {_with_words(key, words, rng): _with_words(item, words, rng) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_words(item, words, rng) for item in value * rng.choice((1, 1, 2))]
+    return rng.choice(words) if value == MADE_UP and words and rng.random() < 0.7 else value

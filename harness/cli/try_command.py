@@ -61,7 +61,7 @@ def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> 
     help="The last stage.",
 )
 @click.option("--env", metavar="K=V", multiple=True, help="An environment variable for vLLM.")
-@shared_options("vllm", "base", "jobs", "device", "known", "plugin")
+@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles")
 @click.argument("words", metavar="-- MODEL [VLLM SERVE FLAGS]", nargs=-1, type=click.UNPROCESSED)
 def command(
     shared: Shared, gpu: str, gpus: int, upto: str, env: tuple[str, ...], words: tuple[str, ...]

@@ -20,6 +20,8 @@ from vllm_harness.records.outcome import ErrorSite, Outcome, Verdict
 
 STAGE_FILE = Path("stage")  # in the worker's scratch folder; read if the child dies
 
+PLUGIN_ROOTS: dict[str, str] = {}  # each loaded plugin's file or package folder, and its last part
+
 _OWN_FOLDER = str(Path(__file__).parents[1])
 # Never a way to tell users about their input, even when a library raises one by hand.
 _INTERNAL_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, RecursionError, StopIteration)
@@ -45,9 +47,12 @@ def _vllm_folder() -> str | None:
 
 
 def vllm_path(file: str) -> str | None:
-    """ "vllm/config/vllm.py" for a file of the target, else None."""
+    """ "vllm/config/vllm.py" for a file of the target, the like for one of a plugin, else None."""
     folder = _vllm_folder()
-    return "vllm" + file[len(folder) :] if folder and file.startswith(folder + "/") else None
+    for root, name in ((folder, "vllm"), *PLUGIN_ROOTS.items()):
+        if root and (file == root or file.startswith(root + "/")):
+            return name + file[len(root) :]
+    return None
 
 
 def outcome_of(error: BaseException, stage: str) -> Outcome:

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.inside.errors import one_line
+from vllm_harness.inside.errors import PLUGIN_ROOTS, one_line
 
 # The user's working directory and PYTHONPATH. They stay off `sys.path`, where they could shadow the target.
 SEARCH_PATH: list[str] = []
@@ -19,6 +19,15 @@ _registered: set[str] = set()
 
 def import_user_module(name: str) -> ModuleType:
     """`name` is a module of the target's environment or of SEARCH_PATH, or the path of a .py file."""
+    module = _import(name)
+    top = sys.modules.get(module.__name__.partition(".")[0], module)
+    root = Path(next(iter(getattr(top, "__path__", ())), None) or top.__file__ or "")
+    if top.__name__ not in ("vllm", "vllm_harness"):
+        PLUGIN_ROOTS[str(root)] = root.name  # a plugin's guards and crashes are judged like vLLM's own
+    return module
+
+
+def _import(name: str) -> ModuleType:
     try:
         if name.endswith(".py"):
             path = _located(name)

@@ -21,7 +21,9 @@ _VERB = (
 _ADVICE = re.compile(
     rf"(?:^|[.;,:]\s+|\b(?:please|or|can|by|to)\s+)(?:either\s+)?{_VERB}(.*?)(?=[.;]\s|\.?$)", re.I | re.S
 )
-_FLAG = re.compile(r"(?<![\w-])(--[a-z][\w-]*(?:\.\w+)*|-cc\.\w+)(?:[= ]['\"`]?([\w<{][\w.]*(?<!\.)))?")
+_FLAG = re.compile(
+    r"(?<![\w-])(--[a-z][\w-]*(?:\.\w+)*|-cc\.\w+)(?:(?:`? to |[= ])['\"`]?([\w<{][\w.]*(?<!\.)))?"
+)
 _VARIABLE = re.compile(r"\b(VLLM_\w+)=(\w+)")
 _PROSE = re.compile(
     r"to|or|and|for|with|without|instead|if|when|in|on|at|is|so|as|the|a|flag|option|only|explicitly|[<{].*|[A-Z]"

@@ -16,6 +16,7 @@ from vllm_harness.oracles.engine_equivalence import inconsistent
 from vllm_harness.oracles.engine_errors import assert_guard, crash, has_plausible_models
 from vllm_harness.oracles.engine_ignored import ignored_option
 from vllm_harness.oracles.engine_rules import FAIL_OPEN
+from vllm_harness.oracles.user_oracles import load_oracles
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies import engine_corpus as corpus
@@ -38,6 +39,7 @@ _STEERED, _RANDOM, _BUILT = 1500, 300, 40
 
 class ConfigSuite(Suite):
     NAME = "config"
+    FIXED_ROUNDS = 3
     SHRINK_STEPS = 60
 
     def worker(self, case: EngineCase | Survey) -> WorkerSpec:
@@ -54,7 +56,8 @@ class ConfigSuite(Suite):
             return ()
         if case.via != "flags" or case.defaults:  # anything else that is wrong shows in its plain twin
             return (inconsistent,)
-        own = (assert_guard, bad_advice, inconsistent, *self.options.oracles)
+        users = [oracle for module in self.options.oracles for oracle in load_oracles(module)]
+        own = (assert_guard, bad_advice, inconsistent, *users)
         return (crash, *FAIL_OPEN, ignored_option, *own) if has_plausible_models(case) else (bad_advice,)
 
     @functools.cached_property
@@ -74,7 +77,7 @@ class ConfigSuite(Suite):
         ]
 
     def check_cases(self) -> Sequence[Case]:
-        cases = [*self._first_builds(), *self._first_configs()]
+        cases = [*self._first_builds(), *self.first_configs()]
         if not self.options.models:
             cases += corpus.covering_cases(self.bases[0])
         return _distinct(cases)
@@ -89,10 +92,10 @@ class ConfigSuite(Suite):
                 if case.gpu == DEFAULT_GPU
             )
         if round_number == 1 and not self.options.focus:
-            return _distinct(self._first_configs())
+            return _distinct(self.first_configs())
         if round_number == 2 and not self.options.focus:
             return _distinct(case for base in self.bases for case in corpus.triton_grid(base))
-        steered = self._steering.cases(rng.choice(self.bases), rng, _STEERED, self.options.focus)
+        steered = self.steering.cases(rng.choice(self.bases), rng, _STEERED, self.options.focus)
         return _distinct([*steered, *self._random_cases(rng)])
 
     def observe(self, trial: Trial[Any]) -> None:
@@ -101,9 +104,9 @@ class ConfigSuite(Suite):
         if case.via != "flags" or case.defaults:
             return
         if outcome.error:
-            self._steering.note_refusal(case, outcome.error.file, outcome.error.line)
+            self.steering.note_refusal(case, outcome.error.file, outcome.error.line)
         elif outcome.verdict == "accepted" and outcome.stage == "config":
-            self._steering.learn(case, outcome.facts["settings"])
+            self.steering.learn(case, outcome.facts["settings"])
 
     def notes(self) -> dict[str, Any]:
         return self._coverage.notes()
@@ -120,14 +123,14 @@ class ConfigSuite(Suite):
         return Coverage(self.space)
 
     @functools.cached_property
-    def _steering(self) -> Steering:
+    def steering(self) -> Steering:
         return Steering(self.space, self.run(self.bases[0].replace(upto="config")).facts.get("settings", {}))
 
     def _first_builds(self) -> Iterable[EngineCase]:
         for base in self.bases:
             yield from itertools.chain(corpus.single_changes(base, self.space), corpus.triton_grid(base))
 
-    def _first_configs(self) -> Iterable[EngineCase]:
+    def first_configs(self) -> Iterable[EngineCase]:
         for base in self.bases:
             yield from itertools.chain(
                 corpus.config_pairs(base, self.space), corpus.option_cases(base, self.space)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -13,7 +14,7 @@ def drop_asserts(files: Iterable[str]) -> None:
     """It changes the process for good."""
     for file in files:
         name = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        if name.startswith("vllm."):
+        if name.startswith("vllm.") or name in sys.modules:
             _recompile(str(importlib.import_module(name).__file__))
 
 

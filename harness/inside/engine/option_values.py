@@ -7,12 +7,15 @@ import enum
 import types
 import typing
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from vllm_harness.inside.engine.settings import plain
+from vllm_harness.strategies.option_space import MADE_UP
 
 _SIZES = (2, 1, 4, 3, 8, 16, 64, 100, 1024)
 _FRACTIONS = (0.5, 0.1, 1.0, 2.0)
+_HUGE = 100_003
 _BOUNDS = ("ge", "gt", "le", "lt")
 
 
@@ -96,21 +99,27 @@ def _numbers(kind: type, default: Any, bounds: dict[str, float], compared: Seque
     near = [*bounds.values(), *(item for item in compared if type(item) is kind and item > 2)]
     scaled = [default * 2, default / 2] if type(default) in (int, float) and 0 < default < 1 << 20 else []
     around = [limit + offset for limit in near for offset in (0, -step, step)]
-    return list(
-        dict.fromkeys(
-            map(
-                kind,
-                [
-                    *(_SIZES if kind is int else _FRACTIONS)[:1],
-                    0,
-                    -1,
-                    *around,
-                    *scaled,
-                    *(_SIZES if kind is int else _FRACTIONS),
-                ],
-            )
-        )
-    )
+    first, *usual = _SIZES if kind is int else _FRACTIONS
+    return list(dict.fromkeys(map(kind, [first, 0, -1, *around, *scaled, *usual])))
+
+
+def oddities_for(hint: Any) -> list[Any]:
+    """Values of the right shape that mean nothing: made-up words, empty lists, huge numbers."""
+    odd: list[Any] = []
+    for kind in alternatives(hint):
+        origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+        if kind in (int, float):
+            odd.append(kind(_HUGE))
+        elif kind in (str, Any, Path) or origin is typing.Literal or isinstance(kind, enum.EnumType):
+            odd.append(MADE_UP)
+        elif origin in (list, set, frozenset) and arguments:
+            items = [*oddities_for(arguments[0])[:1], *values_for(arguments[0], None, {}, ())[0][:2]]
+            odd += [items[:1], items, []]
+        elif dict in (kind, origin):
+            inner = arguments[1] if arguments else Any
+            items = [*values_for(inner, None, {}, ())[0][:1], *oddities_for(inner)[:3]]
+            odd += [{MADE_UP: item} for item in items or [1]]
+    return _distinct(odd, None)
 
 
 def _within(number: float, bounds: dict[str, float]) -> bool:

@@ -6,6 +6,7 @@ import argparse
 import ast
 import contextlib
 import dataclasses
+import functools
 import re
 import sys
 import typing
@@ -19,19 +20,25 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.models.registry import ModelRegistry
 
 from vllm_harness.inside.engine.conditions import ValidationSource
-from vllm_harness.inside.engine.option_values import bounds_of, config_class, default_of, values_for
+from vllm_harness.inside.engine.option_values import (
+    bounds_of,
+    config_class,
+    default_of,
+    oddities_for,
+    values_for,
+)
 from vllm_harness.strategies.code_options import is_code_option, is_code_variable
 from vllm_harness.strategies.option_space import Option, OptionSpace
 from vllm_harness.strategies.plain import to_plain
 
 _LEFT_OUT = {
     "names a socket": r"(^|_)(host|ip|port|ports|address|addr|endpoint|url|uri|uds|socket)$|grpc|ssl|multi_port",
-    "needs real files": r"(^|_)(path|dir|file|folder|revision|tokenizer|hf_token|model_weights|template)(_|$)|^model(_tag)?$",
+    "needs real files": r"(^|_)(path|download_dir|file|folder|revision|tokenizer|hf_token|model_weights|template)(_|$)|^model(_tag)?$",
     "sets up logging, which the harness reads": r"^logging|^log_level|^configure_logging|^help$",
     "is filled in by vLLM itself": r"^_|^(target|draft)_(model|parallel)_config$",
     "picks the kind of device, which the harness simulates": r"^device$|^target_device$",
 }
-_NO_VALUES = "takes free text or a table whose keys no type declares"
+_NO_VALUES = "has a type from which no value can be made"
 
 
 class _Surveyor:
@@ -47,7 +54,9 @@ class _Surveyor:
         if flag is None or self._is_left_out(flag):
             return
         engine_hints = _hints(AsyncEngineArgs)
-        if action.dest not in engine_hints and not re.search(r"parallel|headless|server_count", action.dest):
+        if action.dest not in _fields(AsyncEngineArgs) and not re.search(
+            r"parallel|headless|server_count", action.dest
+        ):
             self.left_out[flag] = "belongs to the HTTP server"
             return
         own_hint = _hints(owner).get(action.dest) if owner else None
@@ -123,8 +132,8 @@ class _Surveyor:
             if "_" in leaf or not isinstance(item, str) or "." not in name
         ]
         values, edges = values_for(hint, default, bounds or {}, compared)
-        if values:
-            self.options.append(Option(name, tuple(values), tuple(edges), default))
+        if (oddities := oddities_for(hint)) or values:
+            self.options.append(Option(name, tuple(values), tuple(edges), tuple(oddities), default))
         else:
             self.left_out[name] = _NO_VALUES
 
@@ -140,16 +149,20 @@ def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(kind)}
 
 
+@functools.cache
+def _config_classes() -> dict[str, Any]:
+    modules = [module for name, module in sorted(sys.modules.items()) if name.startswith("vllm.config.")]
+    return {name: item for module in modules for name, item in vars(module).items() if isinstance(item, type)}
+
+
+@functools.cache
 def _hints(kind: Any) -> dict[str, Any]:
     """One by one, since a single name that exists only for type checkers would spoil `get_type_hints`."""
     hints = {}
+    namespace = _config_classes() | vars(sys.modules[kind.__module__])
     for name, field in _fields(kind).items():
         with contextlib.suppress(Exception):
-            hints[name] = (
-                eval(field.type, vars(sys.modules[kind.__module__]))
-                if isinstance(field.type, str)
-                else field.type
-            )
+            hints[name] = eval(field.type, namespace) if isinstance(field.type, str) else field.type
     return hints
 
 

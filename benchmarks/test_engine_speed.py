@@ -1,0 +1,101 @@
+"""What the harness adds to vLLM's own cost. Each goal is a ratio within one run, or a generous bound."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from vllm_harness.records.worker_spec import WorkerSpec
+from vllm_harness.strategies import EngineCase
+from vllm_harness.strategies.models import PROFILES
+from vllm_harness.workers.environment import worker_environment
+
+CASES = 500
+# Real vLLM with the simulated GPU and nothing else of ours: no worker, no isolation, no reading of results.
+BARE = """
+import sys, time
+sys.path.insert(0, sys.argv[1])
+from vllm_harness.inside.engine.simulation import import_vllm_on
+import_vllm_on({"gpu": "H100", "platform": "cuda", "plugins": "[]"})
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+def build(seed):
+    arguments = parser.parse_args(["--model", "model", "--skip-tokenizer-init", "--seed", str(seed)])
+    AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+build(0)
+began = time.perf_counter()
+for seed in range(int(sys.argv[2])):
+    build(seed)
+open("seconds", "w").write(str(time.perf_counter() - began))
+"""
+
+
+@pytest.fixture
+def bare(pinned_target, tmp_path):
+    """Runs the bare loop in a fresh process; gives the seconds of the loop, and of the whole process."""
+    root = Path(__file__).parents[1]
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text(json.dumps(PROFILES["dense"]))
+    package = tmp_path / "path" / "vllm_harness"
+    package.mkdir(parents=True)
+    for entry in (*(root / "harness").iterdir(), root / "strategies"):
+        (package / entry.name).symlink_to(entry)
+
+    def run(cases):
+        began = time.perf_counter()
+        command = [pinned_target.python, "-c", BARE, package.parent, str(cases)]
+        subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=worker_environment(WorkerSpec(""), tmp_path),
+            capture_output=True,
+            check=True,
+        )
+        return float((tmp_path / "seconds").read_text()), time.perf_counter() - began
+
+    run(0)  # fills the bytecode cache
+    return run
+
+
+def test_config_cases_against_a_bare_loop(benchmark, pinned, bare):
+    cases = [EngineCase(options={"seed": seed}, upto="config") for seed in range(CASES)]
+    benchmark.pedantic(lambda: [pinned.run(case) for case in cases], rounds=3, warmup_rounds=1)
+    ours, theirs = CASES / benchmark.stats["min"], CASES / min(bare(CASES)[0] for _ in range(2))
+    report(
+        benchmark,
+        f"{ours:.0f} cases a second, {ours / theirs:.0%} of the bare loop's {theirs:.0f}; goal: 60%",
+    )
+
+
+def test_warm_build(benchmark, pinned):
+    outcome = benchmark.pedantic(pinned.run, (EngineCase(),), rounds=10, warmup_rounds=3)
+    assert outcome.verdict == "accepted"
+    report(benchmark, f"{benchmark.stats['median']:.2f} s a build; goal: 1 s")
+
+
+def test_try_against_a_fresh_process(benchmark, pinned_target, bare):
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "vllm_harness.cli",
+        "try",
+        *pinned_target.arguments(),
+        "--",
+        "dense",
+    ]
+    benchmark.pedantic(subprocess.run, (command,), {"check": True, "capture_output": True}, rounds=2)
+    ours, theirs = benchmark.stats["min"], min(bare(0)[1] for _ in range(2))
+    report(
+        benchmark,
+        f"try takes {ours:.1f} s, {ours / theirs:.2f} times a fresh process's {theirs:.1f} s; goal: 1.5",
+    )
+
+
+def report(benchmark, line):
+    benchmark.extra_info["result"] = line
+    print(f"\n{line}")

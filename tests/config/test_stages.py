@@ -1,0 +1,115 @@
+"""The simulated GPU under real vLLM."""
+
+import dataclasses
+import random
+import shlex
+
+import pytest
+
+from vllm_harness.cli.try_command import serve_case
+from vllm_harness.goldens.golden import Check, Expectation, Golden
+from vllm_harness.runner.check import run_check
+from vllm_harness.runner.trying import run_try
+from vllm_harness.strategies import EngineCase, engine_corpus
+from vllm_harness.strategies.models import TARGETS
+
+ORDINARY_COMMANDS = [
+    "dense --dtype auto --api-key token-abc123 --port 8001",
+    "dense --tensor-parallel-size 4 --max-model-len 2k",
+    "dense -tp 4 -pp 2 --gpu-memory-utilization 0.85",
+    "dense --enforce-eager --max-num-seqs 16 --no-enable-prefix-caching",
+    "dense --kv-cache-dtype fp8 --max-num-batched-tokens 4096",
+    "dense --quantization fp8 -O3",
+    "dense --enable-lora --max-lora-rank 64 --max-loras 4",
+    "dense --enable-auto-tool-choice --tool-call-parser llama3_json --served-model-name mine",
+    """dense --compilation-config '{"cudagraph_capture_sizes": [1, 2, 4, 8]}'""",
+    "dense --attention-backend FLASHINFER --async-scheduling",
+    """dense --speculative-config '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}'""",
+    """dense --speculative-config '{"model": "eagle3", "method": "eagle3", "num_speculative_tokens": 2}'""",
+    """mla -tp 8 --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'""",
+    "mla -tp 8 --decode-context-parallel-size 8 --trust-remote-code",
+    "moe --data-parallel-size 4 --enable-expert-parallel",
+    "moe -tp 8 -pp 2 --nnodes 2 --node-rank 0 --master-addr 127.0.0.1",
+    """multimodal --limit-mm-per-prompt '{"image": 2}' --mm-processor-cache-gb 0""",
+    "pooling --runner pooling",
+    "gptq --dtype half --cpu-offload-gb 4",
+    "hybrid -tp 2 --enable-prefix-caching --generation-config vllm",
+]
+DENSE_70B = {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+
+
+@pytest.mark.parametrize("command", ORDINARY_COMMANDS)
+def test_an_ordinary_command_gives_no_finding(pinned, command):
+    report, outcome = run_try(pinned, serve_case(shlex.split(command), upto="compile"))
+    assert (outcome.verdict, outcome.message, report.findings) == ("accepted", "", [])
+    assert report.exit_status == 0
+
+
+@pytest.mark.parametrize("model", TARGETS)
+def test_every_profile_builds(pinned, model):
+    outcome = pinned.run(EngineCase(model=model))
+    assert (outcome.verdict, outcome.stage, outcome.message) == ("accepted", "build", "")
+    assert outcome.chosen["backend"]
+
+
+def test_a_rank_holds_its_share_of_the_heads(pinned):
+    (layer,) = pinned.run(EngineCase(options={"tensor-parallel-size": 4})).facts["attention"]
+    assert (layer["heads"], layer["kv_heads"]) == (4, 2)
+
+
+def test_a_full_size_model_builds_without_its_weights(pinned):
+    outcome = pinned.run(EngineCase(model_config=DENSE_70B | {"head_dim": 128, "vocab_size": 128256}))
+    assert outcome.verdict == "accepted"
+    assert outcome.facts["weight_bytes"] == pytest.approx(2 * 70.6e9, rel=0.01)
+
+
+def test_triton_kernels_are_compiled_and_others_are_named(pinned):
+    triton = pinned.run(EngineCase(options={"attention-backend": "TRITON_ATTN"}, upto="compile")).facts
+    assert "kernel_unified_attention" in triton["shared_memory"]
+    assert triton["not_compiled"] == []
+    assert pinned.run(EngineCase(upto="compile")).facts["not_compiled"] == ["FLASH_ATTN"]
+
+
+def test_the_number_of_gpus_is_the_cases_own(pinned):
+    case = EngineCase(options={"tensor-parallel-size": 4}, upto="config")
+    assert [pinned.run(case.replace(gpus=gpus)).verdict for gpus in (8, 2, 4)] == [
+        "accepted",
+        "refused",
+        "accepted",
+    ]
+
+
+def test_an_outcome_does_not_depend_on_the_cases_before_it(pinned):
+    suite, rng = pinned.suite("config"), random.Random(0)
+    cases = rng.sample([case for case in suite.first_configs() if not case.env], 120)
+    cases += [case for case in engine_corpus.option_cases(EngineCase(), suite.space) if case.env][::3]
+    rng.shuffle(cases)
+    in_a_row = [pinned.run(case) for case in cases]
+    for case, outcome in list(zip(cases, in_a_row, strict=True))[::3]:
+        alone = pinned._pool.run(pinned.worker_for(case), case, 60, fresh=True)
+        assert _observable(alone) == _observable(outcome), case.describe()
+
+
+def _observable(outcome):
+    return outcome.verdict, outcome.message, outcome.warnings, outcome.facts.get("settings")
+
+
+def test_a_golden_that_cannot_be_simulated_is_no_pass(pinned, tmp_path):
+    draft = {"speculative-config.model": "nobody/nothing", "speculative-config.num_speculative_tokens": 1}
+    check = Check("needs the Hub", EngineCase(options=draft), Expectation(verdict="refused"))
+    sound = dataclasses.replace(check, case=EngineCase(upto="config"), expect=Expectation(verdict="accepted"))
+    report = run_check(pinned, ["golden"], [Golden("", (sound, check), path=tmp_path / "mine.toml")])
+    assert report.goldens[0].status == "unsupported"
+    assert report.exit_status == 2
+
+
+def test_open_defects_are_seen_by_their_oracles(pinned):
+    (violation,) = pinned.judge(
+        "config", EngineCase(model="mla", options={"speculative-config.method": "mtp"})
+    )
+    assert (violation.kind, violation.message.split(":")[0]) == ("crash", "TypeError")
