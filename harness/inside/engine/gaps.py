@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 
 from vllm_harness.records.outcome import Outcome
 
@@ -33,8 +34,22 @@ def gap_in_simulation(error: BaseException, outcome: Outcome) -> str | None:
             return cause
         if isinstance(link, ImportError) and outcome.verdict == "crashed" and not _is_vllms_own(link):
             return f"the target's environment cannot import {(link.name or 'a library').partition('.')[0]}"
+        if outcome.verdict == "crashed" and (library := _library_being_imported(link)):
+            return f"the target's environment cannot import {library}"
         link = link.__cause__ or link.__context__
     return None
+
+
+def _library_being_imported(error: BaseException) -> str | None:
+    """A library that fails while it loads, with no code of vLLM's in between, is broken by itself."""
+    library = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "vllm":
+            library = None
+        elif frame.f_code.co_name == "<module>" and "site-packages" in frame.f_code.co_filename:
+            library = library or package
+    return library
 
 
 def _is_vllms_own(error: ImportError) -> bool:
