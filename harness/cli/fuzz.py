@@ -2,50 +2,85 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import secrets
 from pathlib import Path
 
 import click
 
+from vllm_harness.campaigns.folder import Campaign
+from vllm_harness.campaigns.shard import Shard
 from vllm_harness.cli.shared import Shared, parse_duration, shared_options
 from vllm_harness.errors import HarnessError
-from vllm_harness.runner.fuzz import run_fuzz
-from vllm_harness.suites.registry import check_suite_name
+from vllm_harness.runner.fuzz import Interrupted, run_fuzz
+from vllm_harness.strategies.case import Case
+from vllm_harness.suites.registry import SEARCH_SUITES, check_suite_name
 
 
 @click.command("fuzz")
-@click.argument("suite")
-@click.option("--budget", default="5m", show_default=True, help="How long to search.")
+@click.argument("suite", nargs=-1, required=True)
+@click.option("--budget", default="5m", show_default=True, help="How long to search, all suites together.")
 @click.option("--seed", type=int, help="Default: a fresh one, which is printed.")
-@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Keep the findings here.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A campaign folder. The search is saved there as it goes, and resumes from there.",
+)
+@click.option("--shard", metavar="I/N", default="1/1", help="Do part I of N; `report` merges the parts.")
+@click.option("--ray", metavar="ADDRESS", help="Run the cases on this Ray cluster.")
 @click.option("--method", metavar="NAME", help="The speculative method to test. Default: all.")
 @click.option("--kernel", metavar="MODULE:ATTR", help="Test your own attention kernel.")
 @click.option(
     "--stop-at", metavar="REGEX", help="End at the first new finding whose id, place or summary matches."
 )
-@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "model", "trust")
+@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles", "model", "trust")
 def command(
     shared: Shared,
-    suite: str,
+    suite: tuple[str, ...],
     budget: str,
     seed: int | None,
     out: Path | None,
+    shard: str,
+    ray: str | None,
     method: str | None,
     kernel: str | None,
     stop_at: str | None,
 ) -> int:
-    """Search one SUITE (config, kernels or speculative) for as long as you like."""
-    check_suite_name(suite)
+    """Search for as long as you like. SUITE is config, kernels, speculative, a list of them, or all."""
+    suites = _suites(",".join(suite))
     for option, value, owner in (("--method", method, "speculative"), ("--kernel", kernel, "kernels")):
-        if value and suite != owner:
+        if value and owner not in suites:
             raise HarnessError(f"{option} belongs to `fuzz {owner}`")
     try:
         pattern = re.compile(stop_at) if stop_at else None
     except re.error as error:
         raise HarnessError(f"--stop-at is not a regular expression: {error}") from None
-    seconds, known = parse_duration(budget), shared.known_findings()
+    seconds, part, known = parse_duration(budget), Shard.parse(shard), shared.known_findings()
     seed = secrets.randbelow(2**32) if seed is None else seed
-    with shared.session(method=method, kernel=kernel) as (session, progress):
-        report = run_fuzz(session, suite, seconds, seed, known, progress, out, pattern)
+
+    def code_in(case: Case) -> set[str]:
+        return set(case.loads_code()) - {kernel}
+
+    def trusted(case: Case) -> bool:
+        return not shared.untrusted(code_in(case))
+
+    with Campaign(out).locked() if out else contextlib.nullcontext() as campaign:
+        if campaign:
+            saved = campaign.failing_cases(suites)
+            shared.require_trust(campaign.folder, (code for case in saved for code in code_in(case)))
+        try:
+            with shared.session(ray=ray, method=method, kernel=kernel) as (session, progress):
+                report = run_fuzz(
+                    session, suites, seconds, seed, known, progress, campaign, pattern, part, trusted
+                )
+        except Interrupted as interruption:
+            shared.finish(interruption.report)
+            raise
     return shared.finish(report)
+
+
+def _suites(text: str) -> list[str]:
+    choices = (*SEARCH_SUITES, "all")
+    names = {check_suite_name(name.strip().lower(), choices) for name in text.strip(", ").split(",")}
+    return [name for name in SEARCH_SUITES if names & {name, "all"}]

@@ -21,7 +21,9 @@ _COMMANDS = {
     "check": "check",
     "try": "try_command",
     "fuzz": "fuzz",
+    "diff": "diff",
     "replay": "replay",
+    "report": "report",
 }
 
 

@@ -30,7 +30,7 @@ def read_saved_cases(shared: Shared, file: Path) -> tuple[list[Finding], list[Go
 
 @click.command("replay")
 @click.argument("file", type=click.Path(path_type=Path))
-@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "trust")
+@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles", "trust")
 def command(shared: Shared, file: Path) -> int:
     """Run a golden, or the findings in a JSON file, again. Exits 1 while any reproduces, known or not."""
     findings, goldens = read_saved_cases(shared, file)

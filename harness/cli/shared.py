@@ -53,6 +53,9 @@ _OPTIONS = {
         multiple=True,
         help="Search with this model: a folder, a profile or a Hub id.",
     ),
+    "oracles": click.option(
+        "--oracles", metavar="MODULE", multiple=True, help="A module or .py file with your own ORACLES."
+    ),
     "trust": click.option("--trust", is_flag=True, help="Let cases from files load the code that they name."),
 }
 
@@ -66,18 +69,20 @@ class Shared:
     known: Sequence[str] = ()
     plugin: Sequence[str] = ()
     model: Sequence[str] = ()
+    oracles: Sequence[str] = ()
     trust: bool = False
     outputs: dict[str, Path] = field(default_factory=dict)
 
     def suite_options(self, **own: Any) -> SuiteOptions:
         plugins = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in self.plugin)
-        return SuiteOptions(device=self.device, plugins=plugins, models=tuple(self.model), **own)
+        oracles = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in self.oracles)
+        return SuiteOptions(device=self.device, plugins=plugins, models=tuple(self.model), oracles=oracles, **own)
 
     @contextlib.contextmanager
-    def session(self, **suite_options: Any) -> Iterator[tuple[Session, Progress]]:
+    def session(self, ray: str | None = None, **suite_options: Any) -> Iterator[tuple[Session, Progress]]:
         with Progress() as progress:
             target = resolve_target(self.vllm, self.base, progress.say)
-            with Session(target, self.suite_options(**suite_options), self.jobs) as session:
+            with Session(target, self.suite_options(**suite_options), self.jobs, ray) as session:
                 yield session, progress
 
     def known_findings(self) -> list[KnownFinding]:
@@ -89,10 +94,12 @@ class Shared:
             entries += own
         return entries
 
-    def require_trust(self, path: Path, code: Iterable[str]) -> None:
+    def untrusted(self, code: Iterable[str]) -> list[str]:
         """What the user has asked to load on this command line is trusted already."""
-        given = {*self.plugin, *self.suite_options().plugins}
-        if not self.trust and (parts := sorted(set(code) - given)):
+        return [] if self.trust else sorted(set(code) - {*self.plugin, *self.suite_options().plugins})
+
+    def require_trust(self, path: Path, code: Iterable[str]) -> None:
+        if parts := self.untrusted(code):
             raise HarnessError(
                 f"{path} would load code ({', '.join(parts)}); pass --trust if you trust the file"
             )

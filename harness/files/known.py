@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from vllm_harness.files.reading import decode, read_toml, versioned
+from vllm_harness.records.finding import is_finding_id
 from vllm_harness.strategies.case import Case
 
 
@@ -23,7 +23,7 @@ class KnownFinding:
     upstream: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[a-z-]+-[0-9a-f]{4}-[0-9a-f]{8}", self.id):
+        if not is_finding_id(self.id):
             raise ValueError(f"{self.id!r} is not a finding's id; copy it from the report")
         if not self.reason.strip():
             raise ValueError("the reason is empty")

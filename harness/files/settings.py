@@ -20,7 +20,9 @@ class _Settings:
     only: tuple[str, ...] | str | None = None
     known: tuple[str, ...] | str | None = None
     goldens: tuple[str, ...] | str | None = None
+    acknowledged: tuple[str, ...] | str | None = None
     plugin: tuple[str, ...] | str | None = None
+    oracles: tuple[str, ...] | str | None = None
     model: tuple[str, ...] | str | None = None
 
 
@@ -42,9 +44,9 @@ def read_settings(start: Path) -> dict[str, Any]:
         values = [value] if isinstance(value, str) else value
         if name in ("vllm", "base"):
             defaults[name] = located(value)
-        elif name in ("known", "goldens", "model"):
+        elif name in ("known", "goldens", "acknowledged", "model"):
             defaults[name] = [located(item) for item in values]
-        elif name == "plugin":
+        elif name in ("plugin", "oracles"):
             defaults[name] = [located(item) if item.endswith(".py") else item for item in values]
         elif name == "only":
             defaults[name] = ",".join(values)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,6 +44,10 @@ class Violation:
 
 def _digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()
+
+
+def is_finding_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[a-z-]+-[0-9a-f]{4}-[0-9a-f]{8}", text))
 
 
 def same_defect(first_id: str, second_id: str) -> bool:

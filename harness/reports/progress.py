@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import threading
 import time
+from dataclasses import dataclass, field
 from typing import Self
 
 from rich.console import Console
@@ -18,6 +19,12 @@ from vllm_harness.reports.text import clipped, plural, printable
 _PLAIN_INTERVAL_SECONDS = 20.0
 
 
+@dataclass
+class _Tally:
+    verdicts: collections.Counter[str] = field(default_factory=collections.Counter)
+    seconds: float = 0.0
+
+
 class Progress:
     """A listener. Use it as a context manager."""
 
@@ -27,7 +34,11 @@ class Progress:
         self._live = Live(self._spinner, console=self._console, transient=True, refresh_per_second=4)
         self._lock = threading.Lock()
         self._new_findings = 0
-        self._begin(PhaseStarted("", "starting"))
+        # By phase, since a search comes back to one after shrinking, or after another suite's turn.
+        self._tallies: dict[PhaseStarted, _Tally] = collections.defaultdict(_Tally)
+        self._statuses: dict[str, str] = {}
+        self._phase = PhaseStarted("", "starting")
+        self._last_event = self._last_said = time.monotonic()
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -39,14 +50,18 @@ class Progress:
 
     def __call__(self, event: Event) -> None:
         with self._lock:
+            now = time.monotonic()
+            self._tallies[self._phase].seconds += now - self._last_event
+            self._last_event = now
             match event:
                 case PhaseStarted():
-                    self._begin(event)
-                    self.say(self._line())
+                    self._phase = event
+                    if event not in self._tallies:
+                        self.say(self._line())
                 case CaseFinished(verdict=verdict):
-                    self._verdicts[verdict] += 1
-                case StatusChanged(status=status):
-                    self._status = status
+                    self._tallies[self._phase].verdicts[verdict] += 1
+                case StatusChanged(suite=suite, status=status):
+                    self._statuses[suite] = status
                 case FindingConfirmed(finding=finding) if not finding.known:
                     self._new_findings += 1
                     self.say(f"  found {finding.id}: {clipped(finding.summary, 140)}")
@@ -59,21 +74,17 @@ class Progress:
         self._last_said = time.monotonic()
         self._console.print(Text(printable(line), style="dim"))
 
-    def _begin(self, phase: PhaseStarted) -> None:
-        self._phase, self._status = phase, ""
-        self._verdicts: collections.Counter[str] = collections.Counter()
-        self._began = self._last_said = time.monotonic()
-
     def _line(self) -> str:
-        phase, done = self._phase, self._verdicts.total()
+        phase, tally = self._phase, self._tallies[self._phase]
+        done = tally.verdicts.total()
         title = f"{phase.suite}: {phase.title}"
         if not done:
             return title
         parts = [
             f"{done:,}/{phase.total:,}" if phase.total else plural(done, "case"),
-            f"{done / max(time.monotonic() - self._began, 1e-3):.1f} a second",
-            *(f"{count / done:.0%} {verdict}" for verdict, count in sorted(self._verdicts.items())),
-            self._status,
+            f"{done / max(tally.seconds, 1e-3):.1f} a second",
+            *(f"{count / done:.0%} {verdict}" for verdict, count in sorted(tally.verdicts.items())),
+            self._statuses.get(phase.suite),
             plural(self._new_findings, "new finding"),
         ]
         return f"{title}: {', '.join(filter(None, parts))}"

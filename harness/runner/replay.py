@@ -25,7 +25,7 @@ def golden_of(finding: Finding, goldens: Sequence[Golden]) -> Golden:
 def run_replay(
     session: Session, findings: Sequence[Finding], goldens: Sequence[Golden], listener: Listener = ignore
 ) -> Report:
-    """Whatever the oracles see in a saved case is a finding, known or not: the question is if it is still there."""
+    """What the oracles see in a saved case is a finding, known or not: the question is if it is there."""
     report = Report("replay", session.target.to_json())
     if goldens:
         run_goldens(session, goldens, report, listener)

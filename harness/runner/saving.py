@@ -16,6 +16,7 @@ from vllm_harness.runner.session import Session
 def replay_command(session: Session, path: Path, *, trust: bool) -> str:
     words = ["vllm-harness", "replay", str(path), *session.target.arguments()]
     device = ["--device", "cuda"] if session.options.device == "cuda" else []
+    words += [word for module in session.options.oracles for word in ("--oracles", module)]
     return shlex.join([*words, *device, *(["--trust"] if trust else [])])
 
 

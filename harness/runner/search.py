@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from vllm_harness.campaigns.notes import Notes, merge_notes
 from vllm_harness.files.known import KnownFinding
 from vllm_harness.records.events import CaseFinished, Listener, PhaseStarted, StatusChanged, ignore
 from vllm_harness.records.finding import Violation
@@ -15,6 +18,8 @@ from vllm_harness.records.trial import Trial
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.triage import Sighting, Triage
 from vllm_harness.strategies.case import Case
+
+Witness = Callable[[Trial[Case], Sequence[Violation], float], None]  # the last is the seconds that it took
 
 
 def count_outcome(result: SuiteResult, outcome: Outcome) -> None:
@@ -36,22 +41,48 @@ class Search:
         self.result = report.suites.setdefault(suite, SuiteResult())
         self.triage = Triage(session, suite, report, listener, folder)
         self._listener = listener
+        self.lock = threading.Lock()  # held while a case is counted
+        self._clock: float | None = time.monotonic()
+        self._earlier_notes: Notes = {}
+
+    def carry_on_from(self, earlier: SuiteResult) -> None:
+        self.result = self.report.suites[self.suite.NAME] = earlier
+        self._earlier_notes = earlier.notes
+
+    @contextlib.contextmanager
+    def on_the_clock(self) -> Iterator[None]:
+        """For searches that take turns: only the time spent in here is this suite's."""
         self._clock = time.monotonic()
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._read_clock()
+                self._clock = None
 
     def replay_known(self, known: Iterable[KnownFinding]) -> None:
         if entries := [entry for entry in known if entry.suite == self.suite.NAME]:
             self._listener(PhaseStarted(self.suite.NAME, f"replaying {len(entries)} known findings"))
             self.triage.replay_known(entries)
 
-    def run(self, cases: Sequence[Case], stop: Callable[[], bool] = lambda: False) -> list[Sighting]:
+    def run(
+        self, cases: Sequence[Case], stop: Callable[[], bool] = lambda: False, witness: Witness | None = None
+    ) -> list[Sighting]:
+        """`witness` sees each case as soon as it is counted, one at a time but in no fixed order."""
+
         def examine(index: int) -> tuple[Trial[Case], list[Violation]]:
+            began = time.monotonic()
             trial, violations = self.session.examine(self.suite.NAME, cases[index], wanted=self.triage.wants)
+            with self.lock:
+                count_outcome(self.result, trial.outcome)
+                self._read_clock()
+                if witness:
+                    witness(trial, violations, time.monotonic() - began)
             self._listener(CaseFinished(self.suite.NAME, trial.outcome.verdict))
             return trial, violations
 
         sightings: list[Sighting] = []
         for trial, violations in self.session.map(examine, cases, stop).values():
-            count_outcome(self.result, trial.outcome)
             self.suite.observe(trial)
             sightings += [(trial.case, violation) for violation in violations]
         self._update_result()
@@ -60,21 +91,35 @@ class Search:
         return sightings
 
     def finish(self) -> None:
-        """Say so if the run was hollow: it must not pass for a clean one."""
         self._update_result()
+        self.report.problems += [*self.hollowness(), *self.suite.problems()]
+
+    def hollowness(self) -> list[str]:
+        """A run that tested too little must not pass for a clean one."""
         name, cases = self.suite.NAME, self.result.cases
         unsupported = self.result.verdicts.get("unsupported", 0)
         if cases == unsupported:
-            self.report.problems.append(f"the {name} suite tested nothing")
-        elif unsupported > self.suite.MAX_UNSUPPORTED * cases:
-            self.report.problems.append(
+            return [f"the {name} suite tested nothing"]
+        if unsupported > self.suite.MAX_UNSUPPORTED * cases:
+            return [
                 f"{unsupported} of {cases} {name} cases were unsupported, "
                 f"over the limit of {self.suite.MAX_UNSUPPORTED:.0%}"
-            )
-        self.report.problems += self.suite.problems()
+            ]
+        return []
+
+    def _read_clock(self) -> None:
+        if self._clock is not None:
+            now = time.monotonic()
+            self.result.seconds += now - self._clock
+            self._clock = now
 
     def _update_result(self) -> None:
-        now = time.monotonic()
-        self.result.seconds += now - self._clock
-        self._clock = now
-        self.result.notes = self.suite.notes()
+        self._read_clock()
+        result = self.result
+        result.verdicts = dict(sorted(result.verdicts.items()))  # not in the order in which threads finished
+        result.unsupported = dict(sorted(result.unsupported.items()))
+        result.notes = notes = self.suite.notes()
+        if self._earlier_notes:
+            result.notes = merged = merge_notes(self._earlier_notes, notes)
+            merged["lines"] = [f"in all: {merged['status']}"] if "status" in merged else []
+            merged["lines"] += [f"latest run: {line}" for line in notes.get("lines", ())]

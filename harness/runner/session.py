@@ -17,6 +17,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.suites.base import Suite, SuiteOptions
 from vllm_harness.suites.registry import suite_class
 from vllm_harness.targets.target import Target
+from vllm_harness.workers.cluster import ClusterPool
 from vllm_harness.workers.machine import default_jobs
 from vllm_harness.workers.pool import Pool
 
@@ -26,11 +27,22 @@ T = TypeVar("T")
 class Session:
     """Thread-safe. Close it, or use it as a context manager, to end its workers."""
 
-    def __init__(self, target: Target, options: SuiteOptions | None = None, jobs: int | None = None) -> None:
+    def __init__(
+        self,
+        target: Target,
+        options: SuiteOptions | None = None,
+        jobs: int | None = None,
+        ray: str | None = None,
+    ) -> None:
+        """With `ray`, the address of a Ray cluster, the workers run there."""
         self.target = target
         self.options = options or SuiteOptions()
-        self.jobs = jobs or default_jobs()
-        self._pool = Pool(target, self.jobs)
+        self._pool: Pool | ClusterPool
+        if ray:
+            self._pool = ClusterPool(ray, target, jobs, gpu=self.options.device == "cuda")
+        else:
+            self._pool = Pool(target, jobs or default_jobs())
+        self.jobs = self._pool.jobs
         self._suites: dict[str, Suite] = {}
         self._lock = threading.RLock()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from vllm_harness.files.known import KnownFinding
 from vllm_harness.records.events import FindingConfirmed, Listener
 from vllm_harness.records.finding import Finding, Violation, same_defect
+from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report
 from vllm_harness.runner.saving import save_finding
 from vllm_harness.runner.session import Session
@@ -41,27 +42,31 @@ class Triage:
     ) -> None:
         self._session, self._suite, self._report = session, suite, report
         self._listener, self._folder = listener, folder
-        self._explained: dict[
-            Cause, list[frozenset[str]]
-        ] = {}  # the features of each finding with that cause
+        self._explained: dict[Cause, list[frozenset[str]]] = {}  # the features of each cause's findings
         self._unconfirmed: dict[Cause, int] = {}
 
     def replay_known(self, known: Iterable[KnownFinding]) -> None:
         """Learn the id that each pinned case gives on this target, since guards move between releases."""
         entries = [entry for entry in known if entry.suite == self._suite]
-        cases = [entry.case for entry in entries]
-        examined = self._session.map(lambda index: self._session.examine(self._suite, cases[index]), cases)
-        for entry, (trial, violations) in zip(entries, examined.values(), strict=True):
-            exact = [item for item in violations if item.id_for(entry.case) == entry.id]
-            moved = [item for item in violations if same_defect(item.id_for(entry.case), entry.id)]
-            if matches := exact or moved:
-                self.record(entry.case, matches[0], entry)
-            elif trial.outcome.verdict == "unsupported":
-                self._report.remarks.append(
-                    f"known finding {entry.id} was not replayed: {trial.outcome.message}"
-                )
+        for entry, (outcome, violation) in zip(entries, self.retry(entries), strict=True):
+            if violation:
+                self.record(entry.case, violation, entry)
+            elif outcome.verdict == "unsupported":
+                self._report.remarks.append(f"known finding {entry.id} was not replayed: {outcome.message}")
             else:
                 self._report.fixed.append(entry.id)
+
+    def retry(self, findings: Sequence[Finding | KnownFinding]) -> list[tuple[Outcome, Violation | None]]:
+        """The outcome of each one's case, and its defect if that is still there, though moved or reworded."""
+
+        def retry_one(index: int) -> tuple[Outcome, Violation | None]:
+            case, wanted = findings[index].case, findings[index].id
+            trial, violations = self._session.examine(self._suite, case)
+            exact = [item for item in violations if item.id_for(case) == wanted]
+            moved = [item for item in violations if same_defect(item.id_for(case), wanted)]
+            return trial.outcome, next(iter(exact + moved), None)
+
+        return list(self._session.map(retry_one, [finding.case for finding in findings]).values())
 
     def wants(self, violation: Violation) -> bool:
         return violation.by_features or violation.cause not in self._explained
@@ -103,7 +108,8 @@ class Triage:
             else:
                 self._unconfirmed[cause] = self._unconfirmed.get(cause, 0) + 1
                 self._report.remarks.append(
-                    f"not reported, since a fresh process did not repeat it: {violation.message} [{case.describe()}]"
+                    f"not reported, since a fresh process did not repeat it: "
+                    f"{violation.message} [{case.describe()}]"
                 )
 
     def _unexplained(self, case: Case, cause: Cause) -> Case | None:

@@ -22,7 +22,7 @@ class SuiteOptions:
     models: tuple[str, ...] = ()
     method: str | None = None
     kernel: str | None = None
-    oracles: tuple[Oracle, ...] = ()  # the user's own, for engine cases
+    oracles: tuple[str, ...] = ()  # modules with the user's own oracles for engine cases
     focus: tuple[str, ...] = ()  # words from changed source, toward which a search may steer
 
 
@@ -30,6 +30,7 @@ class Suite(ABC):
     NAME: ClassVar[str]
     MAX_UNSUPPORTED: ClassVar[float] = 0.1  # above this share of cases, the run is not to be trusted
     SHRINK_STEPS: ClassVar[int] = 150  # cases tried for each finding
+    FIXED_ROUNDS: ClassVar[int] = 0  # first rounds with cases that no seed changes; shards divide them
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:
         """Keep this cheap: it also happens when a suite only routes one case. `run` is thread-safe."""

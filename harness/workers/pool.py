@@ -17,13 +17,15 @@ from vllm_harness.workers.process import Worker, WorkerLost
 # Starting a worker takes ten seconds, so a second of a kind is started only once waiting has cost this much.
 _PATIENCE_SECONDS = 4.0
 _SPARE_WORKERS = 10
-_ATTEMPTS = 3
+ATTEMPTS = 3
+KEEPS_DYING = Outcome("unsupported", "run", "its worker was killed each time, perhaps for lack of memory")
 
 
 class Pool:
     """Thread-safe. It starts workers as cases need them, and retires idle ones when memory is short."""
 
     def __init__(self, target: Target, jobs: int) -> None:
+        self.jobs = jobs
         self._target, self._limit = target, 2 * jobs + _SPARE_WORKERS
         self._changed = threading.Condition()
         self._idle: list[Worker] = []  # least recently used first
@@ -34,7 +36,7 @@ class Pool:
 
     def run(self, spec: WorkerSpec, case: Case, timeout: float, *, fresh: bool = False) -> Outcome:
         """With `fresh`, the case runs in a process that has run no other."""
-        for _ in range(_ATTEMPTS):
+        for _ in range(ATTEMPTS):
             worker, healthy = self._acquire(spec), False
             try:
                 outcome = worker.run(case, timeout, fresh=fresh)
@@ -44,7 +46,7 @@ class Pool:
                 continue
             finally:
                 self._release(worker, healthy)
-        return Outcome("unsupported", "run", "its worker was killed each time, perhaps for lack of memory")
+        return KEEPS_DYING
 
     def close(self) -> None:
         with self._changed:

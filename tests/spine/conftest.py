@@ -1,0 +1,3 @@
+"""The toy target's fixtures."""
+
+from .toy.fixtures import *  # noqa: F403

@@ -1,0 +1,38 @@
+"""Installed as `vllm.engine` in the toy target: a validator with planted defects."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import time
+
+SLOTS = {"": 0}
+cases_seen = 0
+
+
+def start(options):
+    global cases_seen
+    cases_seen += 1
+    time.sleep(options.get("seconds", 0))
+    if options.get("size", 0) > 90:
+        raise ValueError(f"size {options['size']} is over 90")
+    if options.get("fast") and options.get("size", 0) >= 8:
+        return None + 1
+    if options.get("stale") and cases_seen > 1:
+        raise KeyError("left by an earlier case")
+    misbehave(options.get("do"))
+    return SLOTS[options.get("slot", "")]
+
+
+def misbehave(action):
+    if action == "segfault":
+        ctypes.string_at(0)
+    if action == "exit":
+        os._exit(3)
+    if action == "hog":
+        hoard = b"x" * (200 << 20)
+        time.sleep(len(hoard))
+    if action == "spawn":
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    if action in ("hang", "spawn"):
+        time.sleep(600)
