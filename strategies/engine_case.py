@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.code_options import code_loading_parts
-from vllm_harness.strategies.command_line import Options, to_words
+from vllm_harness.strategies.command_line import Options, nested, to_words
+from vllm_harness.strategies.credentials import redacted, redacted_variables, redacted_words
 from vllm_harness.strategies.gpus import DEFAULT_GPU, find_gpu
 from vllm_harness.strategies.models import PROFILES, Config
 from vllm_harness.strategies.plain import suggestion
@@ -56,6 +57,10 @@ class EngineCase(Case):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "gpu", find_gpu(self.gpu).name)
+        for name in ("options", "model_config", "draft_config", "yaml"):
+            object.__setattr__(self, name, redacted(getattr(self, name)))
+        object.__setattr__(self, "env", redacted_variables(self.env))
+        object.__setattr__(self, "arguments", tuple(redacted_words(self.arguments)))
         if self.gpus < 1:
             raise ValueError(f"gpus is {self.gpus}; it must be at least 1")
         for name, config in ((self.model, self.model_config), (self.draft or "small", self.draft_config)):
@@ -91,6 +96,11 @@ class EngineCase(Case):
         return [model_folder, *to_words(self.all_options(draft_folder)), *self.arguments]
 
     def features(self) -> frozenset[str]:
+        if self.via == "yaml":  # a reader of YAML goes wrong on kinds of values, whatever their names
+            values = nested(self.options).values()
+            return frozenset(
+                repr(value) if isinstance(value, bool) else type(value).__name__ for value in values
+            )
         model = [] if self.model == "dense" else [f"model {self.model}"]
         return frozenset((*self.options, *self.defaults, *self.env, *self.model_config, *model))
 

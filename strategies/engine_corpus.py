@@ -57,6 +57,10 @@ def config_pairs(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
     levels.append(factors_of(space)["runner"][1:])
     for first, second in itertools.combinations(levels, 2):
         yield from (changed(base, *pair).replace(upto="config") for pair in itertools.product(first, second))
+    for model in FACTORS["model"].values() if base.model == "dense" else [Change()]:
+        for change in list(FACTORS["speculation"].values())[1:]:
+            case = changed(base, model, change).replace(upto="config")
+            yield from map(case.without_option, change.options)  # left for vLLM to infer
     for config in variations_of(base.model):
         for layout in FACTORS["layout"].values():
             yield changed(base, Change(model_config=config), layout).replace(upto="config")

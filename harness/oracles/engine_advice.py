@@ -21,9 +21,7 @@ _VERB = (
 _ADVICE = re.compile(
     rf"(?:^|[.;,:]\s+|\b(?:please|or|can|by|to)\s+)(?:either\s+)?{_VERB}(.*?)(?=[.;]\s|\.?$)", re.I | re.S
 )
-_FLAG = re.compile(
-    r"(?<![\w-])(--[a-z][\w-]*(?:\.\w+)*|-cc\.\w+)(?:(?:`? to |[= ])['\"`]?([\w<{][\w.]*(?<!\.)))?"
-)
+_FLAG = re.compile(r"(?<![\w-])(--[a-z][\w-]*(?:\.\w+)*|-cc\.\w+)(?:[= ]['\"`]?([\w<{][\w.]*(?<!\.)))?")
 _VARIABLE = re.compile(r"\b(VLLM_\w+)=(\w+)")
 _PROSE = re.compile(
     r"to|or|and|for|with|without|instead|if|when|in|on|at|is|so|as|the|a|flag|option|only|explicitly|[<{].*|[A-Z]"
@@ -52,7 +50,7 @@ class Remedy:
 def remedies_in(message: str) -> list[Remedy]:
     """The flags and switches that a message tells the user to set."""
     remedies = []
-    for advice in _ADVICE.findall(message):
+    for advice in _ADVICE.findall(re.sub(r"(?i)(\bset(?:ting)? `?--[\w.-]+)`? to ", r"\1 ", message)):
         advice = re.split(r"\b(?:without|instead of|remove|unset|drop|omit|when|with)\b", advice)[0]
         for flag, value in _FLAG.findall(advice):
             options, _ = from_words([flag] if not value or _PROSE.fullmatch(value) else [flag, value])

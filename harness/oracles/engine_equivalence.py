@@ -11,58 +11,45 @@ from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine_case import EngineCase
 
 _REPEAT_ONE_IN = 16
+_ARGUMENTS = "vllm/engine/arg_utils.py:EngineArgs"
+_YAML_READER = "vllm/utils/argparse_utils.py:FlexibleArgumentParser.load_config_file"
 # What `vllm serve` fills in, and the Python API leaves to its caller.
-_SERVER_SETTINGS = ("parallel_config._api_process", "logging_config.")
+_SERVER_SETTINGS = ("logging_config.",)
 
 
 def inconsistent(trial: Trial[EngineCase]) -> Iterator[Violation]:
     case = trial.case
     if case.via != "flags":
         twin, relation = case.replace(via="flags"), f"through {case.via} than through flags"
-        where = (
-            "vllm/utils/argparse_utils.py:load_config_file"
-            if case.via == "yaml"
-            else "vllm/engine/arg_utils.py:EngineArgs"
-        )
     elif case.defaults:
-        twin, relation, where = (
-            case.replace(defaults={}),
-            "with its default stated than without",
-            "vllm/engine/arg_utils.py:EngineArgs",
-        )
+        twin, relation = case.replace(defaults={}), "with a default stated than without"
     elif case.upto == "config" and zlib.crc32(case.key().encode()) % _REPEAT_ONE_IN == 0:
-        twin, relation, where = case, "a second time", "vllm/config/vllm.py:VllmConfig"
+        twin, relation = case, "the second time"
     else:
         return
     other = trial.run(twin)
     if _comparable(case, other) and (difference := _difference(trial.outcome, other)):
-        name, detail = difference
-        yield Violation(
-            "inconsistent", where, f"{relation}: {name}", f"the result is different {relation}: {detail}"
-        )
+        where = _YAML_READER if case.via == "yaml" else _ARGUMENTS
+        message = f"the result is different {relation}: {difference}"
+        yield Violation("inconsistent", where, relation, message, by_features=True)
 
 
 def _comparable(case: EngineCase, twin: Outcome) -> bool:
-    """The Python API has no parser and no server, so it cannot be expected to share their refusals."""
     if twin.verdict == "unsupported":
         return False
-    by_front_end = twin.error is not None and (
-        twin.error.exception == "UsageError" or "entrypoints/" in twin.error.file
-    )
-    return not (case.via == "python" and by_front_end)
+    if case.via == "python" and twin.error:  # it has no parser and no server, nor their refusals
+        by_front_end = twin.error.exception == "UsageError" or "argparse" in twin.error.file
+        return not (by_front_end or "entrypoints/" in twin.error.file)
+    # Any key of a section that is off by default turns it on, so there is no default to state.
+    keys = (name.replace("-", "_") for name in case.defaults if "." in name)
+    return all(key in twin.facts.get("settings", ()) for key in keys)
 
 
-def _difference(own: Outcome, twin: Outcome) -> tuple[str, str] | None:
-    """What differs, free of values, and then in full."""
+def _difference(own: Outcome, twin: Outcome) -> str | None:
     if own.verdict != twin.verdict:
-        failed = own if own.error else twin
-        cause = failed.error.template if failed.error else ""
-        return (
-            f"{own.verdict}, not {twin.verdict}: {cause}",
-            f"{own.verdict}, not {twin.verdict}: {failed.message}",
-        )
+        return f"{own.verdict}, not {twin.verdict}: {own.message or twin.message}"
     ours, theirs = own.facts.get("settings", {}), twin.facts.get("settings", {})
     for name in ours:
         if name in theirs and ours[name] != theirs[name] and not name.startswith(_SERVER_SETTINGS):
-            return name, f"{name} is {ours[name]!r}, not {theirs[name]!r}"
+            return f"{name} is {ours[name]!r}, not {theirs[name]!r}"
     return None

@@ -89,6 +89,8 @@ def _is_without_effect(trial: Trial[EngineCase], name: str, got: Any) -> bool:
     without = trial.run(case.without_option(name))
     if without.verdict != "accepted" or without.chosen != trial.outcome.chosen:
         return False
+    if set(trial.outcome.warnings) - set(without.warnings):  # whatever its words, it is about this option
+        return False
     if name not in _CHOICES and without.facts["settings"] != trial.outcome.facts["settings"]:
         return False
     if isinstance(got, str) and _is_alias(trial, name, got):

@@ -46,7 +46,7 @@ class _Compiler:
         self.shared[name] = max(shared, self.shared.get(name, 0))
         if shared > self.gpu.shared_memory:
             need = f"{name} needs {shared:,} bytes of shared memory, and {gpu} has {self.gpu.shared_memory:,}"
-            self._fail(kernel, "out of shared memory", need)
+            self._fail(kernel, f"does not fit {self.gpu.shared_memory} bytes of shared memory", need)
 
     def _fail(self, kernel: Any, cause: str, message: str) -> None:
         file = vllm_path(kernel.fn.__code__.co_filename) or kernel.fn.__module__

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import enum
 import json
+import pickle
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -45,6 +47,12 @@ class ServeCommand:
         self.parser = self._command.subparser_init(self._root.add_subparsers(dest="subparser"))
         for parser in (self._root, self.parser):
             parser.error, parser.exit = _raise_usage_error, _refuse_to_exit
+        # vLLM changes these objects in place, which a real command, parsing once, never notices.
+        self._mutable_defaults = {
+            action.dest: (action.default, pickle.dumps(action.default))
+            for action in self.parser._actions
+            if not isinstance(action.default, str | int | float | enum.Enum | type | None)
+        }
         servers = ("run_server", "run_headless", "run_multi_api_server", "run_dp_supervisor")
         replace_present(serve, dict.fromkeys(servers, _stop_before_serving))
         replace(serve.uvloop, "run", _stop_before_serving)
@@ -74,6 +82,9 @@ class ServeCommand:
             Path("serve.yaml").write_text(text)
             words += ["--config", "serve.yaml"]
         parsed: argparse.Namespace = self._root.parse_args(["serve", *words])
+        for name, (default, pickled) in self._mutable_defaults.items():
+            if getattr(parsed, name, None) is default:
+                setattr(parsed, name, pickle.loads(pickled))
         self._command.validate(parsed)
         try:
             self._command.cmd(parsed)

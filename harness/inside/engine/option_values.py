@@ -53,7 +53,8 @@ def bounds_of(hint: Any, field: dataclasses.Field[Any] | None) -> dict[str, floa
 
 
 def default_of(field: dataclasses.Field[Any]) -> Any:
-    value = plain(getattr(field.default, "default", field.default))
+    value = getattr(field.default, "default", field.default)
+    value = _spelling(value) if isinstance(value, enum.Enum) else value
     return value if isinstance(value, bool | int | float | str) else None
 
 
@@ -70,7 +71,7 @@ def values_for(
         elif origin is typing.Literal:
             values += [plain(item) for item in arguments if item is not None]
         elif isinstance(kind, type) and issubclass(kind, enum.Enum):
-            values += [member.value if isinstance(member, int | str) else member.name for member in kind]
+            values += map(_spelling, kind)
         elif kind in (int, float):
             numbers = _numbers(kind, default, bounds, compared)
             values += [number for number in numbers if number > 0 and _within(number, bounds)]
@@ -92,6 +93,10 @@ def values_for(
                 edges += [odd[:1]] if odd else []
                 edges += [items[:1] * 2]
     return _distinct(values, default), _distinct(edges, default)
+
+
+def _spelling(member: enum.Enum) -> Any:
+    return member.value if isinstance(member, int | str) else member.name
 
 
 def _numbers(kind: type, default: Any, bounds: dict[str, float], compared: Sequence[Any]) -> list[Any]:

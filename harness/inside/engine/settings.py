@@ -5,18 +5,13 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import re
 from typing import Any
 
 import torch
 
 # Different on every start, whatever the options.
-_VOLATILE = {
-    "instance_id",
-    "engine_id",
-    "data_parallel_master_port",
-    "data_parallel_rpc_port",
-    "compilation_time",
-}
+_VOLATILE = re.compile(r"^_|(instance|engine)_id$|buffer_name$|_port$|_time$")
 # The same objects, reached a second time.
 _BACK_REFERENCES = {"target_model_config", "target_parallel_config", "model_arch_config"}
 _OPAQUE = object()
@@ -24,14 +19,14 @@ _OPAQUE = object()
 
 @functools.cache
 def _members(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    skipped = _VOLATILE | _BACK_REFERENCES
-    fields = tuple(
-        field.name for field in dataclasses.fields(kind) if field.name[0] != "_" and field.name not in skipped
-    )
+    fields = [field.name for field in dataclasses.fields(kind) if field.name not in _BACK_REFERENCES]
     readable = (property, functools.cached_property)
-    return fields, tuple(
-        name for name in dir(kind) if name[0] != "_" and isinstance(getattr(kind, name, None), readable)
-    )
+    properties = [name for name in dir(kind) if isinstance(getattr(kind, name, None), readable)]
+    return _stable(fields), _stable(properties)
+
+
+def _stable(names: list[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if not _VOLATILE.search(name))
 
 
 @functools.cache
