@@ -23,7 +23,9 @@ _COMMANDS = {
     "fuzz": "fuzz",
     "diff": "diff",
     "replay": "replay",
+    "bisect": "bisect",
     "report": "report",
+    "cache": "cache",
 }
 
 

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import click
+import yaml
 
 from vllm_harness.cli.shared import Shared, shared_options
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.models import read_model
-from vllm_harness.files.reading import read_text
+from vllm_harness.files.reading import read_yaml
 from vllm_harness.reports.verdict import verdict_lines
 from vllm_harness.runner.trying import run_try
 from vllm_harness.strategies.command_line import from_words
+from vllm_harness.strategies.credentials import redacted
 from vllm_harness.strategies.engine_case import DEFAULT_GPUS, DRAFT_OPTION, STAGES, EngineCase
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.strategies.models import PROFILES
@@ -26,7 +28,12 @@ def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> 
     words = words[2:] if list(words[:2]) == ["vllm", "serve"] else words
     model, flags = (words[0], words[1:]) if words and not words[0].startswith("-") else (None, words)
     options, arguments = from_words(flags)
-    model = model or options.pop("model", None)
+    in_file = {}
+    if "config" in options:
+        in_file = read_yaml(Path(str(options.pop("config"))))
+        # Written out again, so that neither its secrets nor its comments reach a report.
+        fields["yaml"] = yaml.safe_dump(redacted(in_file), sort_keys=False)
+    model = model or options.pop("model", None) or in_file.get("model")
     if not model:
         raise HarnessError("the model is missing; write: vllm-harness try -- MODEL [vllm serve flags]")
     fields["model"], fields["model_config"] = read_model(str(model))
@@ -35,8 +42,6 @@ def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> 
         # "ngram" and its like stand here too, and are no models.
         if isinstance(draft, str) and ("/" in draft or draft in PROFILES or Path(draft).exists()):
             fields["draft"], fields["draft_config"] = read_model(options.pop(name))
-    if "config" in options:
-        fields["yaml"] = read_text(Path(str(options.pop("config"))))
     if bad := [pair for pair in env if "=" not in pair]:
         raise HarnessError(f"--env takes NAME=VALUE, not {bad[0]!r}")
     variables = {name: value for name, _, value in (pair.partition("=") for pair in env)}

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import functools
 import os
 from pathlib import Path
 
@@ -15,5 +18,21 @@ def cache_root() -> Path:
 
 def cache_folder(name: str) -> Path:
     folder = cache_root() / name
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    hold(folder)
+    folder.mkdir(exist_ok=True)
     return folder
+
+
+def use_marker(folder: Path) -> Path:
+    """Locked by every process that uses the folder. Its time is that of the latest use."""
+    return folder.with_name(f".{folder.name}.in-use")
+
+
+@functools.cache
+def hold(folder: Path) -> None:
+    """Keep `cache prune` off the folder until this process ends."""
+    with contextlib.suppress(OSError):  # a cache that cannot be written cannot be pruned either
+        descriptor = os.open(use_marker(folder), os.O_RDWR | os.O_CREAT, 0o666)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        os.utime(descriptor)

@@ -1,4 +1,4 @@
-"""The one place that reads users' JSON and TOML: any common encoding, within limits, or a clear error."""
+"""The one place that reads users' JSON, TOML and YAML: any common encoding, within limits, or an error."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ T = TypeVar("T")
 
 FORMAT = 1
 MAX_BYTES = 32 << 20
+MAX_YAML_BYTES = 256 << 10  # its parser is a hundred times slower
 MAX_DEPTH = 40
+MAX_VALUES = 2_000_000  # a few lines of YAML aliases can stand for billions
 
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _ENCODINGS = (
@@ -28,14 +30,15 @@ _ENCODINGS = (
 )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
+            data = stream.read(limit + 1)
     except OSError as error:
         raise HarnessError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise HarnessError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    if len(data) > limit:
+        size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        raise HarnessError(f"{path}: larger than the limit of {size}")
     encoding = next(name for mark, name in _ENCODINGS if data.startswith(mark))
     try:
         text = data.decode(encoding)
@@ -51,6 +54,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     return _read_table(path, "TOML", tomllib.loads)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    import yaml  # here, since few commands need it
+
+    def parse(text: str) -> Any:
+        try:
+            return yaml.safe_load(text)
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark
+            raise ValueError(f"{error.problem}: line {mark.line + 1} column {mark.column + 1}") from None
+        except yaml.YAMLError as error:
+            raise ValueError(" ".join(str(error).split())) from None
+
+    return _read_table(path, "YAML", parse, MAX_YAML_BYTES)
 
 
 def versioned(path: Path, data: dict[str, Any]) -> dict[str, Any]:
@@ -73,10 +91,12 @@ def decode(kind: type[T], data: Any, path: Path, place: str = "") -> T:
         raise HarnessError(f"{path}: {error}") from None
 
 
-def _read_table(path: Path, language: str, parse: Callable[[str], Any]) -> dict[str, Any]:
+def _read_table(
+    path: Path, language: str, parse: Callable[[str], Any], limit: int = MAX_BYTES
+) -> dict[str, Any]:
     too_deep = HarnessError(f"{path}: nested deeper than the limit of {MAX_DEPTH} levels")
     try:
-        data = parse(read_text(path))
+        data = parse(read_text(path, limit))
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -84,9 +104,12 @@ def _read_table(path: Path, language: str, parse: Callable[[str], Any]) -> dict[
     if not isinstance(data, dict):
         raise HarnessError(f"{path}: expected a {language} object at the top, got {data!r:.40}")
     level: list[Any] = [data]
+    values = 0
     for _ in range(MAX_DEPTH):
+        if (values := values + sum(map(len, level))) > MAX_VALUES:
+            raise HarnessError(f"{path}: holds more than the limit of {MAX_VALUES:,} values")
         children = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
-        level = [item for item in children if isinstance(item, dict | list)]
+        level = [item for item in children if isinstance(item, dict | list | tuple)]
     if level:
         raise too_deep
     return data

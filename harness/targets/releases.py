@@ -3,70 +3,68 @@
 from __future__ import annotations
 
 import collections
+import fcntl
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import filelock
 from uv import find_uv_bin
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.cache import cache_folder
+from vllm_harness.files.cache import cache_root, hold
 from vllm_harness.targets.environments import environment_target
 from vllm_harness.targets.target import Target
 
 Say = Callable[[str], None]
 
-_READY = ".ready"  # written last: a folder without it is the remains of an interrupted install
-RELEASE_GIGABYTES = 9
+RELEASE = re.compile(r"v?(\d+(?:\.\d+){2,3}(?:(?:a|b|rc|\.post)\d+)?)")
+READY = ".ready"  # written last: a folder without it is the remains of an interrupted install
+RELEASE_COST = "about 9 GB, or 1 GB if another release has the same torch"
+
+
+def releases_folder() -> Path:
+    return cache_root() / "releases"
 
 
 def is_installed(folder: Path) -> bool:
-    return (folder / _READY).exists() and (folder / "bin" / "python").exists()
-
-
-def release_lock(folder: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(folder.with_name(f"{folder.name}.lock"))
+    return (folder / READY).exists() and (folder / "bin" / "python").exists()
 
 
 def release_target(version: str, say: Say) -> Target:
-    folder = cache_folder("releases") / version
+    folder = releases_folder() / version
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    hold(folder)
     if not is_installed(folder):
-        lock = release_lock(folder)
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            say(f"Waiting for another run that is installing vLLM {version}")
-            lock.acquire()
-        try:
+        with folder.with_name(f".{version}.installing").open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                say(f"Waiting for another run that is installing vLLM {version}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
             if not is_installed(folder):
-                _install(version, folder, say)
-        finally:
-            lock.release()
+                _install(version, folder, say, lock.fileno())
     return environment_target(folder / "bin" / "python", version)
 
 
-def _install(version: str, folder: Path, say: Say) -> None:
+def _install(version: str, folder: Path, say: Say, lock: int) -> None:
     free = shutil.disk_usage(folder.parent).free / 1e9
-    say(
-        f"Installing vLLM {version} into {folder}, once. It takes about {RELEASE_GIGABYTES} GB, or 1 GB "
-        f"if another release has the same torch; {free:.1f} GB are free."
-    )
+    say(f"Installing vLLM {version} into {folder}, once. It takes {RELEASE_COST}; {free:.1f} GB are free.")
     shutil.rmtree(folder, ignore_errors=True)
     try:
-        _uv(["venv", "--quiet", "--python", sys.executable, str(folder)], version, say)
+        _uv(["venv", "--quiet", "--python", sys.executable, str(folder)], version, say, lock)
         # Wheels only for vLLM itself: building it from source needs a CUDA toolkit and an hour.
         install = ["pip", "install", "--python", str(folder / "bin" / "python"), "--only-binary", "vllm"]
-        _uv([*install, f"vllm=={version}"], version, say)
-        (folder / _READY).touch()
+        _uv([*install, f"vllm=={version}"], version, say, lock)
+        (folder / READY).touch()
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
 
 
-def _uv(arguments: list[str], version: str, say: Say) -> None:
+def _uv(arguments: list[str], version: str, say: Say, lock: int) -> None:
     tail: collections.deque[str] = collections.deque(maxlen=12)
     # From the root folder, so that a project's own uv settings do not shape the release.
     with subprocess.Popen(
@@ -77,6 +75,7 @@ def _uv(arguments: list[str], version: str, say: Say) -> None:
         text=True,
         errors="replace",
         cwd="/",
+        pass_fds=(lock,),  # if this run is killed and uv goes on, the next run must wait for it
     ) as process:
         assert process.stdout
         try:

@@ -9,13 +9,12 @@ import sys
 from pathlib import Path
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.files.cache import hold
 from vllm_harness.targets.environments import environment_target
 from vllm_harness.targets.git import commit_files, resolve_commit
 from vllm_harness.targets.overlay import overlay_target, package_files
-from vllm_harness.targets.releases import Say, release_target
+from vllm_harness.targets.releases import RELEASE, Say, release_target, releases_folder
 from vllm_harness.targets.target import PINNED_RELEASE, Target
-
-_RELEASE = re.compile(r"v?(\d+(?:\.\d+){2,3}(?:(?:a|b|rc|\.post)\d+)?)")
 
 
 def _to_stderr(line: str) -> None:
@@ -28,10 +27,13 @@ def resolve_target(spec: str | None = None, base: str | None = None, say: Say = 
         if importlib.util.find_spec("vllm"):
             return environment_target(Path(sys.executable), sys.executable)
         return release_target(PINNED_RELEASE, say)
-    if release := _RELEASE.fullmatch(spec):
+    if release := RELEASE.fullmatch(spec):
         return release_target(release[1], say)
     # Not resolved: a virtual environment's python is a link, and is that environment only by its own name.
     path = Path(spec).expanduser().absolute()
+    for folder in (path, *path.parents):
+        if folder.parent == releases_folder():  # a cached release, by its path
+            hold(folder)
     if path.is_file():
         return environment_target(path, str(path))
     if (path / "vllm" / "__init__.py").is_file():
