@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import json
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,9 @@ MAX_YAML_BYTES = 256 << 10  # its parser is a hundred times slower
 MAX_DEPTH = 40
 MAX_VALUES = 2_000_000  # a few lines of YAML aliases can stand for billions
 
+_OVERLONG_TOML_KEY = re.compile(
+    rf"""^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}""", re.MULTILINE
+)
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _ENCODINGS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -53,7 +57,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    return _read_table(path, "TOML", tomllib.loads)
+    def parse(text: str) -> Any:
+        if _OVERLONG_TOML_KEY.search(text):  # tomllib takes quadratic time and memory over one
+            raise RecursionError
+        return tomllib.loads(text)
+
+    return _read_table(path, "TOML", parse)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -25,6 +25,10 @@ class _Settings:
     oracles: tuple[str, ...] | str | None = None
     model: tuple[str, ...] | str | None = None
 
+    def __post_init__(self) -> None:
+        if self.jobs is not None and self.jobs < 1:
+            raise ValueError(f"jobs is {self.jobs}; it must be at least 1")
+
 
 def read_settings(start: Path) -> dict[str, Any]:
     """Defaults by option name. A path is taken from the folder of the file, wherever the command is run."""

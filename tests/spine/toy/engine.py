@@ -19,7 +19,7 @@ def start(options):
     if options.get("fast") and options.get("size", 0) >= 8:
         return None + 1
     if options.get("stale") and cases_seen > 1:
-        raise KeyError("left by an earlier case")
+        return SLOTS["left by an earlier case"]
     misbehave(options.get("do"))
     return SLOTS[options.get("slot", "")]
 

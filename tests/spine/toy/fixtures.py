@@ -98,6 +98,14 @@ class Result(NamedTuple):
     out: str
     err: str
 
+    @property
+    def failure(self):
+        """The one message of a run that could not do its job."""
+        assert self.status == 2
+        (message,) = [line for line in self.err.splitlines() if line.startswith("vllm-harness: ")]
+        assert self.err.endswith(f"{message}\n")
+        return message
+
 
 @pytest.fixture
 def cli(toy, monkeypatch, capsys):

@@ -1,0 +1,88 @@
+"""From an exception in a file of vLLM to a verdict."""
+
+import textwrap
+
+import pytest
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.inside import errors
+from vllm_harness.inside.handler import Unsupported
+from vllm_harness.inside.network import NetworkRefused
+from vllm_harness.inside.statements import guards_of
+
+
+def library_raises(error):
+    raise error
+
+
+@pytest.fixture
+def judge(tmp_path, monkeypatch):
+    monkeypatch.setattr(errors, "_vllm_folder", lambda: str(tmp_path))
+
+    def run(body, size=3, **names):
+        source = f"def check(size):\n{textwrap.indent(body, '    ')}\n"
+        (path := tmp_path / "config.py").write_text(source)
+        guards_of.cache_clear()
+        scope = {"library_raises": library_raises, **names}
+        exec(compile(source, str(path), "exec"), scope)
+        with pytest.raises(BaseException) as caught:  # noqa: B017
+            scope["check"](size)
+        return errors.outcome_of(caught.value, "config")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict", "statement", "template"),
+    [
+        ("raise ValueError(f'size {size} is odd')", "refused", "raise", "size {} is odd"),
+        ("raise TypeError('size ' + str(size))", "refused", "raise", "size {}"),
+        ("assert size == 4, f'bad {size}'", "refused", "assert", "bad {}"),
+        ("library_raises(ValueError('3 is too few'))", "refused", "other", "ValueError: {} is too few"),
+        ("assert size == 4", "crashed", "assert", "assert size == 4"),
+        ("raise NotImplementedError", "crashed", "raise", "NotImplementedError: "),
+        ("{}[size]", "crashed", "other", "KeyError: {}"),
+        ("int('x')", "crashed", "other", "ValueError: invalid literal for int() with base {}: 'x'"),
+        ("library_raises(KeyError('k'))", "crashed", "other", "KeyError: 'k'"),
+        ("raise ValueError(f'{[][size]}')", "crashed", "other", "IndexError: list index out of range"),
+    ],
+)
+def test_a_refusal_is_told_from_a_crash(judge, body, verdict, statement, template):
+    outcome = judge(body)
+    assert (outcome.verdict, outcome.error.statement, outcome.error.template) == (
+        verdict,
+        statement,
+        template,
+    )
+    assert outcome.error.where == "vllm/config.py:check"
+
+
+def test_a_site_is_the_same_whatever_the_values_and_the_line(judge):
+    body = "raise ValueError(f'size {size} is odd')"
+    first, second = judge(body, 3), judge(f"\n\n{body}", 5)
+    assert (first.message, second.message) == ("size 3 is odd", "size 5 is odd")
+    assert (first.error.where, first.error.template) == (second.error.where, second.error.template)
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        (Unsupported("no such part"), "no such part"),
+        (NetworkRefused(), "the case needs the network"),
+        (MemoryError(), "the case needs more memory than this machine has"),
+    ],
+)
+def test_a_gap_in_the_simulation_is_no_verdict_even_when_vllm_wraps_it(judge, cause, message):
+    outcome = judge("raise ValueError('cannot start') from cause", cause=cause)
+    assert (outcome.verdict, outcome.message) == ("unsupported", message)
+
+
+def test_an_error_in_the_harness_is_not_laid_on_vllm(judge):
+    outcome = judge("ours(None)", ours=errors.without_values)
+    assert outcome.verdict == "unsupported"
+    assert outcome.message.startswith("the harness failed: AttributeError")
+
+
+def test_a_full_disk_ends_the_run(judge):
+    with pytest.raises(HarnessError, match="disk is full"):
+        judge("raise RuntimeError('cannot save') from OSError(28, 'No space left on device')")

@@ -1,0 +1,158 @@
+"""From failing cases to findings and an exit status, through `check`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from .toy.fixtures import make_tree
+from .toy.suite import ToySuite, case
+
+CRASHES = [case(fast=True, size=size, spare=size) for size in (64, 32, 16)]
+
+
+@pytest.fixture
+def check(cli, toy, monkeypatch):
+    def run(cases, *more):
+        monkeypatch.setattr(ToySuite, "fixed", cases)
+        common = [
+            "--only",
+            "config",
+            "--vllm",
+            toy.name,
+            "--known",
+            "none",
+            "--jobs",
+            "1",
+            "--json",
+            "out.json",
+        ]
+        status = cli("check", *common, *more).status
+        report = json.loads(Path("out.json").read_text())
+        assert report["exit_status"] == status
+        return report
+
+    return run
+
+
+@pytest.fixture
+def known(check):
+    (finding,) = check(CRASHES)["findings"]
+    entry = {key: finding[key] for key in ("id", "suite", "case")} | {"reason": "reported"}
+    Path("known.toml").write_text(tomli_w.dumps({"format": 1, "finding": [entry]}))
+    return finding["id"]
+
+
+def options_of(report):
+    return sorted((finding["case"]["options"] for finding in report["findings"]), key=sorted)
+
+
+def test_one_cause_is_one_finding_shrunk_and_with_a_replay_command(check, cli):
+    report = check([*CRASHES, case(size=95), case()])
+    assert (report["exit_status"], options_of(report)) == (1, [{"fast": True, "size": 8}])
+    assert [report["counts"][name] for name in ("cases", "crashed", "refused", "accepted")] == [5, 3, 1, 1]
+    (finding,) = report["findings"]
+    replay = cli(*finding["replay"].split()[1:])
+    assert replay.status == 1
+    assert finding["id"] in replay.out
+
+
+def test_causes_with_one_symptom_are_told_apart_by_their_features(check):
+    cases = [
+        case(wide=True, deep=True),
+        case(wide=True, deep=True, spare=1),
+        case(wide=True, deep=True, odd=True),
+    ]
+    assert options_of(check(cases)) == [{"deep": True, "wide": True}, {"odd": True}]
+
+
+def test_a_failure_that_a_fresh_process_does_not_repeat_is_no_finding(check):
+    report = check([case(), case(stale=True)])
+    assert (report["exit_status"], report["findings"]) == (0, [])
+    assert "a fresh process did not repeat it" in report["remarks"][0]
+
+
+def test_findings_are_the_same_for_any_number_of_jobs(check):
+    cases = [
+        *CRASHES,
+        case(odd=True, size=9),
+        case(deep=True, wide=True, odd=True),
+        case(do="segfault", size=5),
+    ]
+    cases += [case(slot=slot, size=size).replace(gpu="T4") for slot in ("aa", "bb") for size in (4, 7)]
+    one, three = check(cases), check(cases, "--jobs", "3")
+    assert len(one["findings"]) == 6
+    assert (one["findings"], one["counts"]) == (three["findings"], three["counts"])
+
+
+def test_a_known_finding_is_shown_and_the_search_goes_on_past_it(check, known):
+    quiet = check(CRASHES, "--known", "known.toml")
+    assert (quiet["exit_status"], [(item["id"], item["known"]) for item in quiet["findings"]]) == (
+        0,
+        [(known, True)],
+    )
+    loud = check([*CRASHES, case(slot="aa")], "--known", "known.toml")
+    assert (loud["exit_status"], loud["counts"]["new"], loud["counts"]["known"]) == (1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "edit", [("None + 1", "(lambda: None + 1)()"), ("None + 1", "None - 1")], ids=["moved", "reworded"]
+)
+def test_a_known_finding_is_recognised_where_it_has_changed(check, known, toy, tmp_path, edit):
+    tree = make_tree(tmp_path / "tree", mend=edit)
+    report = check(CRASHES, "--known", "known.toml", "--vllm", tree, "--base", toy.name)
+    (finding,) = report["findings"]
+    assert (report["exit_status"], finding["known"], report["fixed"]) == (0, True, [])
+    assert finding["id"] != known
+
+
+def test_another_defect_on_a_known_case_is_new(check, known, toy, tmp_path):
+    tree = make_tree(tmp_path / "tree", mend=("None + 1", "(lambda: 1 / 0)()"))
+    report = check(CRASHES, "--known", "known.toml", "--vllm", tree, "--base", toy.name)
+    assert (report["exit_status"], report["fixed"]) == (1, [known])
+
+
+def test_a_known_finding_that_is_gone_is_reported_as_fixed(check, known, toy, tmp_path):
+    tree = make_tree(tmp_path / "tree", mend=("None + 1", "1"))
+    report = check(CRASHES, "--known", "known.toml", "--vllm", tree, "--base", toy.name)
+    assert (report["exit_status"], report["findings"], report["fixed"]) == (0, [], [known])
+
+
+@pytest.mark.parametrize(
+    ("cases", "status", "problem"),
+    [
+        ([], 2, "tested nothing"),
+        ([case(exotic=True)], 2, "tested nothing"),
+        ([case(exotic=True), case()], 2, "1 of 2 config cases were unsupported"),
+        ([case(exotic=True), case(slot="aa")], 1, "1 of 2 config cases were unsupported"),
+        ([case(exotic=True), *(case(size=size) for size in range(20))], 0, ""),
+    ],
+)
+def test_a_hollow_run_is_no_pass_and_a_finding_outranks_it(check, cases, status, problem):
+    report = check(cases)
+    assert report["exit_status"] == status
+    assert problem in " ".join(report["problems"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["fuzz", "confg"], "did you mean 'config'"),
+        (["fuzz", "config", "--budget", "soon"], "not a length of time"),
+        (["fuzz", "config", "--shard", "0/2"], "not a shard"),
+        (["fuzz", "config", "--shard", "3/2"], "not a shard"),
+        (["fuzz", "config", "--stop-at", "("], "not a regular expression"),
+        (["fuzz", "config", "--method", "eagle"], "belongs to `fuzz speculative`"),
+        (["try", "--gpu", "H1000", "--", "dense"], "H100"),
+        (["replay", "nowhere.json"], "cannot read nowhere.json"),
+        (["report", "."], "not a campaign folder"),
+    ],
+)
+def test_bad_usage_gives_one_message(cli, arguments, words):
+    assert words in cli(*arguments).failure
+
+
+def test_a_report_that_cannot_be_written_is_an_error(cli, toy):
+    result = cli("check", "--only", "config", "--vllm", toy.name, "--known", "none", "--json", "/dev/full")
+    assert "cannot write /dev/full: No space left" in result.failure
