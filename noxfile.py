@@ -50,3 +50,36 @@ def rediscover(session):
     """Time to detection of real and planted bugs, by search alone. Takes names of suites or bugs."""
     install(session)
     session.run("python", "benchmarks/rediscover/run.py", *session.posargs)
+
+
+@nox.session(default=False)
+def mutants(session):
+    """How many one-token changes to vLLM's kernels `check` catches."""
+    install(session)
+    session.run("python", "benchmarks/mutants/run.py", *session.posargs)
+
+
+@nox.session(default=False)
+def gpu(session):
+    """Kernels on a real GPU. With `--no-venv` it uses this environment; `-- --vllm TARGET` names a vLLM."""
+    if session.venv_backend != "none":
+        install(session, "test")
+
+    def answers(code):
+        return session.run("python", "-P", "-c", code, silent=True, log=False).split()[-1] == "True"
+
+    if not answers("import importlib.util as u; print(all(map(u.find_spec, ['torch', 'triton'])))"):
+        session.error("this needs torch and Triton; without --no-venv they are installed")
+    if not answers("import torch; print(torch.cuda.is_available())"):
+        session.error("torch finds no GPU; `nox -s check` runs the same cases on Triton's interpreter")
+    has_vllm = answers("import importlib.util as u; print(bool(u.find_spec('vllm')))")
+    # Without the root's conftest.py, these need nothing but torch, Triton, Hypothesis and pytest.
+    pytest, on_gpu = ["python", "-P", "-m", "pytest", "--noconftest"], {"KERNEL_TEST_DEVICE": "cuda"}
+    session.run(*pytest, "tests/kernels/test_own_kernel.py", env=on_gpu)
+    session.run(*pytest, "benchmarks/test_kernel_timings.py", "--benchmark-autosave", env=on_gpu)
+    if has_vllm or session.posargs:
+        session.run(
+            "vllm-harness", "check", "--only", "kernels,speculative", "--device", "cuda", *session.posargs
+        )
+    else:
+        session.warn("only our own kernel was tested: this environment has no vLLM, and no --vllm was given")
