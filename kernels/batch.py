@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vllm_harness.kernels.indices import INDICES
 from vllm_harness.kernels.memory import bits, paged_buffer, poison, token_buffer
-from vllm_harness.kernels.paging import make_block_table, page_count, token_slots
+from vllm_harness.kernels.paging import page_count, token_slots
 from vllm_harness.kernels.problem import (
     CACHE_DTYPES,
     KEY_SCALE,
@@ -37,6 +38,13 @@ class Cache(NamedTuple):
     values: Tensor
     key_scales: Tensor = None  # [pages, block_size, kv_heads], with per-token scales
     value_scales: Tensor = None
+
+
+def _indices(name: str) -> functools.cached_property[Tensor]:
+    dtype, values = INDICES[name]
+    return functools.cached_property(
+        lambda batch: batch._constant(name, values(batch.case), getattr(torch, dtype))
+    )
 
 
 class Batch:
@@ -100,49 +108,13 @@ class Batch:
         self.watch("the gaps in output", buffer)
         return output
 
-    @functools.cached_property
-    def query_start(self) -> Tensor:
-        """[requests + 1]: each request's first row, and the end of the last one's."""
-        counts = [request.query for request in self.case.requests] + [0] * self.case.padding
-        return self._constant("query_start", [0, *itertools.accumulate(counts)], torch.int32)
-
-    @functools.cached_property
-    def seq_lens(self) -> Tensor:
-        """[requests]: context and new tokens together."""
-        lengths = [request.length for request in self.case.requests] + [0] * self.case.padding
-        return self._constant("seq_lens", lengths, torch.int32)
-
-    @functools.cached_property
-    def block_table(self) -> Tensor:
-        """[requests, pages]"""
-        return self._constant("block_table", make_block_table(self.case), torch.int32)
-
-    @functools.cached_property
-    def slot_mapping(self) -> Tensor:
-        """[tokens]: where the new tokens are in the cache; -1 for padding."""
-        slots = zip(self.case.requests, token_slots(self.case, self.block_table), strict=True)
-        new = [slot for request, own in slots for slot in own[request.context :].tolist()]
-        return self._constant("slot_mapping", new + [-1] * self.case.padding, torch.int64)
-
-    @functools.cached_property
-    def causal(self) -> Tensor:
-        """A bool, or one flag for each request."""
-        if all(request.causal is None for request in self.case.requests):
-            return self.case.causal
-        flags = [self.case.causal if each.causal is None else each.causal for each in self.case.requests]
-        return self._constant("causal", flags + [True] * self.case.padding, torch.bool)
-
-    @functools.cached_property
-    def spans(self) -> Tensor:
-        """[requests, spans, 2], filled up with (0, 0)."""
-        spans = [request.spans for request in self.case.requests] + [()] * self.case.padding
-        most = max(map(len, spans))
-        return self._constant("spans", [[*own, *[(0, 0)] * (most - len(own))] for own in spans], torch.int32)
-
-    @functools.cached_property
-    def pinned(self) -> Tensor:
-        pinned = [request.pinned for request in self.case.requests] + [0] * self.case.padding
-        return self._constant("pinned", pinned, torch.int32)
+    query_start = _indices("query_start")  # [requests + 1]: each one's first row, and the end of the last
+    seq_lens = _indices("seq_lens")  # [requests]: context and new tokens together
+    block_table = _indices("block_table")  # [requests, pages]
+    slot_mapping = _indices("slot_mapping")  # [tokens]: where the new tokens are in the cache; -1 for padding
+    causal_flags = _indices("causal_flags")  # [requests]
+    spans = _indices("spans")  # [requests, spans, 2], filled up with (0, 0)
+    pinned = _indices("pinned")  # [requests]
 
     @functools.cached_property
     def alibi_slopes(self) -> Tensor:
@@ -187,11 +159,11 @@ class Batch:
             memory.extend(used)
             return tensor
 
-        cache = Cache(*_lay_out(self.case, pages))
+        cache = Cache(*lay_out(self.case, pages))
         if self.case.cache.endswith("per_token"):
             scales = [pages(self.case.block_size, self.case.kv_heads, dtype=torch.float32) for _ in range(2)]
             cache = Cache(cache.keys, cache.values, *scales)
-        slots = torch.cat(token_slots(self.case, self.block_table))
+        slots = torch.tensor([*itertools.chain(*token_slots(self.case))], device=self.device)
         kept = slots >= 0
         place = slots[kept] // self.case.block_size, slots[kept] % self.case.block_size
         for target, scales, scale, numbers in (
@@ -219,7 +191,8 @@ class Batch:
         return cache
 
 
-def _lay_out(case: KernelCase, pages: Any) -> tuple[Tensor, Tensor]:
+def lay_out(case: KernelCase, pages: Any) -> tuple[Tensor, Tensor]:
+    """Keys and values, as views of what `pages(*shape_of_one)` gives."""
     block, heads, key_size, value_size = case.block_size, case.kv_heads, case.head_size, case.output_size
     if case.layout == "heads":
         return pages(heads, block, key_size).transpose(1, 2), pages(heads, block, value_size).transpose(1, 2)

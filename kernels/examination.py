@@ -23,7 +23,8 @@ from vllm_harness.strategies.kernel_relations import EXACT, Form, other_forms
 Adapter = Callable[[Batch], Any]
 
 _RELATIONS = {
-    "repeat": "a repeat, with the programs in reverse order,",
+    "repeat": "a repeat",
+    "program_order": "running the programs in reverse order",
     "page_order": "another order of pages",
     "split_count": "another number of splits",
     "alone": "a request on its own",
@@ -46,7 +47,7 @@ def examine(adapter: Adapter, case: KernelCase, device: str = "cpu") -> Examinat
     sequences = make_sequences(case, device)
     examination, output = _examine_form(adapter, case, sequences, device)
     for form in () if examination.faults else other_forms(case):
-        backward = case.relation == "repeat" and device == "cpu"
+        backward = case.relation == "program_order" and device == "cpu"
         with interpreter.reversed_programs() if backward else contextlib.nullcontext():
             other, other_output = _examine_form(
                 adapter, form.case, _sequences_of(form, case, sequences), device
@@ -59,7 +60,7 @@ def examine(adapter: Adapter, case: KernelCase, device: str = "cpu") -> Examinat
             worst = worst_element(other_output.values, Expected(output.values[rows], allowance))
             if worst.share > 1:
                 difference = (
-                    f"{worst.actual:.6g} in place of {worst.expected:.6g}, at {_place(form.case, worst)}"
+                    f"{worst.actual:.9g} in place of {worst.expected:.9g}, at {_place(form.case, worst)}"
                 )
                 return _summary(worst, relation=f"{_RELATIONS[case.relation]} gives {difference}")
         if other.faults:

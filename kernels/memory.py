@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from vllm_harness.kernels.paging import first_page
 from vllm_harness.kernels.problem import Tensor
 from vllm_harness.strategies.kernel_case import KernelCase
 
@@ -27,13 +28,6 @@ def poison(tensor: Tensor) -> Tensor:
 
 def fill(case: KernelCase, tensor: Tensor) -> Tensor:
     return poison(tensor) if case.nan_filler else tensor.fill_(7)
-
-
-def first_page(case: KernelCase) -> int:
-    """Page 0 is vLLM's null page, and the one before the first is left unused."""
-    if case.high_pages:
-        return 2 + 2**31 // (case.block_size * case.kv_heads * min(case.head_size, case.output_size))
-    return 2
 
 
 def paged_buffer(

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from vllm_harness.kernels.paging import shared_tokens
 from vllm_harness.strategies.kernel_case import KernelCase
 
 Tensor = Any  # torch has no types where this is checked
@@ -54,11 +55,6 @@ def alibi_slopes(case: KernelCase, device: str) -> Tensor:
 
 def sink_scores(case: KernelCase, device: str) -> Tensor:
     return (torch.arange(case.heads, device=device) * 5 % 7 / 2 - 0.75).to(getattr(torch, case.dtype))
-
-
-def shared_tokens(case: KernelCase) -> list[int]:
-    """How many leading tokens each request has in common with the one that has the longest context."""
-    return [request.context // case.block_size * case.block_size for request in case.requests]
 
 
 def token_scales(numbers: Tensor, dtype: Any) -> Tensor:

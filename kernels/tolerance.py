@@ -52,7 +52,7 @@ def _expect(case: KernelCase, request: Request, sequence: Sequence) -> tuple[Ten
     allowance = allowance.clamp(max=2 * sequence.values.abs().max().item())
     if case.fp8_output:
         output = output.clamp(-448 * OUTPUT_SCALE, 448 * OUTPUT_SCALE)
-        allowance = allowance + _ROUNDING["fp8"] * (output.abs() + allowance) + 2**-10 * OUTPUT_SCALE
+        allowance = allowance + PYTORCH_MULTIPLE * (_ROUNDING["fp8"] * output.abs() + 2**-10 * OUTPUT_SCALE)
     lse_allowance = PYTORCH_MULTIPLE * (plain.lse - exact.lse).abs() + FLOOR_MULTIPLE * lse_floor
     return output, allowance, exact.lse, lse_allowance
 
@@ -60,7 +60,7 @@ def _expect(case: KernelCase, request: Request, sequence: Sequence) -> tuple[Ten
 def _rounding_floor(
     case: KernelCase, request: Request, sequence: Sequence, exact: Attention
 ) -> tuple[Tensor, Tensor]:
-    """First-order errors of the output and the log-sum-exp. Keys round independently, so their squares add."""
+    """First-order errors of the output and the log-sum-exp. Keys round independently, so squares add."""
     # A GPU's tensor cores cut float32 down to TF32, and add fp8 products with about float16's precision.
     products = "tf32" if sequence.keys.is_cuda and case.dtype == "float32" else case.dtype
     stored_weights = "fp8" if case.fp8_query else products

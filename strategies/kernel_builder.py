@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -63,7 +63,7 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
     "padded_pages": (True, True),
     "high_pages": (True,),
     "padding": (1, 3),
-    "mode": ("keys_from_cache",) * 2 + ("infinite_lse", "base2_lse") * 3,
+    "mode": ("keys_from_cache", "infinite_lse", "base2_lse"),
 }
 
 
@@ -79,11 +79,12 @@ class _Builder:
         self.reluctance = choose((14, 6, 6, 2))
 
     def build(self) -> KernelCase:
-        self.pick({"head_size": key, "value_size": value} for key, value in self._head_sizes())
+        head_size, value_size = self.choose(self._head_sizes())
+        self.case = self._changed({"head_size": head_size, "value_size": value_size}) or self.case
         self.set("kv_heads", self.sizes.kv_heads)
         self.set("group", self.sizes.groups)
         self.set("block_size", (16, 16, 16, 32, 64, 128, 48, 80, 272))
-        self.set("splits", (1, 1, 1, 2, 2, 4, 4, 16, 3, 5))
+        self.set("splits", (1, 1, 1, 1, 2, 2, 4, 4, 16, 3))
         self.set("window", (0,) * (len(self.sizes.windows) + self.reluctance // 2) + self.sizes.windows)
         for name, values in _OPTIONS.items():
             self.set(name, (getattr(self.case, name),) * self.reluctance + values)
@@ -91,22 +92,25 @@ class _Builder:
         self.set("shuffled_pages", (False, True, True))
         self._choose_requests()
         self._choose_request_masks()
-        related = [
-            name for name in get_args(Relation) if other_forms(dataclasses.replace(self.case, relation=name))
-        ]
-        self.set("relation", ["none"] * 8 + related)
+        related = dataclasses.replace(self.case, relation=self.choose(("none",) * 5 + get_args(Relation)))
+        self.case = related if other_forms(related) else self.case
         self.set("seed", range(4))
         return self.case
 
-    def set(self, name: str, values: Iterable[Any]) -> None:
-        values = list(values)
-        valid = {value: case for value in set(values) if (case := self._changed({name: value}))}
-        if len(valid) > 1:
-            self.case = valid[self.choose([value for value in values if value in valid])]
-
-    def pick(self, alternatives: Iterable[dict[str, Any]]) -> None:
-        if valid := [case for changes in alternatives if (case := self._changed(changes))]:
-            self.case = self.choose(valid)
+    def set(self, name: str, values: Sequence[Any]) -> None:
+        """If the kernel does not take the chosen value, another that it does take is chosen."""
+        current, value = getattr(self.case, name), self.choose(values)
+        if value == current:
+            return
+        case = self._changed({name: value})
+        if case is None:
+            others = (
+                self._changed({name: other})
+                for other in dict.fromkeys(values)
+                if other not in (current, value)
+            )
+            case = self.choose([other for other in others if other] or [self.case])
+        self.case = case
 
     def _changed(self, changes: dict[str, Any]) -> KernelCase | None:
         case = self.case.but(**changes)

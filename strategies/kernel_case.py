@@ -11,10 +11,10 @@ from typing import Any, ClassVar, Literal, Self
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.kernel_features import FEATURES, features
 from vllm_harness.strategies.kernel_shrinking import simpler_cases
-from vllm_harness.strategies.kernel_specs import KERNELS, KernelSpec
-from vllm_harness.strategies.plain import suggestion, to_plain
+from vllm_harness.strategies.kernel_specs import KERNELS, KernelSpec, unknown_kernel
+from vllm_harness.strategies.plain import to_plain
 
-Relation = Literal["none", "repeat", "page_order", "split_count", "alone", "chunks"]
+Relation = Literal["none", "repeat", "program_order", "page_order", "split_count", "alone", "chunks"]
 
 # The first feature means nothing without the others.
 _DEPENDENCIES = {
@@ -134,9 +134,7 @@ class KernelCase(Case):
                 return f"{first} and {second} have no meaning together"
         if self.spec:
             return self.spec.objection(self)
-        if ":" not in self.kernel:
-            return f"unknown kernel {self.kernel!r} (your own is MODULE:ATTR); {suggestion(self.kernel, KERNELS)}"
-        return None
+        return None if ":" in self.kernel else unknown_kernel(self.kernel)
 
     @property
     def spec(self) -> KernelSpec | None:

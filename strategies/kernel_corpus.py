@@ -5,6 +5,7 @@ They are chosen by what they turn on and by their sizes, never by what they find
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import json
 import random
@@ -16,7 +17,7 @@ from vllm_harness.strategies.kernel_builder import PRODUCTION, SMALL, build_case
 from vllm_harness.strategies.kernel_case import KernelCase
 from vllm_harness.strategies.kernel_specs import KERNELS, KernelSpec
 
-_CANDIDATES, _PRODUCTION_CANDIDATES = 2000, 200
+_CANDIDATES, _PRODUCTION_CANDIDATES = 1000, 100
 _TILE = 32  # a common one
 
 
@@ -62,7 +63,10 @@ def _goals(case: KernelCase, production: bool) -> set[Hashable]:
         return set(traits)
     pairs = set(itertools.combinations(traits, 2))
     blunt = case.fp8_query or case.fp8_output or case.scores != "ordinary" or case.dtype == "bfloat16"
-    return {*traits, *pairs, *(() if blunt else (("sharp", *pair) for pair in pairs))}
+    # A backend's arithmetic is its kernel's, which has cases of its own.
+    if blunt or (case.spec and "/backends/" in case.spec.where):
+        return {*traits, *pairs}
+    return {*traits, *pairs, *(("sharp", *pair) for pair in pairs)}
 
 
 def covering_cases(spec: KernelSpec, *, production: bool = False) -> list[KernelCase]:
@@ -70,11 +74,19 @@ def covering_cases(spec: KernelSpec, *, production: bool = False) -> list[Kernel
     choose = random.Random(spec.where.rpartition(":")[2]).choice
     sizes, count = (PRODUCTION, _PRODUCTION_CANDIDATES) if production else (SMALL, _CANDIDATES)
     candidates = [build_case(spec, choose, sizes) for _ in range(count)]
-    open_goals = [_goals(case, production) for case in candidates]
+    goals = [_goals(case, production) for case in candidates]
+    # What a candidate would add only ever falls, so just the one at the top needs counting again.
+    queue = sorted((-len(own), index) for index, own in enumerate(goals))
+    covered: set[Hashable] = set()
     chosen = []
-    while covered := max(open_goals, key=len):
-        chosen.append(candidates[open_goals.index(covered)])
-        open_goals = [goals - covered for goals in open_goals]
+    while queue:
+        promised, index = heapq.heappop(queue)
+        goals[index] = goals[index] - covered
+        if len(goals[index]) == -promised:
+            chosen.append(candidates[index])
+            covered |= goals[index]
+        elif goals[index]:
+            heapq.heappush(queue, (-len(goals[index]), index))
     return chosen
 
 

@@ -1,4 +1,4 @@
-"""What a kernel case can turn on. A kernel declares the features that it takes; a finding names those it needs."""
+"""What a kernel case can turn on. A kernel declares the features it takes; a finding names those it needs."""
 
 from __future__ import annotations
 

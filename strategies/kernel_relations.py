@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_harness.strategies.kernel_case import KernelCase
+    from vllm_harness.strategies.kernel_case import KernelCase, Request
 
 # These change no arithmetic, so not one bit of the output may change.
 EXACT = ("repeat", "page_order")
@@ -31,7 +31,7 @@ def other_forms(case: KernelCase) -> list[Form]:
 
 def _changes(case: KernelCase) -> Iterator[tuple[dict[str, Any], tuple[int, ...]]]:
     everyone = tuple(range(len(case.requests)))
-    if case.relation == "repeat":
+    if case.relation in ("repeat", "program_order"):
         yield {}, everyone
     elif case.relation == "page_order":
         yield {"shuffled_pages": not case.shuffled_pages}, everyone
@@ -40,14 +40,18 @@ def _changes(case: KernelCase) -> Iterator[tuple[dict[str, Any], tuple[int, ...]
     elif case.relation == "alone" and (len(case.requests) > 1 or case.padding):
         for index, request in enumerate(case.requests):
             yield {"requests": (request,), "padding": 0}, (index,)
-    elif case.relation == "chunks" and "several_queries" in case.own_features:
-        if not case.own_features & {"non_causal", "spans"}:  # these look ahead, into the next chunk
-            for part in (0, 1):
-                requests = tuple(_half(request, part) for request in case.requests)
-                yield {"requests": requests, "shared_pages": False}, everyone
+    elif case.relation == "chunks" and _can_be_chunked(case):
+        for part in (0, 1):
+            requests = tuple(_half(request, part) for request in case.requests)
+            yield {"requests": requests, "shared_pages": False}, everyone
 
 
-def _half(request: Any, part: int) -> Any:
+def _can_be_chunked(case: KernelCase) -> bool:
+    looks_ahead = case.own_features & {"non_causal", "spans"}
+    return "several_queries" in case.own_features and not looks_ahead
+
+
+def _half(request: Request, part: int) -> Request:
     if request.query < 2:
         return request
     first = request.query // 2

@@ -1,8 +1,8 @@
 """The cases that are one step simpler than a kernel case.
 
-Each feature can be dropped in one step, which is how the runner tells a new cause from a known one. No step adds
-a feature, so shrinking cannot slip from one bug into another; the exceptions are the steps to a called kernel
-and to a relation's other form, which pose the same problem.
+Each feature can be dropped in one step, which is how the runner tells a new cause from a known one. No step
+adds a feature, so shrinking cannot slip from one bug into another; the exceptions are the steps to a called
+kernel and to a relation's other form, which pose the same problem.
 """
 
 from __future__ import annotations

@@ -89,8 +89,8 @@ _MIXED = features("several_queries empty_request")
 _PAGES = features("odd_block_size shuffled_pages shared_pages padded_pages high_pages")
 _WINDOWS = features("window unit_window freed_pages")
 _UNIFIED = (_SHAPES | _MIXED | _PAGES | _WINDOWS) | features(
-    "fp8_cache per_token_scales fp8_per_token fp8_query fp8_output non_causal per_request_causal chunked_window "
-    "pinned_prefix spans clamped_spans softcap alibi alibi_sqrt sinks head_major_cache"
+    "fp8_cache per_token_scales fp8_per_token fp8_query fp8_output non_causal per_request_causal "
+    "chunked_window pinned_prefix spans clamped_spans softcap alibi alibi_sqrt sinks head_major_cache"
 )
 _MLA = (_SHAPES | _PAGES) | features("fp8_cache split odd_split")
 _PREFIX = (_SHAPES | _MIXED | _PAGES | _WINDOWS) | features(
@@ -229,3 +229,7 @@ _ALL = (
 )
 
 KERNELS = {spec.name: spec for spec in _ALL}
+
+
+def unknown_kernel(name: str) -> str:
+    return f"unknown kernel {name!r} (one of your own is MODULE:ATTR); {suggestion(name, KERNELS)}"

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from vllm_harness.strategies.kernel_builder import PRODUCTION, SMALL, build_case
 from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.kernel_specs import KERNELS, KernelSpec
-from vllm_harness.strategies.plain import suggestion
+from vllm_harness.strategies.kernel_specs import KERNELS, KernelSpec, unknown_kernel
 
 
 def kernel_cases(
@@ -20,7 +19,7 @@ def kernel_cases(
     Sizes suit the interpreter, unless `production` asks for those of a real server.
     """
     if isinstance(kernel, str) and kernel not in KERNELS:
-        raise ValueError(f"unknown kernel {kernel!r}; {suggestion(kernel, KERNELS)}")
+        raise ValueError(unknown_kernel(kernel))
     spec = KERNELS[kernel] if isinstance(kernel, str) else getattr(kernel, "spec", kernel)
     if not isinstance(spec, KernelSpec):
         raise TypeError(f"{kernel!r} is no kernel; decorate it with @attention_kernel(...)")

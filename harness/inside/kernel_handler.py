@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib
 import traceback
@@ -18,7 +19,7 @@ from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.plugins import import_user_module
 from vllm_harness.inside.statements import without_values
 from vllm_harness.kernels import interpreter
-from vllm_harness.kernels.adapters.registry import ADAPTERS
+from vllm_harness.kernels.adapters.registry import load_adapter
 from vllm_harness.kernels.adapters.target import Lacks
 from vllm_harness.kernels.api import Kernel
 from vllm_harness.kernels.examination import Adapter, examine
@@ -37,7 +38,13 @@ class KernelHandler(Handler):
             interpreter.install()
             interpreter.self_test()
             kernel_platform.simulate_gpu()
-        kernel_platform.preload_kernels()
+        importlib.import_module("vllm.platforms")
+
+    def prepare(self, case: KernelCase) -> None:
+        """If an import fails here, the cases that need it meet the failure again, and report it."""
+        if case.spec and not case.spec.gpu_only:
+            with contextlib.suppress(Exception):
+                importlib.import_module(case.spec.where.partition(".py:")[0].replace("/", "."))
 
     def run(self, case: KernelCase) -> Outcome:
         if self._device != "cpu" and not torch.cuda.is_available():
@@ -46,10 +53,7 @@ class KernelHandler(Handler):
             return self._run_own(case)
         if case.spec.gpu_only and self._device == "cpu":
             return Outcome("unsupported", STAGE, f"{case.kernel} needs --device cuda")
-        module, name = ADAPTERS[case.kernel].split(":")
-        adapter = getattr(importlib.import_module(f"vllm_harness.kernels.adapters.{module}"), name)
-        with kernel_platform.without_rocm_kernels():
-            return self._examine(adapter, case)
+        return self._examine(load_adapter(case.kernel), case)
 
     def reusable(self, case: KernelCase, outcome: Outcome) -> bool:
         # After a fault on a GPU, every later call in the process fails too.

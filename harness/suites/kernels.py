@@ -17,9 +17,8 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
 from vllm_harness.strategies.kernel_case import KernelCase
 from vllm_harness.strategies.kernel_corpus import covering_cases, read_corpus
-from vllm_harness.strategies.kernel_specs import KERNELS, KernelSpec
+from vllm_harness.strategies.kernel_specs import KERNELS, KernelSpec, unknown_kernel
 from vllm_harness.strategies.kernel_strategies import kernel_cases
-from vllm_harness.strategies.plain import suggestion
 from vllm_harness.suites.base import Suite, SuiteOptions
 
 _CASES_A_ROUND = 200
@@ -112,9 +111,7 @@ class KernelsSuite(Suite):
         if chosen in KERNELS:
             return {chosen: KERNELS[chosen]}
         if ":" not in chosen:
-            raise HarnessError(
-                f"unknown kernel {chosen!r} (your own is MODULE:ATTR); {suggestion(chosen, KERNELS)}"
-            )
+            raise HarnessError(unknown_kernel(chosen))
         return {chosen: self._ask_for_spec(chosen)}
 
     def _ask_for_spec(self, name: str) -> KernelSpec:

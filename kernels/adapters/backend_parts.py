@@ -88,7 +88,9 @@ def common_metadata(batch: Batch, **needed: Any) -> Any:
         "max_seq_len": batch.max_seq_len,
         "block_table_tensor": batch.block_table,
         "slot_mapping": batch.slot_mapping,
-        "causal": batch.causal,
+        "causal": batch.causal_flags
+        if "per_request_causal" in batch.case.own_features
+        else batch.case.causal,
     }
     return CommonAttentionMetadata(
         **{name: value for name, value in fields.items() if name in known} | needed

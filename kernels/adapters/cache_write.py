@@ -19,7 +19,7 @@ def erase_new_tokens(batch: Batch) -> None:
 
 
 def _nudged(batch: Batch, name: str, exact: Tensor) -> Tensor:
-    """Numbers a little to either side of ones that fp8 holds, so that only rounding to nearest finds those."""
+    """Numbers a little to either side of ones that fp8 holds: only rounding to nearest finds those."""
     exact = exact[: batch.tokens]
     sides = torch.arange(exact.shape[2], device=batch.device) % 3 - 1
     return batch.rows(name, [(exact * (1 + sides / 64)).to(batch.dtype)])
@@ -30,7 +30,9 @@ def cache_write(batch: Batch) -> None:
     key, value = batch.key, batch.value
     if case.cache != "same":
         key, value = _nudged(batch, "key", key), _nudged(batch, "value", value)
-    key_cache, value_cache = packed_cache(batch) if case.layout == "packed" else batch.cache[:2]
+    key_cache, value_cache = (
+        packed_cache(batch) if case.layout == "packed" else (batch.cache.keys, batch.cache.values)
+    )
     erase_new_tokens(batch)
     call(
         find("triton_reshape_and_cache_flash", "vllm.v1.attention.ops.triton_reshape_and_cache_flash"),

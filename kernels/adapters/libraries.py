@@ -59,5 +59,7 @@ def flashinfer(batch: Batch) -> None:
         logits_soft_cap=case.softcap,
         q_data_type=batch.dtype,
     )
-    cache = tuple(half.transpose(1, 2) if layout == "HND" else half for half in batch.cache[:2])
-    batch.output.copy_(wrapper.run(batch.query, cache))
+    cache = tuple(
+        half.transpose(1, 2) if layout == "HND" else half for half in (batch.cache.keys, batch.cache.values)
+    )
+    batch.output.copy_(call(wrapper.run, batch.query, cache))

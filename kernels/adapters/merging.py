@@ -17,7 +17,7 @@ from vllm_harness.kernels.reference import attend
 def _partial(
     batch: Batch, name: str, among: Callable[[Any, Tensor], Tensor], empty: float
 ) -> tuple[Tensor, Tensor]:
-    """Attention over the keys that `among` picks by position. A query that sees none has the output `empty`."""
+    """Attention over the keys that `among` picks by position. A query that sees none gets `empty`."""
     outputs, lses = [], []
     for request, sequence in zip(batch.case.requests, batch.sequences, strict=True):
         picked = among(request, torch.arange(request.length, device=batch.device))
@@ -73,7 +73,7 @@ def _halves(prefix: tuple[Tensor, Tensor], suffix: tuple[Tensor, Tensor]) -> dic
 
 
 def cp_correction(batch: Batch) -> Tensor:
-    """Pages go to the ranks in turn. Each rank corrects its own output in place, and the outputs are added."""
+    """Pages go to the ranks in turn. Each corrects its own output in place, and the outputs are added."""
     case = batch.case
     correct = find("correct_attn_out", "vllm.v1.attention.ops.dcp", "vllm.v1.attention.ops.common")
     unit = math.log(2) if case.mode == "base2_lse" else 1

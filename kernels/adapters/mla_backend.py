@@ -20,7 +20,7 @@ from vllm_harness.kernels.adapters.backend_parts import (
 )
 from vllm_harness.kernels.adapters.cache_write import erase_new_tokens
 from vllm_harness.kernels.adapters.decode import uniformly_padded
-from vllm_harness.kernels.adapters.target import Lacks, find, need
+from vllm_harness.kernels.adapters.target import Lacks, call, find, need
 from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.problem import Tensor
 
@@ -89,6 +89,6 @@ def triton_mla(batch: Batch) -> Tensor:
         layer.impl.do_kv_cache_update(
             latent[:, 0], rope, stored, batch.slot_mapping, cache_dtype_name(batch), batch.k_scale
         )
-    output, lse = layer.impl.forward_mqa(query, cache, metadata, layer)
+    output, lse = call(layer.impl.forward_mqa, query, cache, metadata, layer)
     batch.output[: batch.tokens] = output[: batch.tokens]
     return lse

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -80,11 +84,29 @@ def prefix_prefill(batch: Batch) -> None:
     )
 
 
+@contextlib.contextmanager
+def _without_rocm_kernels() -> Iterator[None]:
+    """Stands in for an AMD GPU that lacks ROCm's own paged attention, so that the Triton kernel runs.
+
+    Chunked prefill asks vLLM's ROCm platform, which cannot be imported on another GPU.
+    """
+    if torch.version.hip:
+        yield
+        return
+    rocm = sys.modules["vllm.platforms.rocm"] = ModuleType("vllm.platforms.rocm")
+    vars(rocm).update(dict.fromkeys(("use_rocm_custom_paged_attention", "on_rdna"), lambda *_: False))
+    try:
+        yield
+    finally:
+        del sys.modules[rocm.__name__]
+
+
 def chunked_prefill(batch: Batch) -> None:
+    attention = find("chunked_prefill_paged_decode", "vllm.v1.attention.ops.chunked_prefill_paged_decode")
     key, value = _new_keys_and_values(batch)
     key_cache, value_cache = packed_cache(batch)
     call(
-        find("chunked_prefill_paged_decode", "vllm.v1.attention.ops.chunked_prefill_paged_decode"),
+        _without_rocm_kernels()(attention),
         query=batch.query,
         key=key,
         value=value,

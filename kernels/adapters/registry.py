@@ -1,4 +1,9 @@
-"""Where each built-in kernel's adapter is. Nothing is imported here, so the controller can read it."""
+"""Where each built-in kernel's adapter is. Importing this imports no torch, so the controller may."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
 
 ADAPTERS = {
     "unified": "unified:unified",
@@ -18,3 +23,8 @@ ADAPTERS = {
     "flash_attention": "libraries:flash_attention",
     "flashinfer": "libraries:flashinfer",
 }
+
+
+def load_adapter(kernel: str) -> Any:
+    module, name = ADAPTERS[kernel].split(":")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import importlib.util
 import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
+
+_recordings: list[list[Callable[[], Any]]] = []
 
 
 class Lacks(Exception):
@@ -26,6 +31,18 @@ def need(function: Any, *parameters: str) -> None:
             raise Lacks(f"the target's {function.__name__} takes no {parameter}")
 
 
-def call(function: Any, **arguments: Any) -> Any:
-    need(function, *arguments)
-    return function(**arguments)
+def call(function: Any, *positional: Any, **named: Any) -> Any:
+    need(function, *named)
+    for calls in _recordings:
+        calls.append(functools.partial(function, *positional, **named))
+    return function(*positional, **named)
+
+
+@contextlib.contextmanager
+def recorded_calls() -> Iterator[list[Callable[[], Any]]]:
+    """An adapter's last call is the kernel itself, which can then be timed without its preparation."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()

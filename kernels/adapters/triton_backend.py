@@ -14,7 +14,7 @@ from vllm_harness.kernels.adapters.backend_parts import (
     engine_config,
     scales,
 )
-from vllm_harness.kernels.adapters.target import find, need
+from vllm_harness.kernels.adapters.target import call, find, need
 from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.memory import paged_buffer, poison
 from vllm_harness.kernels.paging import page_count, token_slots
@@ -83,23 +83,20 @@ def _start(batch: Batch, backend: Any, attention_type: str) -> tuple[Any, Any]:
 
 
 def triton_attn(batch: Batch) -> None:
+    case = batch.case
     backend = find("TritonAttentionBackend", "vllm.v1.attention.backends.triton_attn")
     layer, metadata = _start(batch, backend, "decoder")
     cache, used = _empty_cache(batch, backend)
     # Earlier steps wrote the context, and this one writes the new tokens.
-    slots = token_slots(batch.case, batch.block_table)
-    contexts = [
-        (sequence.keys[: request.context], sequence.values[: request.context], own[: request.context])
-        for request, sequence, own in zip(batch.case.requests, batch.sequences, slots, strict=True)
-    ]
-    keys, values, context_slots = map(torch.cat, zip(*contexts, strict=True))
-    if len(context_slots):
-        layer.impl.do_kv_cache_update(layer, keys, values, cache, context_slots)
+    for request, sequence, slots in zip(case.requests, batch.sequences, token_slots(case), strict=True):
+        if request.context:
+            context = torch.tensor(slots[: request.context], device=batch.device)
+            layer.impl.do_kv_cache_update(layer, sequence.keys, sequence.values, cache, context)
     layer.impl.do_kv_cache_update(layer, batch.key, batch.value, cache, batch.slot_mapping)
     for part in used:
         batch.watch("cache", part)
     arguments = (layer, batch.query, batch.key, batch.value, cache, metadata)
-    layer.impl.forward(*arguments, output=batch.output, output_scale=batch.output_scale)
+    call(layer.impl.forward, *arguments, output=batch.output, output_scale=batch.output_scale)
 
 
 def triton_attn_encoder(batch: Batch) -> None:
@@ -107,6 +104,13 @@ def triton_attn_encoder(batch: Batch) -> None:
     if batch.case.sinks:
         need(find("context_attention_fwd", backend.__module__), "sinks")
     layer, metadata = _start(batch, backend, "encoder_only")
-    layer.impl.forward(
-        layer, batch.query, batch.key, batch.value, torch.empty(0), metadata, output=batch.output
+    call(
+        layer.impl.forward,
+        layer,
+        batch.query,
+        batch.key,
+        batch.value,
+        torch.empty(0),
+        metadata,
+        output=batch.output,
     )

@@ -19,7 +19,7 @@ def _common_arguments(batch: Batch) -> dict[str, Any]:
         "max_seqlen_q": batch.max_query_len,
         "seqused_k": batch.seq_lens,
         "softmax_scale": batch.scale,
-        "causal": batch.causal,
+        "causal": batch.causal_flags if "per_request_causal" in case.own_features else case.causal,
         "window_size": (case.window - 1, 0) if case.window else (-1, -1),
         "block_table": batch.block_table,
         "softcap": case.softcap,

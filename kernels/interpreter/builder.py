@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,12 @@ BROADCASTING = frozenset(
     )
     for name in names
 )
+
+
+@functools.cache
+def _width(element: str) -> Array:
+    """As an array, which numpy need not convert each time."""
+    return np.array(numpy_dtype(tl.dtype(element)).itemsize if "pointer" not in element else 8, np.uint64)
 
 
 class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
@@ -128,8 +135,9 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return Handle(operand.data.repeat(block.numel).reshape(block.shape), operand.dtype)
 
     def create_addptr(self, pointers: Handle, offsets: Handle) -> Handle:
-        width = np.uint64(numpy_dtype(pointers.dtype.element_ty).itemsize)
-        return Handle(pointers.data + offsets.data.astype(np.uint64) * width, pointers.dtype)
+        steps = offsets.data.astype(np.uint64)
+        steps *= _width(pointers.dtype.element_ty.name)
+        return Handle(pointers.data + steps, pointers.dtype)
 
     def create_load(self, pointers: Handle, *_hints: Any) -> Handle:
         return memory.load(pointers, None, None)

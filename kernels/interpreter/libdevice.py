@@ -15,8 +15,8 @@ from vllm_harness.kernels.interpreter.replay import SEMANTIC
 from vllm_harness.kernels.interpreter.values import numbers_of, rounded_to, tensor_class
 
 _SAME_NAME = (
-    "abs ceil copysign cos cosh exp exp2 expm1 floor fmod hypot isinf isnan log log10 log1p log2 rint signbit "
-    "sin sinh sqrt tan tanh trunc"
+    "abs ceil copysign cos cosh exp exp2 expm1 floor fmod hypot isinf isnan log log10 log1p log2 rint "
+    "signbit sin sinh sqrt tan tanh trunc"
 )
 _FUNCTIONS: dict[str, Callable[..., Array]] = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
     "acos": np.arccos,

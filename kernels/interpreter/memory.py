@@ -41,7 +41,7 @@ class ArgumentPointer(tl.pointer_type):  # type: ignore[misc]
 
     @functools.cached_property
     def elements(self) -> Array:
-        return np.asarray(self)
+        return np.asarray(self) if self.size else np.empty(0)
 
     def offsets(self, access: str, addresses: Array, mask: Array | None) -> Array:
         """Byte offsets into the storage, 0 where masked. Being unsigned, one before the start is huge."""
@@ -80,6 +80,12 @@ def check(access: str, pointers: Handle, mask: Array | None) -> None:
 def load(pointers: Handle, mask: Array | None, other: Array | None) -> Handle:
     """A masked lane gives `other`, or else zero, which is what NVIDIA's backend puts in the register."""
     source = pointers.dtype
+    if mask is None and pointers.data.size == 1 and isinstance(source, ArgumentPointer) and source.aligned:
+        index = (pointers.data.item() - source.start) // source.width
+        if 0 <= index < len(source.elements):
+            return Handle(
+                source.elements[index : index + 1].reshape(pointers.data.shape).copy(), source.element_ty
+            )
     stored = numpy_dtype(source.element_ty)
     fill = stored.type(0) if other is None else other
     if isinstance(source, ArgumentPointer) and source.aligned and source.size:

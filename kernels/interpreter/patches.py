@@ -43,8 +43,8 @@ def installed() -> bool:
 def _replace(owner: Any, name: str, replacement: Any) -> None:
     if not hasattr(owner, name):
         raise HarnessError(
-            f"Triton {triton.__version__} has no {owner.__name__}.{name}, so its interpreter cannot be mended; "
-            "Triton 3.6 to 3.8 are supported"
+            f"Triton {triton.__version__} has no {owner.__name__}.{name}, "
+            "so its interpreter cannot be mended; Triton 3.6 to 3.8 are supported"
         )
     setattr(owner, name, replacement)
 

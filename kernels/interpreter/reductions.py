@@ -1,4 +1,4 @@
-"""`tl.reduce` and `tl.associative_scan`, on whole blocks at a time. The stock ones add bfloat16's raw bits."""
+"""`tl.reduce` and `tl.associative_scan`, on whole blocks. The stock ones add bfloat16's raw bits."""
 
 from __future__ import annotations
 

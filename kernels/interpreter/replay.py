@@ -22,6 +22,9 @@ SEMANTIC = TritonSemantic(BUILDER)
 
 _MAX_RECORDINGS = 4096  # for one builtin
 _BROADCASTS = ("create_splat", "create_broadcast")
+_UNARY_OPERATORS = ("__neg__", "__invert__", "__not__")
+_LITERALS = frozenset((int, float, tuple))  # the tuple is an index
+_NAMED = (tl.dtype, tl.PropagateNan, enum.Enum)
 _READ_THE_GRID = ("create_get_program_id", "create_get_num_programs")
 
 
@@ -32,11 +35,12 @@ class _Unrecordable(Exception):
 def _signature(value: Any, handles: list[Handle]) -> Hashable:
     """All that Triton's rules can see of an operand. The handles of its tensors are added to `handles`."""
     kind = type(value)
-    if isinstance(value, tl.tensor):
-        if not isinstance(value.handle, Handle):
-            raise _Unrecordable
+    if isinstance(value, TypedTensor):
         handles.append(value.handle)
-        return kind if kind is not tl.tensor else class_of(value)
+        return kind
+    if kind is tl.tensor and isinstance(value.handle, Handle):
+        handles.append(value.handle)
+        return class_of(value)
     if value is None or kind is int or kind is str:
         return value  # type: ignore[no-any-return]
     if kind is float or kind is bool:
@@ -47,7 +51,7 @@ def _signature(value: Any, handles: list[Handle]) -> Hashable:
         return kind, *[_signature(item, handles) for item in value]
     if kind is tl.constexpr:
         return kind, _signature(value.value, handles)
-    if isinstance(value, tl.dtype | tl.PropagateNan | enum.Enum):
+    if isinstance(value, _NAMED):
         return kind, value.name
     raise _Unrecordable
 
@@ -141,16 +145,7 @@ def replayed(builtin: Callable[..., Any]) -> Callable[..., Any]:
     """The builtin, callable from kernel code."""
     recordings: dict[Hashable, Callable[..., Any] | None] = {}
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if "_semantic" in kwargs or SEMANTIC.builder is not BUILDER:  # one builtin calls another
-            return builtin(*args, **kwargs | {"_semantic": SEMANTIC})
-        handles: list[Handle] = []
-        try:
-            key = tuple([_signature(value, handles) for value in (*args, *kwargs.values())] + [*kwargs])
-        except _Unrecordable:
-            return builtin(*args, **kwargs, _semantic=SEMANTIC)
-        if replay := recordings.get(key):
-            return replay(*handles)
+    def record(key: Hashable, handles: list[Handle], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if key in recordings or (recorder := _Recorder(handles)).aliased:
             return builtin(*args, **kwargs, _semantic=SEMANTIC)
         SEMANTIC.builder = recorder
@@ -163,17 +158,32 @@ def replayed(builtin: Callable[..., Any]) -> Callable[..., Any]:
         recordings[key] = recorder.replayer(result)
         return class_of(result)(result.handle) if recordings[key] and result is not None else result
 
-    def operator(left: Any, right: Any, **kwargs: Any) -> Any:
-        """The commonest calls, with their keys built by hand."""
-        if not kwargs and SEMANTIC.builder is BUILDER:
-            if isinstance(right, TypedTensor):
-                if replay := recordings.get((type(left), type(right))):
-                    return replay(left.handle, right.handle)
-            elif type(right) is int and (replay := recordings.get((type(left), right))):
-                return replay(left.handle)
-        return call(left, right, **kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "_semantic" in kwargs or SEMANTIC.builder is not BUILDER:  # one builtin calls another
+            return builtin(*args, **kwargs | {"_semantic": SEMANTIC})
+        handles: list[Handle] = []
+        try:
+            key = (*kwargs, *[_signature(value, handles) for value in (*args, *kwargs.values())])
+        except _Unrecordable:
+            return builtin(*args, **kwargs, _semantic=SEMANTIC)
+        replay = recordings.get(key)
+        return replay(*handles) if replay else record(key, handles, args, kwargs)
+
+    def operator(left: Any, right: Any, _semantic: Any = None) -> Any:
+        """`a + b` or `a[:, None]`: the commonest calls, whose keys are quicker to build by hand."""
+        if _semantic or SEMANTIC.builder is not BUILDER:
+            return builtin(left, right, _semantic=SEMANTIC)
+        kind = type(right)
+        if isinstance(right, TypedTensor):
+            replay = recordings.get((type(left), kind))
+            return replay(left.handle, right.handle) if replay else call(left, right)
+        if kind in _LITERALS and isinstance(left, TypedTensor):
+            key = type(left), kind, right if kind is int else repr(right)
+            replay = recordings.get(key)
+            return replay(left.handle) if replay else record(key, [left.handle], (left, right), {})
+        return call(left, right)
 
     name = builtin.__name__
-    wrapper = operator if name.startswith("__") and name not in ("__neg__", "__invert__", "__not__") else call
+    wrapper = operator if name.startswith("__") and name not in _UNARY_OPERATORS else call
     wrapper.__name__ = name
     return wrapper

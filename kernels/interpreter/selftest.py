@@ -80,7 +80,7 @@ CHECKS: dict[str, Callable[[Any], bool]] = {
 
 
 def self_test() -> None:
-    """Raise HarnessError, naming each fault, unless the interpreter in this process is fit to judge kernels."""
+    """Raise HarnessError, naming each fault, unless this process's interpreter is fit to judge kernels."""
     # Imported late, so that `install` has run by the time its kernels are decorated.
     from vllm_harness.kernels.interpreter import probes
 

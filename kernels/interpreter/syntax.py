@@ -177,6 +177,7 @@ def interpretable(function: Any) -> Callable[..., Any]:
         made,
     )
     rewritten: Callable[..., Any] = made["enclose"](**scope)
+    rewritten.__code__ = rewritten.__code__.replace(co_qualname=function.__qualname__)
     rewritten.__defaults__ = function.__defaults__
     KERNEL_CODE.add(rewritten.__code__)
     return rewritten

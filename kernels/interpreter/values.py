@@ -61,7 +61,7 @@ def rounded_to(dtype: Any, numbers: Array) -> Handle:
 
 
 class TypedTensor(tl.tensor):  # type: ignore[misc]
-    """Each Triton type has a subclass that holds its shape and dtype: a class is quick to call and to hash."""
+    """Each Triton type has a subclass, with its shape and dtype: a class is quick to call and to hash."""
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
