@@ -11,7 +11,11 @@ from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.engine_factors import (
     BACKEND,
     CACHE_DTYPE,
+    DCP,
     FACTORS,
+    MODEL_VARIATIONS,
+    PCP,
+    TP,
     Change,
     changed,
     deepest_stage,
@@ -62,8 +66,13 @@ def config_pairs(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
             case = changed(base, model, change).replace(upto="config")
             yield from map(case.without_option, change.options)  # left for vLLM to infer
     for config in variations_of(base.model):
-        for layout in FACTORS["layout"].values():
-            yield changed(base, Change(model_config=config), layout).replace(upto="config")
+        for change in (*FACTORS["layout"].values(), *FACTORS["speculation"].values()):
+            yield changed(base, Change(model_config=config), change).replace(upto="config")
+    # Parallel sizes meet head counts in arithmetic that no pair of levels spans.
+    for sizes in itertools.product((1, 2, 4, 8), (1, 2, 4, 8), (1, 2)):
+        for config in MODEL_VARIATIONS["heads"] if base.model == "dense" else [{}]:
+            layout = {name: size for name, size in zip((TP, DCP, PCP), sizes, strict=True) if size > 1}
+            yield changed(base, Change(layout, model_config=config)).replace(upto="config")
 
 
 def triton_grid(base: EngineCase) -> Iterator[EngineCase]:

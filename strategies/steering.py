@@ -7,10 +7,11 @@ in which it differed from the plainest one: that is how "is_moe" comes to mean a
 from __future__ import annotations
 
 import collections
+import dataclasses
 import random
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.engine_factors import METHOD, Change, changed, speculation
@@ -18,6 +19,7 @@ from vllm_harness.strategies.models import CONFIG_ONLY, MTP_TARGETS
 from vllm_harness.strategies.option_context import context_for
 from vllm_harness.strategies.option_space import MADE_UP, GuardSite, Option, OptionSpace
 
+_LARGEST_KEPT = 12  # options and other changes
 _VALUES_KEPT = 6  # of one setting
 _CHECKPOINT_VALUES = (1, 2, 4, 0, -1, 100_003, True, False, [1], [1, 0], [100], ["x"], [], "x", {}, None)
 _HARMLESS_WORD = re.compile(r"[+-]?\w*")  # never a path or an address
@@ -26,6 +28,12 @@ _COMMON_NAMES = {"config", "value", "name", "model", "size", "len", "key", "type
 
 def _size(case: EngineCase) -> int:
     return len(case.features()) + len(case.draft_config) + (case.gpu != EngineCase().gpu)
+
+
+class _Attempt(NamedTuple):
+    case: EngineCase
+    obstacle: GuardSite | None = None  # None if it was accepted
+    message: str = ""
 
 
 class Steering:
@@ -46,10 +54,14 @@ class Steering:
             for guard in space.guards
         }
         self.reached: dict[tuple[str, int], EngineCase] = {}  # the smallest case that fired each guard
+        self._guards = {(guard.file, guard.line): guard for guard in space.guards}
+        self._aimed: dict[str, GuardSite] = {}
+        self._attempts: dict[tuple[str, int], dict[int | None, _Attempt]] = collections.defaultdict(dict)
         self._tries: collections.Counter[tuple[str, int]] = collections.Counter()
 
     def learn(self, case: EngineCase, settings: Mapping[str, Any]) -> None:
         """From an accepted case."""
+        self._note_attempt(_Attempt(case))
         if _size(case) > 7:
             return
         for path, value in settings.items():
@@ -59,10 +71,17 @@ class Steering:
                 if self._plain.get(section, True) is None:  # a section that the plainest case lacks
                     self._keep(section.rpartition(".")[2], repr(settings.get(f"{section}.method")), case)
 
-    def note_refusal(self, case: EngineCase, file: str, line: int) -> None:
+    def note_refusal(self, case: EngineCase, file: str, line: int, message: str = "") -> None:
         kept = self.reached.get((file, line))
         if kept is None or _size(case) < _size(kept):
             self.reached[file, line] = case
+        self._note_attempt(_Attempt(case, self._guards.get((file, line)), message))
+
+    def _note_attempt(self, attempt: _Attempt) -> None:
+        """Keep the latest attempt for each way that a guard was missed: the next may get past that obstacle."""
+        guard = self._aimed.pop(attempt.case.key(), None)
+        if guard and _size(attempt.case) <= _LARGEST_KEPT and (attempt.obstacle or not attempt.message):
+            self._attempts[guard.file, guard.line][attempt.obstacle and attempt.obstacle.line] = attempt
 
     def cases(
         self, base: EngineCase, rng: random.Random, count: int, focus: Sequence[str] = ()
@@ -80,7 +99,42 @@ class Steering:
         weights = [1 / (20 + self._tries[guard.file, guard.line]) for guard in guards]
         chosen = rng.choices(guards, weights, k=count)
         self._tries.update((guard.file, guard.line) for guard in chosen)
-        return [self._aim(base, guard, rng) for guard in chosen]
+        cases = [self._try_again(guard, rng) or self._aim(base, guard, rng) for guard in chosen]
+        if base.model != "dense":
+            cases = [case.replace(model=base.model, model_config=base.model_config) for case in cases]
+        self._aimed = {case.key(): guard for case, guard in zip(cases, chosen, strict=True)}
+        return cases
+
+    def _try_again(self, guard: GuardSite, rng: random.Random) -> EngineCase | None:
+        """One step on from an earlier attempt: around what stopped it, or nearer the guard."""
+        attempts = list(self._attempts[guard.file, guard.line].values())
+        if not attempts or rng.random() < 0.35:
+            return None
+        # Stopped just short of the guard is the most promising.
+        weights = [
+            1 if item.obstacle and item.obstacle.function != guard.function else 4 for item in attempts
+        ]
+        ((case, obstacle, message),) = rng.choices(attempts, weights)
+        if obstacle and rng.random() < 0.8:
+            blamed = [name for name in case.options if Option(name).leaf in obstacle.near]
+            if blamed and rng.random() < 0.4:
+                case = case.without_option(rng.choice(blamed))
+            else:  # a refusal often lists what it would take
+                hints = dataclasses.replace(
+                    obstacle, constants=(*obstacle.constants, *re.findall(r"\w+", message))
+                )
+                case = self._nudged(case, hints, obstacle.near, rng)
+            if rng.random() < 0.5:
+                return case
+        return self._nudged(case, guard, rng.choice((guard.near, guard.near, guard.far)), rng)
+
+    def _nudged(
+        self, case: EngineCase, guard: GuardSite, names: Sequence[str], rng: random.Random
+    ) -> EngineCase:
+        movable = [name for name in names if self._can_move(name)]
+        if movable and rng.random() < 0.8:
+            return changed(case, *self._moves(rng.choice(movable), guard, rng))
+        return changed(case, *self._model_edits(guard, rng))
 
     def _keep(self, name: str, value: str, case: EngineCase) -> None:
         known = self._levers[name]
@@ -100,8 +154,6 @@ class Steering:
         case = changed(base, *changes, *self._model_edits(guard, rng))
         if case.options and rng.random() < 0.1:
             case = case.without_option(rng.choice(list(case.options)))
-        if base.model != "dense":
-            case = case.replace(model=base.model, model_config=base.model_config)
         return case.replace(upto="config")
 
     def _can_move(self, name: str) -> bool:
@@ -145,6 +197,9 @@ class Steering:
             option.values,
         )
         value = _with_words(rng.choice(rng.choice([pool for pool in pools if pool])), _words(guard), rng)
+        numbers = [item for item in guard.constants if type(item) is int]
+        if type(value) is int and numbers and rng.random() < 0.3:
+            value = rng.choice(numbers) + rng.choice((-1, 0, 1))
         if option.name == METHOD:
             return [speculation(value)]
         in_place = option.name.startswith("speculative") and "spec" in guard.file

@@ -104,7 +104,7 @@ class ConfigSuite(Suite):
         if case.via != "flags" or case.defaults:
             return
         if outcome.error:
-            self.steering.note_refusal(case, outcome.error.file, outcome.error.line)
+            self.steering.note_refusal(case, outcome.error.file, outcome.error.line, outcome.message)
         elif outcome.verdict == "accepted" and outcome.stage == "config":
             self.steering.learn(case, outcome.facts["settings"])
 

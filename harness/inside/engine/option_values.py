@@ -119,10 +119,11 @@ def oddities_for(hint: Any) -> list[Any]:
             odd.append(MADE_UP)
         elif origin in (list, set, frozenset) and arguments:
             items = [*oddities_for(arguments[0])[:1], *values_for(arguments[0], None, {}, ())[0][:2]]
-            odd += [items[:1], items, []]
+            edges = values_for(arguments[0], None, {}, ())[1]
+            odd += [items[:1], items, items[::-1], [], *([edge] for edge in edges[:2])]
         elif dict in (kind, origin):
             inner = arguments[1] if arguments else Any
-            items = [*values_for(inner, None, {}, ())[0][:1], *oddities_for(inner)[:3]]
+            items = [*values_for(inner, None, {}, ())[0][:1], *oddities_for(inner)]
             odd += [{MADE_UP: item} for item in items or [1]]
     return _distinct(odd, None)
 
