@@ -1,5 +1,8 @@
 """Development tasks. Arguments after `--` go to the tool that a session runs."""
 
+import re
+from pathlib import Path
+
 import nox
 
 nox.needs_version = ">=2025.2.9"
@@ -36,6 +39,19 @@ def check(session):
     """The gate, on the pinned release unless `-- --vllm TARGET` says otherwise."""
     install(session)
     session.run("vllm-harness", "check", *session.posargs)
+
+
+@nox.session(default=False)
+def history(session):
+    """Proves every golden on its releases and reverts, and rewrites the table in docs/goldens.md."""
+    install(session)
+    table = Path(session.create_tmp(), "history.md")
+    session.run("vllm-harness", "golden", "prove", "--table", str(table), *session.posargs)
+    if not session.posargs:
+        page = Path("docs/goldens.md")
+        page.write_text(
+            re.sub(r"(?m)^\| Golden \|.*\n(\|.*\n)*", lambda _: table.read_text(), page.read_text())
+        )
 
 
 @nox.session(default=False)

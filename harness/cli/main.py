@@ -24,6 +24,7 @@ _COMMANDS = {
     "diff": "diff",
     "replay": "replay",
     "bisect": "bisect",
+    "golden": "golden",
     "report": "report",
     "cache": "cache",
 }

@@ -19,6 +19,7 @@ FORMAT = 1
 MAX_BYTES = 32 << 20
 MAX_YAML_BYTES = 256 << 10  # its parser is a hundred times slower
 MAX_DEPTH = 40
+TOML_NULL = {"$null": True}  # TOML has no null, and a config.json may hold some
 MAX_VALUES = 2_000_000  # a few lines of YAML aliases can stand for billions
 
 _OVERLONG_TOML_KEY = re.compile(
@@ -62,7 +63,8 @@ def read_toml(path: Path) -> dict[str, Any]:
             raise RecursionError
         return tomllib.loads(text)
 
-    return _read_table(path, "TOML", parse)
+    data: dict[str, Any] = _with_nulls(_read_table(path, "TOML", parse))
+    return data
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -122,6 +124,12 @@ def _read_table(
     if level:
         raise too_deep
     return data
+
+
+def _with_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return None if value == TOML_NULL else {key: _with_nulls(item) for key, item in value.items()}
+    return [_with_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -27,22 +27,22 @@ def _details(
     exception = outcome.error.exception if outcome.error else "no exception"
     if expect.exception not in (None, exception):
         yield f"expected {expect.exception}, got {exception} ({got})"
-    if lacking := [words for words in expect.message if not _says(outcome.message, words)]:
+    if lacking := [words for words in expect.message if not says(outcome.message, words)]:
         yield f"expected the message to say {', '.join(map(repr, lacking))}, got {got}"
-    if present := [words for words in expect.message_lacks if _says(outcome.message, words)]:
+    if present := [words for words in expect.message_lacks if says(outcome.message, words)]:
         yield f"expected the message not to say {', '.join(map(repr, present))}, got {got}"
     if expect.warning and not any(
-        all(_says(line, words) for words in expect.warning) for line in outcome.warnings
+        all(says(line, words) for words in expect.warning) for line in outcome.warnings
     ):
         yield f"expected a warning that says {', '.join(map(repr, expect.warning))}, got none"
-    if not _says(speculator := outcome.chosen.get("speculator", _ABSENT), expect.speculator):
+    if not says(speculator := outcome.chosen.get("speculator", _ABSENT), expect.speculator):
         yield f"expected a speculator named like {expect.speculator!r}, got {speculator}"
     yield from _unequal(expect.chosen, outcome.chosen)
     yield from _unequal(expect.facts, outcome.facts)
     yield from (f"{violation.kind}: {violation.message}" for violation in violations)
 
 
-def _says(text: str, words: str) -> bool:
+def says(text: str, words: str) -> bool:
     return any(choice in text.casefold() for choice in words.casefold().split("|"))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -13,6 +13,8 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.files.reading import decode, read_toml, versioned
 from vllm_harness.records.outcome import Verdict
 from vllm_harness.strategies.case import Case
+
+USER_FOLDER = "vllm-goldens"
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,12 @@ def read_golden(path: Path) -> Golden:
 
 def built_in_folder() -> Path:
     return Path(str(resources.files("vllm_harness.golden")))
+
+
+def user_folders(chosen: Sequence[Path], start: Path) -> list[Path]:
+    """Those that the user chose, or else the nearest folder with the usual name, if there is one."""
+    usual = (folder / USER_FOLDER for folder in (start, *start.parents))
+    return list(chosen) or [folder for folder in usual if folder.is_dir()][:1]
 
 
 def read_goldens(folders: Iterable[Path] = ()) -> list[Golden]:

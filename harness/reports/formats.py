@@ -5,8 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from vllm_harness.records.report import Report
+from vllm_harness.reports.html import render_html
 from vllm_harness.reports.json_report import render_json
+from vllm_harness.reports.junit import render_junit
+from vllm_harness.reports.markdown import render_markdown
 
 RENDERERS: dict[str, Callable[[Report], str]] = {
     "json": render_json,
+    "junit": render_junit,
+    "markdown": render_markdown,
+    "html": render_html,
 }

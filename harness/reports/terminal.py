@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from rich.console import Console
 from rich.text import Text
 
+from vllm_harness.records.change import SET_APART, Change, changes_of
 from vllm_harness.records.report import Report, SuiteResult
+from vllm_harness.reports import changes as wording
 from vllm_harness.reports.json_report import VERDICTS
 from vllm_harness.reports.text import clipped, plural, printable
 
@@ -24,11 +26,14 @@ def print_lines(lines: Iterable[Line], console: Console | None = None) -> None:
 
 
 def report_lines(report: Report) -> Iterator[Line]:
+    if "base" in report.extra:
+        yield f"Base: {report.extra['base']['description']}", "bold"
     yield f"Target: {report.target['description']}", "bold"
     for name, suite in report.suites.items():
         yield from _suite_lines(name, suite)
         if name == "golden":
             yield from _golden_lines(report)
+    yield from _change_lines(changes_of(report))
     yield from finding_lines(report)
     yield "", ""
     yield conclusion(report), ("bold green", "bold red", "bold yellow")[report.exit_status]
@@ -54,6 +59,8 @@ def finding_lines(report: Report) -> Iterator[Line]:
 def conclusion(report: Report) -> str:
     new = len(report.new_findings)
     known = f", {len(report.findings) - new} known" if len(report.findings) > new else ""
+    if "changes" in report.extra and not new and report.exit_status != 2:
+        return wording.changes_conclusion(changes_of(report))
     if report.exit_status == 1:
         return f"Failed: {plural(new, 'new finding')}{known}." if new else "Failed."
     if report.exit_status == 2:
@@ -61,9 +68,13 @@ def conclusion(report: Report) -> str:
     return f"Passed: no new findings{known}."
 
 
-def _suite_lines(name: str, suite: SuiteResult) -> Iterator[Line]:
+def suite_summary(name: str, suite: SuiteResult) -> str:
     shares = ", ".join(f"{suite.verdicts[item]:,} {item}" for item in VERDICTS if suite.verdicts.get(item))
-    yield f"\n{name}: {plural(suite.cases, 'case')} in {suite.seconds:.0f} s ({shares or 'none ran'})", "bold"
+    return f"{name}: {plural(suite.cases, 'case')} in {suite.seconds:.0f} s ({shares or 'none ran'})"
+
+
+def _suite_lines(name: str, suite: SuiteResult) -> Iterator[Line]:
+    yield f"\n{suite_summary(name, suite)}", "bold"
     yield from ((f"  {line}", "") for line in suite.notes.get("lines", ()))
     causes = sorted(suite.unsupported.items(), key=lambda item: (-item[1], item[0]))
     for cause, count in causes[:_CAUSES_SHOWN]:
@@ -73,6 +84,22 @@ def _suite_lines(name: str, suite: SuiteResult) -> Iterator[Line]:
             f"  {sum(count for _, count in rest):,} unsupported for other causes; --json lists them",
             "yellow",
         )
+
+
+def _change_lines(changes: list[Change]) -> Iterator[Line]:
+    for title, members in wording.sections(changes):
+        yield f"\n{title}", "bold"
+        for change in members:
+            if change.fails_gate:
+                yield f"\n  {change.id}", "bold red"
+                yield "    " + wording.change_text(change).replace("\n", "\n    "), ""
+                yield f"    {change.replay}", "cyan"
+            elif change.kind in SET_APART:
+                yield f"  {clipped(change.summary, 160)}", "dim"
+            else:
+                yield f"  {change.id} is acknowledged: {clipped(change.acknowledged, 110)}", "dim"
+    if failing := [change for change in changes if change.fails_gate]:
+        yield f"\n{wording.HOW_TO_ACKNOWLEDGE}\n{wording.acknowledgement(failing[0])}", "dim"
 
 
 def _golden_lines(report: Report) -> Iterator[Line]:

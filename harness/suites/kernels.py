@@ -33,7 +33,9 @@ class KernelsSuite(Suite):
         super().__init__(options, run)
         self._tried: collections.Counter[str] = collections.Counter()
         self._ran: collections.Counter[str] = collections.Counter()
-        self._nearest_miss = 0.0
+        # The largest error of each kernel, as a share of its allowance.
+        self._passing: dict[str, float] = {}
+        self._failing: dict[str, float] = {}
 
     def worker(self, case: KernelCase) -> WorkerSpec:
         on_gpu = self.options.device == "cuda"
@@ -78,16 +80,25 @@ class KernelsSuite(Suite):
         facts = trial.outcome.facts
         self._tried[trial.case.kernel] += 1
         self._ran[trial.case.kernel] += trial.outcome.verdict != "unsupported"
-        if facts.get("allowance") and not facts["faults"]:
-            self._nearest_miss = max(self._nearest_miss, facts["error"] / facts["allowance"])
+        if facts.get("allowance") and facts["error"] is not None:
+            share = facts["error"] / facts["allowance"]
+            largest = self._failing if facts["faults"] and share > 1 else self._passing
+            largest[trial.case.kernel] = max(largest.get(trial.case.kernel, 0.0), share)
 
     def notes(self) -> dict[str, Any]:
         where = "the GPU" if self.options.device == "cuda" else "Triton's interpreter"
+        nearest_miss = max(self._passing.values(), default=0.0)
         lines = [
             f"{len(+self._ran)} kernels ran on {where}; "
-            f"no passing case used over {self._nearest_miss:.0%} of its allowed error"
+            f"no passing case used over {nearest_miss:.0%} of its allowed error"
         ]
-        return {"lines": lines, "cases_by_kernel": dict(self._ran), "nearest_miss": self._nearest_miss}
+        return {
+            "lines": lines,
+            "cases_by_kernel": dict(self._ran),
+            "nearest_miss": nearest_miss,
+            "nearest_miss_by_kernel": dict(self._passing),
+            "largest_fault_by_kernel": dict(self._failing),
+        }
 
     def problems(self) -> Sequence[str]:
         return [

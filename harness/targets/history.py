@@ -46,9 +46,7 @@ def _releases(oldest: str, newest: str, say: Say) -> list[str]:
     version = newest
     while _numbers(version) > _numbers(oldest):
         if (earlier := _release_before(version)) is None:
-            say(
-                f"The package index gave no release before {version}; from there, only installed ones are tried"
-            )
+            say(f"The package index gave no release before {version}, so only installed ones are tried")
             break
         found.add(version := earlier)
     return sorted(

@@ -25,7 +25,7 @@ def model_folder(name: str, config: Config) -> str:
     folder = Path("models", hashlib.sha256(text.encode()).hexdigest()[:8], label)
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        for file, content in _processor_files(config).items() if has_tokenizer(config) else ():
+        for file, content in processor_files(config).items() if has_tokenizer(config) else ():
             (folder / file).write_text(json.dumps(content))
         (folder / "config.json").write_text(text)
     return str(folder)
@@ -42,7 +42,7 @@ def _put_in_hub_cache(profile: str) -> None:
         (repository / file).write_text(text)
 
 
-def _processor_files(config: Config) -> dict[str, Any]:
+def processor_files(config: Config) -> dict[str, Any]:
     vision = config.get("vision_config", {})
     side = vision.get("image_size", 336)
     words = {"<unk>": 0, "<s>": 1, "</s>": 2, "<image>": config.get("image_token_index", 32000)}

@@ -1,0 +1,62 @@
+"""`vllm-harness diff`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from vllm_harness.cli.shared import Shared, parse_duration, parse_suites, shared_options
+from vllm_harness.diff.pair import Pair
+from vllm_harness.diff.reporting import add_changes
+from vllm_harness.diff.running import Diff
+from vllm_harness.diff.source import changed_source
+from vllm_harness.errors import HarnessError
+from vllm_harness.files.acknowledged import read_acknowledged
+from vllm_harness.files.saved import read_saved
+from vllm_harness.reports.progress import Progress
+from vllm_harness.reports.text import plural
+from vllm_harness.suites.registry import ALL_SUITES, SEARCH_SUITES
+from vllm_harness.targets.resolve import resolve_target
+
+_FILE = click.Path(path_type=Path)
+
+
+@click.command("diff")
+@click.argument("old", metavar="BASE")
+@click.argument("new", metavar="HEAD")
+@click.option("--only", metavar="SUITE,...", help=f"Some of: {', '.join(SEARCH_SUITES)}.")
+@click.option("--budget", default="3m", show_default=True, help="How long to compare.")
+@click.option(
+    "--seed", type=int, default=0, show_default=True, help="Of the search that follows the fixed cases."
+)
+@click.option("--acknowledged", multiple=True, type=_FILE, help="A file of the changes that were meant.")
+@click.option("--cases", type=_FILE, help="Compare only the cases in this JSON file.")
+@shared_options("base", "jobs", "device", "plugin", "model", "trust")
+def command(
+    shared: Shared,
+    old: str,
+    new: str,
+    only: str | None,
+    budget: str,
+    seed: int,
+    acknowledged: tuple[Path, ...],
+    cases: Path | None,
+) -> int:
+    """What HEAD does differently from BASE. Both are targets, such as 0.35.0, a checkout or PATH@GITREF."""
+    # One `only` in pyproject.toml serves `check` too, so it may name the goldens.
+    if not (suites := [name for name in parse_suites(only, ALL_SUITES) if name in SEARCH_SUITES]):
+        raise HarnessError("diff runs no goldens; `check --only golden --since BASE` compares those")
+    seconds, reasons = parse_duration(budget), read_acknowledged(acknowledged)
+    saved = [item.case for item in read_saved(cases)] if cases else []
+    if cases:
+        shared.require_trust(cases, (part for case in saved for part in case.loads_code()))
+    with Progress() as progress:
+        base, head = (resolve_target(spec, shared.base, progress.say) for spec in (old, new))
+        source = changed_source(base, head)
+        progress.say(f"The code of {plural(len(source.files), 'file')} differs")
+        with Pair(base, head, shared.suite_options(focus=tuple(sorted(source.words))), shared.jobs) as pair:
+            diff = Diff(pair, seconds, progress)
+            changes = diff.compare(saved) if saved else diff.search(suites, source, seed)
+            add_changes(diff.report, pair, changes, reasons)
+    return shared.finish(diff.report)

@@ -1,0 +1,1 @@
+"""Runs the same cases on two targets, and finds where their behaviour parts."""

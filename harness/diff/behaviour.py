@@ -1,0 +1,76 @@
+"""What one target did with one case, with all that depends on the process or the machine taken out."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_harness.records.finding import Violation
+from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.trial import Trial
+from vllm_harness.runner.session import Session
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.engine_case import EngineCase
+
+# A value of an outcome, such as ("chosen", "backend") or ("settings", "cache_config.block_size").
+Place = tuple[str, str]
+
+_BUILD_FACTS = ("captured", "attention", "weight_bytes", "breakable_graphs")
+_LOCAL = re.compile(r"/\S*?/(?:vllm-harness-\w{8}|overlays/\w+|site-packages)(?=/|\b)|0x[0-9a-f]{6,}")
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    trial: Trial[Case]
+    violations: tuple[Violation, ...] = ()
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.trial.outcome
+
+    def tables(self) -> dict[str, dict[str, Any]]:
+        facts = self.outcome.facts
+        return {
+            "chosen": self.outcome.chosen,
+            "facts": {name: facts[name] for name in _BUILD_FACTS if name in facts},
+            "settings": facts.get("settings", {}),
+        }
+
+    def value(self, place: Place) -> Any:
+        """None for what is not there. A section of settings that is there is "set"."""
+        table, name = self.tables()[place[0]], place[1]
+        if name in table:
+            return table[name]
+        return "set" if any(key.startswith(f"{name}.") for key in table) else None
+
+
+def observe(session: Session, case: Case, *, fresh: bool = False) -> Behaviour:
+    """An engine's result is what it resolved. That of a kernel or a run is what the oracles make of it."""
+    if isinstance(case, EngineCase):
+        return Behaviour(Trial(case, session.run(case, fresh=fresh), session.run))
+    trial, violations = session.examine(case.SUITE, case, fresh=fresh)
+    return Behaviour(trial, tuple(violations))
+
+
+def portable(text: str) -> str:
+    """Without the folders and addresses that differ from one worker to the next."""
+    return _LOCAL.sub("", text)
+
+
+def changed_places(base: Behaviour, head: Behaviour) -> list[Place]:
+    """A setting that only one side has is no change: nobody can have relied on it."""
+    places: list[Place] = []
+    for (table, old), new in zip(base.tables().items(), head.tables().values(), strict=True):
+        if old == new:
+            continue
+        names = [
+            name
+            for name, value in old.items()
+            if name in new and value != new[name] and portable(repr(value)) != portable(repr(new[name]))
+        ]
+        lone = old.keys() ^ new.keys()
+        sections = {name.rpartition(".")[0] for name in lone}
+        names += [name for name in lone if table == "chosen" or name in sections]
+        places += [(table, name) for name in sorted(names)]
+    return places

@@ -1,0 +1,151 @@
+"""Which cases a diff runs, and how its time is shared between them."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from vllm_harness.diff.lone_options import lone_options
+from vllm_harness.diff.pair import Comparison, Pair
+from vllm_harness.diff.source import ChangedSource
+from vllm_harness.runner.session import Session
+from vllm_harness.strategies import engine_corpus as corpus
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine_combinations import Combinations, mention_count
+from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
+from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.run_case import RunCase
+from vllm_harness.suites.config import ConfigSuite
+
+_SUITE_SOURCE = {
+    "kernels": r"attention|triton",
+    "speculative": r"spec_decode/(?!.*config)|sample|v1/core/|runner",
+}
+_CASES_A_ROUND = 1200
+
+
+@dataclass
+class Stream:
+    """Its cases are made only when they are asked for, so they can build on earlier results."""
+
+    suite: str
+    title: str
+    cases: Iterator[Case]
+    weight: float  # its share of the time
+    batch: int  # cases between two looks at the differences
+    endless: bool = False
+
+
+def result_stream(pair: Pair, suite: str, source: ChangedSource, seed: int) -> Stream:
+    """The cases of the kernels or the speculative suite: first the fixed ones, and of those the nearest."""
+
+    def urgency(case: Case) -> tuple[bool, bool]:
+        if isinstance(case, KernelCase):
+            return not (case.spec and case.spec.where.partition(":")[0] in source.files), False
+        return getattr(case, "method", "") not in source.words, isinstance(case, RunCase)
+
+    def cases() -> Iterator[Case]:
+        yield from sorted(pair.head.suite(suite).check_cases(), key=urgency)
+        rng = random.Random(seed)
+        for number in itertools.count(pair.head.suite(suite).FIXED_ROUNDS):
+            if not (drawn := pair.head.suite(suite).fuzz_cases(rng.getrandbits(48), number)):
+                return
+            yield from drawn
+
+    weight = 4 if source.touches(_SUITE_SOURCE[suite]) else 1
+    return Stream(suite, "cases", cases(), weight, batch=50, endless=True)
+
+
+class EnginePlan:
+    """The cases of the config suite. Each side contributes its own options and guards."""
+
+    def __init__(self, pair: Pair, source: ChangedSource, seed: int) -> None:
+        self._source, self._seed = source, seed
+        self._suites = _config_suite(pair.base), _config_suite(pair.head)
+        self._spaces = pair.on_both(lambda session: _config_suite(session).space)
+        self._plain = self._suites[1].bases
+        self._combinations = [Combinations(plain, self._spaces, source.words) for plain in self._plain]
+        self.lone = dict(lone_options(pair, self._spaces, self._plain[0]))
+
+    def observe(self, comparison: Comparison) -> None:
+        case = cast(EngineCase, comparison.case)
+        if "accepted" in (comparison.base.outcome.verdict, comparison.head.outcome.verdict):
+            for plain, combinations in zip(self._plain, self._combinations, strict=True):
+                if plain.model in ("dense", case.model):
+                    combinations.note_accepted(case)
+
+    def streams(self) -> list[Stream]:
+        about_gpus = any("capability" in word.lower() for word in self._source.words)
+        about_builds = self._source.touches(r"^vllm/(?!config/|engine/|entrypoints/)")
+        parts: list[tuple[str, Callable[[], Iterable[EngineCase]], float, int]] = [
+            ("combinations of the main options", self._main_combinations, 6, 300),
+            ("each option", lambda: self._fixed(lambda case: case.upto == "config"), 3, 300),
+            ("builds", lambda: self._fixed(_is_build_on_default_gpu), 3 if about_builds else 1, 10),
+            ("a steered search", self._search, 2, 300),
+            ("builds on other GPUs", self._other_gpus, 3 if about_gpus else 0.5, 10),
+        ]
+        seen: set[str] = set()
+        return [
+            Stream("config", title, self._comparable(make, seen), weight, batch, endless=make == self._search)
+            for title, make, weight, batch in parts
+        ]
+
+    def _comparable(self, make: Callable[[], Iterable[EngineCase]], seen: set[str]) -> Iterator[Case]:
+        for case in make():
+            if (key := case.key()) not in seen and not case.features() & self.lone.keys():
+                seen.add(key)
+                yield case
+
+    def _mentioned_first(self, cases: Iterable[EngineCase]) -> list[EngineCase]:
+        return sorted(
+            cases, key=lambda case: (case.via != "flags", not mention_count(case, self._source.words))
+        )
+
+    def _main_combinations(self) -> Iterator[EngineCase]:
+        for plain, combinations in zip(self._plain, self._combinations, strict=True):
+            yield from combinations.singles()
+            pairs = (case for space in self._spaces for case in corpus.config_pairs(plain, space))
+            yield from self._mentioned_first(pairs)
+        for combinations in self._combinations:
+            yield from self._mentioned_first(combinations.triples())
+
+    def _fixed(self, wanted: Callable[[EngineCase], bool]) -> list[EngineCase]:
+        cases = (case for suite in reversed(self._suites) for case in _engine_cases(suite.check_cases()))
+        return self._mentioned_first(filter(wanted, cases))
+
+    def _other_gpus(self) -> list[EngineCase]:
+        """Each GPU costs a worker, so the oldest and the newest come first, and their quick cases."""
+        by_age = sorted(GPUS, key=lambda name: GPUS[name].sm)
+        order = list(dict.fromkeys(itertools.chain(*zip(by_age, reversed(by_age), strict=True))))
+        cases = self._fixed(lambda case: case.gpu != DEFAULT_GPU)
+        small = [case.replace(upto="build") for case in cases if len(case.features()) <= 4]
+        return [
+            case for part in (small, cases) for case in sorted(part, key=lambda case: order.index(case.gpu))
+        ]
+
+    def _search(self) -> Iterator[EngineCase]:
+        rng, words = random.Random(self._seed), tuple(self._source.words)
+        while True:
+            plain, combinations = rng.choice(list(zip(self._plain, self._combinations, strict=True)))
+            cases = list(combinations.steps(rng, _CASES_A_ROUND // 2))
+            # A guard that was added is only on the head, and one that was removed only on the base.
+            for suite in self._suites:
+                aimed = suite.steering.cases(plain, rng, _CASES_A_ROUND // 4, words)
+                cases += [case.replace(upto="config", gpu=DEFAULT_GPU) for case in aimed]
+            yield from rng.sample(cases, len(cases))
+
+
+def _config_suite(session: Session) -> ConfigSuite:
+    return cast(ConfigSuite, session.suite("config"))
+
+
+def _engine_cases(cases: Sequence[Case]) -> Sequence[EngineCase]:
+    return cast(Sequence[EngineCase], cases)
+
+
+def _is_build_on_default_gpu(case: EngineCase) -> bool:
+    return case.upto != "config" and case.gpu == DEFAULT_GPU

@@ -1,0 +1,87 @@
+"""What differs between the source of two targets. It steers the search, and is never itself a change."""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import keyword
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_harness.inside.statements import guards_of
+from vllm_harness.records.outcome import ErrorSite
+from vllm_harness.targets.overlay import package_files
+from vllm_harness.targets.target import Target
+
+_WORD = re.compile(r"[A-Za-z_]\w+(?:-\w+)*")
+# These stand in nearly every guard, so they would point at all of them.
+_EVERYWHERE = {*keyword.kwlist, *dir(builtins), "self", "cls", "config", "logger", "model", "vllm"}
+_EVERYWHERE |= {f"{section}_config" for section in ("vllm", "model", "parallel", "hf", "draft_model")}
+_VALIDATION = ("vllm/config/", "vllm/engine/arg_utils.py", "vllm/platforms/")
+_MANY_FILES = 40  # beyond this, only the changes to validation say anything about options
+
+
+@dataclass(frozen=True)
+class ChangedSource:
+    files: frozenset[str]
+    words: frozenset[str]  # of the changed lines, and of the conditions and definitions around them
+
+    def touches(self, pattern: str) -> bool:
+        return any(re.search(pattern, file) for file in self.files)
+
+
+def changed_source(base: Target, head: Target) -> ChangedSource:
+    before, after = package_files(base.package), package_files(head.package)
+    words: dict[str, set[str]] = {}
+    for name in (name for name in before.keys() | after.keys() if name.endswith(".py")):
+        old, new = _text(before.get(name)), _text(after.get(name))
+        if old != new and (mentioned := changed_words(old, new)):
+            words[name] = mentioned
+    telling = [name for name in words if len(words) <= _MANY_FILES or name.startswith(_VALIDATION)]
+    return ChangedSource(frozenset(words), frozenset(word for name in telling for word in words[name]))
+
+
+def changed_words(old: str, new: str) -> set[str]:
+    """Lines are compared as a bag, so one that has only moved says nothing."""
+    old_lines, new_lines = _code_lines(old), _code_lines(new)
+    text = "\n".join([*_unmatched(old_lines, new_lines), *_unmatched(new_lines, old_lines)])
+    return {word.replace("-", "_") for word in _WORD.findall(text)} - _EVERYWHERE
+
+
+def has_guard(target: Target, site: ErrorSite) -> bool:
+    """Whether a target has the statement at which the other one stopped. True where that cannot be told."""
+    if site.statement == "other":
+        return True
+    guards = guards_of(str(target.package.parent / site.file))
+    return any(
+        guard.template == site.template if guard.template else guard.function == site.function
+        for guard in guards
+    )
+
+
+def _text(path: Path | None) -> str:
+    return path.read_text(errors="replace") if path and path.is_file() else ""
+
+
+def _code_lines(text: str) -> list[str]:
+    return [code for line in text.splitlines() if (code := re.sub(r"(^|\s)#.*", "", line).rstrip())]
+
+
+def _unmatched(lines: Sequence[str], others: Sequence[str]) -> Iterator[str]:
+    """Each line that the other side has fewer of, with the heads of the blocks that hold it."""
+    surplus = collections.Counter(lines) - collections.Counter(others)
+    enclosing: list[tuple[int, list[str]]] = []
+    for line in lines:
+        indent = len(line) - len(line.lstrip())
+        inner: list[str] = []
+        while enclosing and enclosing[-1][0] >= indent:
+            inner = enclosing.pop()[1] + inner
+        # A closing bracket ends a head that was spread over several lines.
+        head = [*inner, line] if line.lstrip().startswith(")") else [line]
+        if enclosing and not line.lstrip().startswith(")") and enclosing[-1][1][-1].endswith("("):
+            enclosing[-1][1].insert(0, line)
+        enclosing.append((indent, head))
+        if line in surplus:
+            yield from (part for _, parts in enclosing for part in parts)

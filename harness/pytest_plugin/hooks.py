@@ -1,0 +1,78 @@
+"""Options, fixtures and collection. Every pytest run loads this, so it imports nothing of ours up front."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from vllm_harness.pytest_plugin.context import Context
+    from vllm_harness.records.outcome import Outcome
+    from vllm_harness.runner.session import Session
+    from vllm_harness.strategies.case import Case
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("vllm-harness", "vllm-harness (defaults come from [tool.vllm-harness])").addoption
+    add("--vllm", metavar="TARGET", help="A release number, an environment, a source tree or PATH@GITREF.")
+    add("--vllm-base", metavar="TARGET", help="Lends a source tree its compiled parts and dependencies.")
+    add(
+        "--vllm-suites",
+        metavar="SUITE,...",
+        help="Add these as tests: golden, config, kernels, speculative, or all.",
+    )
+    add("--vllm-device", choices=("cpu", "cuda"), help="Where kernels and models run.")
+    add("--vllm-plugin", metavar="MODULE", action="append", help="A module or .py file to load into vLLM.")
+    add(
+        "--vllm-known",
+        metavar="FILE|none",
+        action="append",
+        help="Add a list of known findings, or use none.",
+    )
+
+
+def _context(config: pytest.Config) -> Context:
+    from vllm_harness.pytest_plugin.context import context_of
+
+    return context_of(config)
+
+
+@pytest.fixture(scope="session")
+def vllm_session(pytestconfig: pytest.Config) -> Session:
+    """The target's workers, shared by all tests of this process."""
+    return _context(pytestconfig).session()
+
+
+@pytest.fixture(scope="session")
+def vllm_run(pytestconfig: pytest.Config) -> Callable[[Case], Outcome]:
+    """Runs a case on the target, and gives its outcome."""
+    return _context(pytestconfig).run
+
+
+@pytest.fixture(scope="session")
+def vllm_check(pytestconfig: pytest.Config) -> Callable[[Case], Outcome]:
+    """Like `vllm_run`, and fails the test if an oracle sees a defect that is not known."""
+    return _context(pytestconfig).check
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if file_path.suffix != ".toml" or file_path.name == "pyproject.toml":
+        return None
+    if not _context(parent.config).is_golden(file_path):
+        return None
+    from vllm_harness.pytest_plugin.items import GoldenFile
+
+    return GoldenFile.from_parent(parent, path=file_path)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k and -m choose among the items
+def pytest_collection_modifyitems(
+    session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
+) -> None:
+    if names := config.getoption("--vllm-suites"):
+        from vllm_harness.pytest_plugin.items import suite_items
+
+        items += suite_items(session, names)

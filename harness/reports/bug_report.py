@@ -1,0 +1,78 @@
+"""A finding as a report for vLLM's issue tracker, with steps that need nothing of ours."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from vllm_harness.records.finding import Finding
+from vllm_harness.reports.kernel_script import kernel_script
+from vllm_harness.reports.markup import code, fenced
+from vllm_harness.reports.sampler_script import sampler_script
+from vllm_harness.reports.serve_script import engine_case_of, serve_script, what_it_lacks
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.gpus import GPUS
+from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.run_case import RunCase
+from vllm_harness.strategies.sampler_case import DistributionCase, VerifyCase
+
+_EXPECTED = {
+    "fail-open": "It works, or it is refused at start-up with a message.",
+    "ignored-option": "The option takes effect, or a warning names it.",
+    "crash": "It works, or it is refused with a message that names the cause.",
+    "assert-guard": "It is refused with an exception, also under `python -O`.",
+    "bad-advice": "Following the error's advice leads past the error.",
+    "inconsistent": "Equivalent inputs give the same result.",
+    "mismatch": "The result agrees with the reference.",
+    "out-of-bounds": "The kernel touches no memory outside its arguments.",
+    "regression": "It behaves as it did once this was fixed.",
+}
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    language: str
+    script: str
+    notes: tuple[str, ...] = ()  # what a reader needs besides
+
+
+def reproducer(case: Case) -> Reproducer:
+    match case:
+        case EngineCase():
+            gpu = GPUS[case.gpu]
+            hardware = f"Seen on a simulated {gpu.device_name} (SM{gpu.sm}), {case.gpus} to a node."
+            late = ["The kernel is compiled at the first request."] if case.upto == "compile" else []
+            needs = [f"It also needs {part}." for part in what_it_lacks(case)]
+            return Reproducer("sh", serve_script(case), (hardware, *late, *needs))
+        case RunCase():
+            engine = engine_case_of(case)
+            requests = [f"Then send a request with {request.describe()}." for request in case.requests]
+            weights = "Dummy weights show a crash; wrong output shows only with weights of a realistic size."
+            needs = [f"It also needs {part}." for part in what_it_lacks(engine)]
+            return Reproducer("sh", serve_script(engine), (*requests, weights, *needs))
+        case KernelCase() if case.spec:
+            return Reproducer("python", kernel_script(case))
+        case VerifyCase() | DistributionCase():
+            return Reproducer("python", sampler_script(case))
+    return Reproducer(
+        "json", case.key(), ("This is not vLLM's own code, so only `vllm-harness replay` runs it.",)
+    )
+
+
+def bug_report(finding: Finding, target: Mapping[str, str]) -> str:
+    """Markdown."""
+    steps = reproducer(finding.case)
+    version = target.get("commit") or target.get("version") or target.get("description", "unknown")
+    parts = [
+        f"### [Bug]: {finding.kind} in {code(finding.where)}",
+        f"vLLM: {code(version)}",
+        "**What happens**",
+        fenced(finding.summary),
+        "**What should happen**",
+        _EXPECTED[finding.kind],
+        "**To reproduce**",
+        fenced(steps.script, steps.language),
+        *([fenced("\n".join(steps.notes))] if steps.notes else []),
+    ]
+    return "\n\n".join(parts) + "\n"

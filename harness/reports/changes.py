@@ -1,0 +1,63 @@
+"""The words in which every format tells of a diff's changes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from vllm_harness.records.change import SET_APART, Change, ChangeKind, Side
+from vllm_harness.reports.text import clipped, plural
+
+_TITLES: dict[ChangeKind, str] = {
+    "newly-accepted": "Newly accepted",
+    "newly-refused": "Newly refused",
+    "newly-crashes": "Newly crashing",
+    "result": "Results of kernels and runs",
+    "choice": "Chosen runner, backend, graph mode or speculator",
+    "setting": "Resolved settings",
+    "stage": "Stopped at another stage",
+    "no-longer-crashes": "Refused where it used to crash",
+    "option": "Options that only one side has",
+    "wording": "Wording",
+}
+HOW_TO_ACKNOWLEDGE = (
+    "To accept a change that was meant, add it to a file with format = 1 and pass --acknowledged FILE:"
+)
+
+
+def sections(changes: Sequence[Change]) -> Iterator[tuple[str, list[Change]]]:
+    """Titled groups, of changes that are in order."""
+    for kind, group in itertools.groupby(changes, key=lambda change: change.kind):
+        members = list(group)
+        aside = ", which does not fail the run" if kind in SET_APART else ""
+        yield f"{_TITLES[kind]}{aside} ({len(members)})", members
+
+
+def side_text(side: Side) -> str:
+    ending = f"{side.verdict} at {side.stage}"
+    if side.message:
+        return f"{ending}: {clipped(side.message, 600)} ({side.exception} in {side.where})"
+    details = [*side.faults, *(f"{name} = {clipped(str(value), 200)}" for name, value in side.values.items())]
+    return "\n".join([ending, *details])
+
+
+def change_text(change: Change) -> str:
+    sides = (("base", change.base), ("head", change.head))
+    lines = [f"{name}: " + side_text(side).replace("\n", "\n      ") for name, side in sides]
+    return "\n".join([f"case: {change.case.describe()}", *lines])
+
+
+def acknowledgement(change: Change) -> str:
+    return f'[[change]]\nid = "{change.id}"\nreason = "why it was meant"'
+
+
+def changes_conclusion(changes: Sequence[Change]) -> str:
+    failing = sum(change.fails_gate for change in changes)
+    set_apart = sum(change.kind in SET_APART for change in changes)
+    meant = len(changes) - failing - set_apart
+    rest = [
+        f"{count} {label}" for count, label in ((meant, "acknowledged"), (set_apart, "set apart")) if count
+    ]
+    if failing:
+        return f"Behaviour changed: {', '.join([plural(failing, 'change'), *rest])}."
+    return f"Passed: {', '.join(['no unexpected change' if meant else 'no change of behaviour', *rest])}."

@@ -1,0 +1,101 @@
+"""An engine or run case as the files and the `vllm serve` command that a user would have."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_harness.inside.engine.model_folders import has_tokenizer, processor_files
+from vllm_harness.strategies.command_line import nested, to_words
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.models import PROFILES, UNCOMPILED_ARCHITECTURE, Config
+from vllm_harness.strategies.run_case import PLAIN_OPTIONS, RunCase
+
+_RUN_OPTIONS = {"dtype": "float32", "enforce-eager": True, "attention-backend": "TRITON_ATTN"}
+
+
+@dataclass(frozen=True)
+class Invocation:
+    files: dict[str, Any]  # by relative path: text, or else data for a JSON file
+    model: str
+    options: dict[str, Any]  # one entry a flag
+    arguments: tuple[str, ...]
+    env: dict[str, str]
+
+    def words(self) -> list[str]:
+        """What follows `vllm serve`."""
+        return [self.model, *to_words(self.options), *self.arguments]
+
+
+def engine_case_of(case: RunCase) -> EngineCase:
+    draft: dict[str, Any] = {"draft": "draft", "draft_config": case.draft} if case.draft else {}
+    options = PLAIN_OPTIONS | case.options | _RUN_OPTIONS
+    return EngineCase(model="target", model_config=case.model, options=options, plugins=case.plugins, **draft)
+
+
+def invocation(case: EngineCase) -> Invocation:
+    model, draft = _folder("target", case.model), _folder("draft", case.draft)
+    files = _model_files(model, case.target_json) | (
+        _model_files(draft, case.draft_json) if case.draft else {}
+    )
+    stand_ins: dict[str, Any] = {"load-format": "dummy"}
+    stand_ins |= {} if has_tokenizer(case.target_json) else {"skip-tokenizer-init": True}
+    options, arguments = nested(stand_ins | case.all_options(draft)), case.arguments
+    if case.via == "yaml" or case.yaml:
+        files["serve.yaml"] = case.yaml or options  # JSON is YAML too
+        options, arguments = options if case.yaml else {}, (*arguments, "--config", "serve.yaml")
+    return Invocation(
+        files, model, options, arguments, case.env | ({"PYTHONOPTIMIZE": "1"} if case.optimized else {})
+    )
+
+
+def what_it_lacks(case: EngineCase) -> list[str]:
+    """The parts of a case that no command line can give."""
+    lacking = {
+        "a model class without @support_torch_compile, registered under the name in its config.json": (
+            UNCOMPILED_ARCHITECTURE in case.target_json.get("architectures", ())
+        ),
+        "an out-of-tree platform plugin": case.platform != "cuda",
+        "a direct call of the graph manager's capture": not case.graph_fallback,
+        f"these plugins: {', '.join(case.plugins)}": bool(case.plugins),
+    }
+    return [part for part, needed in lacking.items() if needed]
+
+
+def serve_script(case: EngineCase) -> str:
+    """A shell script. Whatever the case holds stays data in it."""
+    call = invocation(case)
+    folders = sorted({path.rpartition("/")[0] for path in call.files} - {""})
+    lines = [shlex.join(["mkdir", "-p", *folders]), *(_write(*item) for item in call.files.items())]
+    variables = ["env", "--", *(f"{name}={value}" for name, value in call.env.items())] if call.env else []
+    if case.via == "python":
+        keywords = {"model": call.model} | {
+            name.replace("-", "_"): value for name, value in call.options.items()
+        }
+        program = "import json, sys, vllm; vllm.LLM(**json.loads(sys.argv[1]))"
+        return "\n".join([*lines, shlex.join([*variables, "python", "-c", program, json.dumps(keywords)])])
+    return "\n".join([*lines, shlex.join([*variables, "vllm", "serve", *call.words()])])
+
+
+def _folder(role: str, name: str) -> str:
+    """vLLM guesses some things from a path, so a user's model keeps its name, as it does in a worker."""
+    keeps_name = name and name != role and name not in PROFILES
+    return f"{role}/{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:120]}" if keeps_name else role
+
+
+def _model_files(folder: str, config: Config) -> dict[str, Any]:
+    files = {"config.json": config} | (processor_files(config) if has_tokenizer(config) else {})
+    # A config may name a profile as if it were a Hub id. A folder of that name serves as well.
+    named = sorted(set(re.findall(r'"profile/([\w-]+)"', json.dumps(config))) & PROFILES.keys())
+    others = {f"profile/{name}/config.json": PROFILES[name] for name in named}
+    return {f"{folder}/{name}": content for name, content in files.items()} | others
+
+
+def _write(path: str, content: Any) -> str:
+    if isinstance(content, str):
+        return f"printf %s {shlex.quote(content)} > {path}"
+    # No line of JSON can be the bare word that ends the document.
+    return f"cat > {path} <<'EOF'\n{json.dumps(content, indent=1)}\nEOF"
