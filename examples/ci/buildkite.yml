@@ -1,0 +1,41 @@
+# For a fork of vLLM: add these steps to your pipeline, and set HARNESS, BASE_RELEASE and the queues.
+# "$$" leaves a variable to the agent's shell.
+env:
+  HARNESS: git+https://example.com/your-copy/vllm-harness # or a wheel: whatever pip takes
+  BASE_RELEASE: "0.35.0" # lends the checkout its compiled parts; take the release nearest to the fork
+
+steps:
+  - label: "vllm-harness: gate"
+    if: build.pull_request.id != null
+    agents: { queue: cpu }
+    timeout_in_minutes: 45
+    artifact_paths: "reports/*"
+    command: |
+      python3 -m venv .harness && . .harness/bin/activate && pip install "$$HARNESS"
+      git fetch origin "$$BUILDKITE_PULL_REQUEST_BASE_BRANCH"
+      since=".@$$(git merge-base FETCH_HEAD HEAD)"
+      status=0
+      vllm-harness check --vllm . --since "$$since" --base "$$BASE_RELEASE" --json reports/check.json || status=$$?
+      vllm-harness diff "$$since" . --base "$$BASE_RELEASE" --budget 5m --json reports/diff.json || status=$$?
+      vllm-harness report reports/*.json --markdown reports/gate.md --html reports/gate.html || status=$$?
+      buildkite-agent annotate --context vllm-harness < reports/gate.md
+      exit "$$status"
+
+  - label: "vllm-harness: fuzz {{matrix}}"
+    if: build.source == "schedule"
+    agents: { queue: cpu }
+    timeout_in_minutes: 90
+    matrix: [config, kernels, speculative]
+    artifact_paths: "reports/**/*"
+    command: |
+      python3 -m venv .harness && . .harness/bin/activate && pip install "$$HARNESS"
+      vllm-harness fuzz {{matrix}} --vllm . --base "$$BASE_RELEASE" --budget 1h --out reports/findings --html reports/fuzz.html
+
+  - label: "vllm-harness: GPU"
+    if: build.source == "schedule"
+    agents: { queue: gpu }
+    timeout_in_minutes: 120
+    artifact_paths: "reports/*"
+    command: |
+      python3 -m venv .harness && . .harness/bin/activate && pip install "$$HARNESS"
+      vllm-harness check --only kernels,speculative --device cuda --vllm . --base "$$BASE_RELEASE" --junit reports/gpu.xml

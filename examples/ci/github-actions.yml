@@ -1,0 +1,93 @@
+# For a fork of vLLM: copy this to .github/workflows/vllm-harness.yml, and set HARNESS and BASE_RELEASE.
+name: vllm-harness
+
+on:
+  pull_request:
+  schedule:
+    - cron: "17 3 * * *"
+
+permissions:
+  contents: read
+
+env:
+  HARNESS: git+https://example.com/your-copy/vllm-harness # or a wheel: whatever pip takes
+  BASE_RELEASE: "0.35.0" # lends the checkout its compiled parts; take the release nearest to the fork
+
+jobs:
+  gate:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      # HEAD is the pull request merged into its base branch, which is HEAD^.
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 2
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Make room for vLLM, which takes 9 GB
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - run: pip install "$HARNESS"
+      - name: No new finding
+        run: >-
+          vllm-harness check --vllm . --since .@HEAD^ --base "$BASE_RELEASE"
+          --json reports/check.json --junit reports/check.xml
+      - name: No unexpected change
+        if: ${{ !cancelled() }}
+        run: >-
+          vllm-harness diff .@HEAD^ . --base "$BASE_RELEASE" --budget 5m
+          --json reports/diff.json --junit reports/diff.xml
+      - name: Summary
+        if: ${{ !cancelled() }}
+        run: vllm-harness report reports/*.json --html reports/gate.html --markdown "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: gate
+          path: reports
+
+  nightly-fuzz:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        suite: [config, kernels, speculative]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Make room for vLLM, which takes 9 GB
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - run: pip install "$HARNESS"
+      - run: >-
+          vllm-harness fuzz ${{ matrix.suite }} --vllm . --base "$BASE_RELEASE" --budget 1h
+          --out reports/findings --html reports/fuzz.html --markdown "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: fuzz-${{ matrix.suite }}
+          path: reports
+
+  # Nightly only: a pull request from outside must not run on your own machine.
+  gpu:
+    if: github.event_name == 'schedule'
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install "$HARNESS"
+      - run: >-
+          vllm-harness check --only kernels,speculative --device cuda --vllm . --base "$BASE_RELEASE"
+          --html reports/gpu.html --markdown "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: gpu
+          path: reports
