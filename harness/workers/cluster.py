@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
+import socket
 import threading
 import time
 from pathlib import Path
@@ -141,7 +143,9 @@ def _connect(address: str) -> Any:
     except ImportError:
         raise HarnessError("--ray needs Ray; install vllm-harness with the extra `ray`") from None
     try:
+        if place := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d+)", address):  # Ray would retry for minutes
+            socket.create_connection((place[1], int(place[2])), timeout=20).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (ImportError, OSError, OverflowError, RuntimeError, ValueError) as error:
         raise HarnessError(f"cannot join the Ray cluster at {address}: {error}") from None
     return ray

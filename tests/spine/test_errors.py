@@ -25,7 +25,7 @@ def judge(tmp_path, monkeypatch):
         guards_of.cache_clear()
         scope = {"library_raises": library_raises, **names}
         exec(compile(source, str(path), "exec"), scope)
-        with pytest.raises(BaseException) as caught:  # noqa: B017
+        with pytest.raises(BaseException) as caught:
             scope["check"](size)
         return errors.outcome_of(caught.value, "config")
 

@@ -122,7 +122,7 @@ def test_a_corpus_case_that_loads_code_is_passed_over(cli, common, log):
         (f"--api-key one {SECRET}", ""),
         (f"--api-key {SECRET} --api-key={SECRET}", ""),
         (
-            f"""--model-loader-extra-config '{{"tensorizer_config": {{"s3_secret_access_key": "{SECRET}"}}}}'""",
+            f"""--model-loader-extra-config '{{"tensorizer": {{"s3_secret_access_key": "{SECRET}"}}}}'""",
             "",
         ),
         (f"""--additional-config '{{"password": "{SECRET}"}}' --additional-config '{{}}'""", ""),
