@@ -38,7 +38,7 @@ class Request:
     shared: int = 0  # the prompt starts with this many tokens of a text that all requests have in common
     arrival: int = 0  # the engine step before which it is added
     temperature: float = 0.0
-    # How many drafts the target is made to accept in each round, over and over. Empty leaves the drafts alone.
+    # How many drafts the target is made to accept in each round, in a cycle. Empty leaves the drafts alone.
     script: tuple[int, ...] = ()
     stop_at: int | None = None  # the token at this index of the greedy output is a stop token
     copies: int = 1  # each with a prompt and a seed of its own
@@ -53,11 +53,15 @@ class Request:
 
     def simpler(self) -> Iterator[Request]:
         plain = Request()
-        for name in ("script", "stop_at", "temperature", "shared", "arrival"):
-            if getattr(self, name) != getattr(plain, name):
-                yield dataclasses.replace(self, **{name: getattr(plain, name)})
-        for name in ("copies", "max_tokens", "prompt", "arrival"):
-            for value in _smaller(getattr(self, name), getattr(plain, name)):
+        changes: list[tuple[str, Any]] = [
+            (name, getattr(plain, name)) for name in ("script", "stop_at", "temperature", "shared", "arrival")
+        ]
+        # A crowd is costly to run, and is needed for its size alone: do not creep up on the least that fails.
+        changes += [("copies", copies) for copies in sorted({1, self.copies // 2}) if copies]
+        for name in ("max_tokens", "prompt", "arrival"):
+            changes += [(name, value) for value in _smaller(getattr(self, name), getattr(plain, name))]
+        for name, value in changes:
+            if value != getattr(self, name):
                 yield dataclasses.replace(self, **{name: value})
         if len(self.script) > 1:
             yield from (dataclasses.replace(self, script=(count,)) for count in dict.fromkeys(self.script))
@@ -103,12 +107,16 @@ class RunCase(Case):
     def method(self) -> str:
         return str(self.options.get(METHOD, ""))
 
+    @property
+    def speculates(self) -> bool:
+        return self.draft is not None or any(name.startswith("spec") for name in self.options)
+
     def engine_key(self) -> str:
         """Equal for cases that one engine can serve."""
         return json.dumps([self.options, self.model, self.draft, self.plugins], sort_keys=True)
 
     def without_speculation(self) -> Self:
-        options = {name: value for name, value in self.options.items() if not name.startswith("speculative")}
+        options = {name: value for name, value in self.options.items() if not name.startswith("spec")}
         return dataclasses.replace(self, options=options, draft=None, against_plain=False)
 
     def prompts(self, vocab: int, longest: int) -> Iterator[tuple[Request, list[int]]]:
@@ -121,13 +129,10 @@ class RunCase(Case):
                 yield request, (common[: request.shared] + own[request.shared :])[: request.prompt]
 
     def simpler(self) -> Iterator[Self]:
-        def with_requests(*requests: Request) -> Self:
-            return dataclasses.replace(self, requests=requests)
-
         if self.against_plain:
             yield dataclasses.replace(self, against_plain=False)
         for index in range(len(self.requests) if len(self.requests) > 1 else 0):
-            yield with_requests(*self.requests[:index], *self.requests[index + 1 :])
+            yield self._with_request(index)
         for name in self.options:
             if name not in (METHOD, DRAFT_LENGTH):
                 rest = {other: value for other, value in self.options.items() if other != name}
@@ -136,7 +141,11 @@ class RunCase(Case):
             yield dataclasses.replace(self, options=self.options | {DRAFT_LENGTH: length})
         for index, request in enumerate(self.requests):
             for item in request.simpler():
-                yield with_requests(*self.requests[:index], item, *self.requests[index + 1 :])
+                yield self._with_request(index, item)
+
+    def _with_request(self, index: int, *replacement: Request) -> Self:
+        requests = (*self.requests[:index], *replacement, *self.requests[index + 1 :])
+        return dataclasses.replace(self, requests=requests)
 
     def features(self) -> frozenset[str]:
         return frozenset({self.method, *self.options} - {"", METHOD, DRAFT_LENGTH})

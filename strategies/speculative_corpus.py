@@ -12,7 +12,7 @@ from vllm_harness.strategies.sampler_case import DistributionCase, DraftRow, Reg
 # With 3 drafts, this also runs DSpark short of its block of 5.
 CACHED = RunCase(
     (
-        Request(prompt=17, shared=16, max_tokens=7, script=(1, 3, 0)),
+        Request(prompt=17, shared=17, max_tokens=7, script=(1, 3, 0)),
         Request(prompt=18, shared=16, max_tokens=4, arrival=1, temperature=0.7),
         Request(prompt=19, shared=17, max_tokens=6, arrival=2, script=(3,), stop_at=2),
     ),
@@ -33,7 +33,7 @@ CRAMPED = RunCase(
     {DRAFT_LENGTH: 2, "max-model-len": 33, "num-gpu-blocks-override": 4, "max-num-batched-tokens": 16},
 )
 CROWD = RunCase(
-    (Request(prompt=2, temperature=0.5, copies=16),),
+    (Request(prompt=2, temperature=1.0, copies=16),),
     {DRAFT_LENGTH: 4, DRAFT_SAMPLING: "probabilistic", "max-num-seqs": 16},
 )
 

@@ -120,7 +120,8 @@ def verify_cases(*, modes: Sequence[str]) -> st.SearchStrategy[VerifyCase]:
 def distribution_cases(draw: st.DrawFn, *, modes: Sequence[str], tokens: int = 2400) -> DistributionCase:
     """Each has `tokens` draws. Draft and target agree closely, loosely, or are built to be at odds."""
     weights = st.tuples(*[st.integers(1, 9)] * 3)
-    target = draw(weights)
+    target: tuple[int, ...] = draw(weights)
+    draft: tuple[int, ...]
     shape = draw(st.sampled_from(["at odds", "agreeing", "any"]))
     if shape == "at odds":  # half the drafts are refused, and the rest of the target is split in two
         target, draft = (0, draw(st.integers(6, 8)), 3), (1, 1, 0)
@@ -128,10 +129,11 @@ def distribution_cases(draw: st.DrawFn, *, modes: Sequence[str], tokens: int = 2
         target, draft = (target[0] + 15, *target[1:]), (9, *target[1:])
     else:
         draft = draw(weights)
-    length = draw(st.sampled_from([1, 6]))
+    # A bias of resampling is clearest in the first token. One that builds up over rounds needs a sequence.
+    length = draw(st.sampled_from({"at odds": [1], "agreeing": [6], "any": [1, 6]}[shape]))
     return DistributionCase(
         mode=draw(st.sampled_from(modes)),
-        probabilistic=draw(st.sampled_from([True, True, False])),
+        probabilistic=shape == "at odds" or draw(st.booleans()),
         vocab=draw(st.sampled_from([4, 4, 1025])),
         seed=draw(_SEEDS),
         target=target,

@@ -48,7 +48,7 @@ def drafts_follow_their_logits(trial: Trial[RunCase]) -> Iterator[Violation]:
     """Verification trusts that a draft was drawn from its logits, at the request's temperature, by itself."""
     likelihoods = trial.outcome.facts.get("draft_likelihoods")
     if likelihoods and (rival := proven_rival(likelihoods["log_ratios"])):
-        if rival.startswith("temperature"):
+        if rival != "shared noise":
             signature = "drafts are not drawn from their logits at the request's temperature"
         else:
             signature = "drafts are drawn with the noise that verification uses"

@@ -1,7 +1,7 @@
 """Statistical tests whose false-alarm rate holds exactly, for any number of samples.
 
-Each test is a likelihood ratio against the claim that sampling is right. While the claim holds, the ratio has a
-mean of at most 1, so by Markov's inequality it reaches 1 / FALSE_ALARM with a chance of at most FALSE_ALARM.
+Each test is a likelihood ratio against the claim that sampling is right. While the claim holds, its mean is
+at most 1, so by Markov's inequality it reaches 1 / FALSE_ALARM with a chance of at most FALSE_ALARM.
 """
 
 from __future__ import annotations

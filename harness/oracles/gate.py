@@ -37,7 +37,7 @@ def gets_its_own_speculator(trial: Trial[EngineCase], method: Method, survey: Su
 
 
 def is_let_through(trial: Trial[EngineCase], method: Method) -> Iterator[Violation]:
-    """For a method's plainest case. One that we do not know may rightly want more, unless its name is the cause."""
+    """For a method's plainest case. An unknown method may want more, so there the name must be the cause."""
     outcome = trial.outcome
     if not (method.has_speculator and outcome.verdict == "refused" and outcome.error):
         return
@@ -47,7 +47,7 @@ def is_let_through(trial: Trial[EngineCase], method: Method) -> Iterator[Violati
 
 
 def is_refused_only_for_what_was_asked(trial: Trial[EngineCase]) -> Iterator[Violation]:
-    """vLLM derives the drafter's config from the target's and validates it again, its own defaults included."""
+    """vLLM derives the drafter's config from the target's, defaults included, and validates it again."""
     outcome, error = trial.outcome, trial.outcome.error
     if not (error and outcome.verdict == "refused" and outcome.stage == "build"):
         return

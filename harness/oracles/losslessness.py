@@ -51,7 +51,7 @@ def _first_wrong_token(outcome: Outcome) -> str | None:
 def greedy_output_is_the_models(trial: Trial[RunCase]) -> Iterator[Violation]:
     """Each token is judged given those before it, so a near tie excuses only itself."""
     if wrong := _first_wrong_token(trial.outcome):
-        plain = trial.run(trial.case.without_speculation()) if trial.case.method else trial.outcome
+        plain = trial.run(trial.case.without_speculation()) if trial.case.speculates else trial.outcome
         if also := _first_wrong_token(plain):
             yield run_mismatch(plain, "with no speculation, greedy output differs from transformers'", also)
         else:

@@ -69,6 +69,7 @@ def _draw(strategy: st.SearchStrategy[T], count: int, chance: random.Random) -> 
 
 class SpeculativeSuite(Suite):
     NAME = "speculative"
+    FIXED_ROUNDS = 1
     SHRINK_STEPS = 40
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.reading import read_json
+from vllm_harness.files.models import read_model
 from vllm_harness.records.methods import Method, Survey
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.method_setups import KNOWN_METHODS, MethodSetup
-from vllm_harness.strategies.models import Config
+from vllm_harness.strategies.models import PROFILES, Config
 from vllm_harness.strategies.plain import from_plain, suggestion
 from vllm_harness.strategies.run_case import DRAFT_LENGTH, MethodSurvey, RunCase
 from vllm_harness.suites.base import SuiteOptions
@@ -67,7 +66,10 @@ def choose_subjects(options: SuiteOptions, survey: Survey, run: Run) -> list[Sub
 def _read_draft(models: Sequence[str]) -> Config | None:
     if len(models) > 1:
         raise HarnessError("in the speculative suite --model is a method's draft, so it can be given once")
-    return read_json(Path(models[0], "config.json")) if models else None
+    if not models:
+        return None
+    name, config = read_model(models[0])
+    return config or PROFILES[name]
 
 
 def _try_out(method: Method, setup: MethodSetup, survey: Survey, run: Run) -> Subject:

@@ -69,7 +69,7 @@ class Tally:
                 yield f"the method {subject.method.name} was not exercised: {obstacle}"
         for mode, seen in self._controls.items():
             if not seen:
-                yield f"the sampler test missed the bias of {mode}, a lossy mode, so its silence proves nothing"
+                yield f"the sampler test missed the bias of {mode}, a lossy mode, so it proves nothing"
 
     def _obstacle(self, subject: Subject) -> str:
         name = subject.method.name
@@ -107,4 +107,5 @@ class Tally:
         if unknown := [mode for mode, callable_ in survey.modes.items() if not callable_]:
             yield f"{', '.join(unknown)} verification NOT CHECKED: the harness does not know how to call it"
         if self._tests:
-            yield f"{self._tests} statistical tests; chance of any false alarm: at most {self._tests * FALSE_ALARM:.1e}"
+            rate = self._tests * FALSE_ALARM
+            yield f"{self._tests} statistical tests; the chance of any false alarm is at most {rate:.1e}"

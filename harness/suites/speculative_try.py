@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from vllm_harness.errors import HarnessError
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.models import Config
-from vllm_harness.strategies.run_case import METHOD, Request, RunCase
+from vllm_harness.strategies.run_case import Request, RunCase
 
 _MOST_WEIGHTS = 30_000_000
 _MOST_KV_HEADS = 64  # over all layers; the interpreter takes them one at a time
@@ -43,8 +45,8 @@ def run_case_for(case: EngineCase) -> RunCase:
         name: value for name, value in case.options.items() if name.split(".")[0] not in _SET_BY_THE_STAGE
     }
     options = {"enable-prefix-caching": True} | options  # as in `vllm serve`
-    draft = case.draft_json or None
-    return RunCase(_REQUESTS, options, case.target_json, draft, case.plugins, against_plain=METHOD in options)
+    run = RunCase(_REQUESTS, options, case.target_json, case.draft_json or None, case.plugins)
+    return dataclasses.replace(run, against_plain=run.speculates)
 
 
 def _check_size(config: Config) -> None:
@@ -57,6 +59,6 @@ def _check_size(config: Config) -> None:
     heads = layers * (config.get("num_key_value_heads") or config["num_attention_heads"])
     if weights > _MOST_WEIGHTS or heads > _MOST_KV_HEADS:
         raise HarnessError(
-            f"the model is too large for the run stage: about {weights:,} weights and {heads} KV heads over its "
-            f"layers, where the limits are {_MOST_WEIGHTS:,} and {_MOST_KV_HEADS}; try a built-in profile"
+            f"the model is too large for the run stage: about {weights:,} weights and {heads} KV heads "
+            f"over its layers, where the limits are {_MOST_WEIGHTS:,} and {_MOST_KV_HEADS}; try a profile"
         )

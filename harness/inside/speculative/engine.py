@@ -78,6 +78,15 @@ class Engine:
             for cache in self.kv_caches():
                 cache.copy_(torch.randn(cache.shape, generator=generator))
 
+    def sample_as_target(self, logits: torch.Tensor, slot: int, position: int) -> int:
+        """A draw with the temperature and the noise that the target's token after `position` will have."""
+        from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+
+        state, device = self.runner.sampler.sampling_states, self.runner.device
+        slots, positions = torch.tensor([[slot], [position]], device=device)
+        arguments = (logits[None].to(device), slots, state.temperature.gpu, state.seeds.gpu, positions)
+        return int(gumbel_sample(*arguments, apply_temperature=True, is_drafting=False))
+
     def add_request(
         self, name: str, prompt: list[int], cache_salt: str | None = None, **sampling: Any
     ) -> str:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Sequence
 
 import torch
 
-# The true temperature over the claimed one. The last stands for a draw that ignores the logits.
-_TEMPERATURE_RATIOS = (0.25, 0.5, 0.7, 1.4, 2.0, 4.0, 100.0)
+_TEMPERATURE_RATIOS = (0.25, 0.5, 0.7, 1.4, 2.0, 4.0)  # the true temperature over the claimed one
 _COPY_CHANCE = 0.9
-_IMPOSSIBLE = -1e4  # in place of log(0), which JSON cannot hold
+_IMPOSSIBLE = -500.0  # in place of log(0), which JSON cannot hold
 
 
 class Likelihoods:
@@ -20,15 +20,21 @@ class Likelihoods:
         self.draws = 0
         self.log_ratios: dict[str, float] = collections.defaultdict(float)
 
-    def add(self, logits: torch.Tensor, tokens: Sequence[int], twins: Sequence[int] = ()) -> None:
-        """`logits` are after temperature. `twins` were drawn from them with noise that the tokens must not share."""
-        logits = logits.double().nan_to_num(nan=_IMPOSSIBLE, neginf=_IMPOSSIBLE)
-        chosen = torch.tensor(tokens)[:, None]
-        claimed = logits.log_softmax(-1).gather(1, chosen)[:, 0]
+    def add(self, logits: torch.Tensor, tokens: Sequence[int]) -> None:
+        """`logits` are after temperature."""
+        claimed = _log_odds(logits, tokens)
         self.draws += len(tokens)
+        self.log_ratios["a uniform draw"] += -len(tokens) * math.log(logits.shape[-1]) - claimed
         for ratio in _TEMPERATURE_RATIOS:
-            other = (logits / ratio).log_softmax(-1).gather(1, chosen)[:, 0]
-            self.log_ratios[f"temperature x{ratio:g}"] += float((other - claimed).sum())
-        if twins:
-            copied = _COPY_CHANCE * (chosen[:, 0] == torch.tensor(twins)) + (1 - _COPY_CHANCE) * claimed.exp()
-            self.log_ratios["shared noise"] += float((copied.log().clamp(min=_IMPOSSIBLE) - claimed).sum())
+            self.log_ratios[f"temperature x{ratio:g}"] += _log_odds(logits / ratio, tokens) - claimed
+
+    def add_twin(self, logits: torch.Tensor, token: int, twin: int) -> None:
+        """`twin` was drawn from the same logits, with noise that `token` must not share."""
+        claimed = _log_odds(logits[None], [token])
+        copied = _COPY_CHANCE * (token == twin) * math.exp(-claimed)
+        self.log_ratios["shared noise"] += math.log(copied + 1 - _COPY_CHANCE)
+
+
+def _log_odds(logits: torch.Tensor, tokens: Sequence[int]) -> float:
+    odds = logits.double().log_softmax(-1)[range(len(tokens)), tokens]
+    return float(odds.nan_to_num(nan=_IMPOSSIBLE).clamp(min=_IMPOSSIBLE).sum())

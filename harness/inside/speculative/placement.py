@@ -56,7 +56,7 @@ class PlacementWatch:
         from vllm.forward_context import get_forward_context
 
         by_layer = get_forward_context().attn_metadata or {}
-        attention = by_layer.get(min(self._speculator.draft_attn_layer_names))
+        attention: Any = by_layer.get(min(self._speculator.draft_attn_layer_names))
         if not hasattr(attention, "seq_lens") or len(attention.seq_lens) != len(self._rejected):
             return
         starts = attention.query_start_loc.tolist()

@@ -42,7 +42,7 @@ def _use_the_triton_kernels_of_a_gpu() -> None:
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    def choose_backend(_platform: Any, _selected: Any, attn_selector_config: Any, **_: Any) -> Any:
+    def choose_backend(_platform: Any, _selected: Any, /, attn_selector_config: Any, **_: Any) -> Any:
         if attn_selector_config.use_mla:
             raise Unsupported("MLA attention needs compiled kernels, which the run stage does not have")
         return AttentionBackendEnum.TRITON_ATTN.get_path()

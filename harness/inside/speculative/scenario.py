@@ -142,7 +142,7 @@ class Scenario:
         return self._scripted_drafts(served, proposal) if served.request.script else None
 
     def _scripted_drafts(self, served: _Served, proposal: Proposal) -> list[int]:
-        """The target's own next tokens, with one wrong. Those after it are right, and must still be refused."""
+        """The target's own next tokens, with one wrong. Those after it must be refused all the same."""
         script = served.request.script
         right = min(script[(len(served.proposals) - 1) % len(script)], len(proposal.drafts))
         drafts, lead = self._engine.reference.greedy(proposal.prefix, len(proposal.drafts))
@@ -152,31 +152,21 @@ class Scenario:
         return drafts
 
     def _weigh_drafts(self, served: _Served, proposal: Proposal) -> None:
-        from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
-
-        # vLLM keys its noise by position, so only the first draw at each is independent of what came before.
+        # vLLM keys its noise by position, so only the first draw at each is surely independent of the past.
         steps = [
             step
             for step, token in enumerate(proposal.drafts)
             if 0 <= token < self._engine.vocab and len(proposal.prefix) + step >= served.drafted_up_to
         ]
         served.drafted_up_to = max(served.drafted_up_to, len(proposal.prefix) + len(proposal.drafts))
-        if proposal.logits is None or self._engine.speculator.draft_logits is None:
+        drawn = self._engine.speculator.draft_logits is not None  # and not the argmax
+        if proposal.logits is None or proposal.near_limit or not (drawn and steps):
             return
-        if proposal.near_limit or not steps:
-            return
-        state, device = self._engine.runner.sampler.sampling_states, self._engine.runner.device
-        twins = gumbel_sample(
-            proposal.logits[steps].to(device),
-            torch.full((len(steps),), proposal.slot, device=device),
-            state.temperature.gpu,
-            state.seeds.gpu,
-            torch.tensor(steps, device=device) + len(proposal.prefix) - 1,
-            apply_temperature=True,
-            is_drafting=False,
-        )
-        logits = proposal.logits[steps] / served.request.temperature
-        self._draft_likelihoods.add(logits, [proposal.drafts[step] for step in steps], twins.tolist())
+        logits = proposal.logits / served.request.temperature
+        self._draft_likelihoods.add(logits[steps], [proposal.drafts[step] for step in steps])
+        if steps[0] == 0:
+            twin = self._engine.sample_as_target(proposal.logits[0], proposal.slot, len(proposal.prefix) - 1)
+            self._draft_likelihoods.add_twin(logits[0], proposal.drafts[0], twin)
 
     def _compare_with_reference(self, served: _Served, likelihoods: Likelihoods) -> dict[str, Any]:
         tokens = list(itertools.takewhile(lambda token: 0 <= token < self._engine.vocab, served.tokens))

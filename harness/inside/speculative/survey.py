@@ -87,7 +87,7 @@ def _squeezed(name: str) -> str:
 
 @functools.cache
 def _names_in_runner() -> set[str]:
-    """What the speculators' code calls a method by: a class, a `use_x()` test, or a comparison with its name."""
+    """How the speculators' code names a method: by a class, a `use_x()` test, or a comparison."""
     names = set()
     for path in _speculators_folder().rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):

@@ -1,0 +1,169 @@
+"""Real engines: sound methods give no finding, and each planted fault gives its own."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.records.trial import Trial
+from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.method_setups import MethodSetup
+from vllm_harness.strategies.models import PROFILES
+from vllm_harness.strategies.run_case import DRAFT_LENGTH, DRAFT_SAMPLING, METHOD, Request, RunCase
+from vllm_harness.strategies.speculative_corpus import CACHED, CRAMPED, CROWD
+from vllm_harness.suites.base import SuiteOptions
+from vllm_harness.suites.speculative import SpeculativeSuite, run_case_for
+
+ROOT = Path(__file__).parents[2]
+PLUGINS = tuple(
+    str(ROOT / path)
+    for path in (
+        "examples/echo_method.py",
+        "benchmarks/rediscover/planted_methods.py",
+        "tests/speculative/faulty_methods.py",
+    )
+)
+SHORT = RunCase((Request(prompt=3, max_tokens=5, script=(0, 2), stop_at=3),))
+HOT_CROWD = dataclasses.replace(CROWD, requests=(Request(prompt=2, temperature=2.0, copies=64),))
+SAMPLED = RunCase((Request(max_tokens=6, temperature=0.5, copies=4),), {DRAFT_LENGTH: 1})
+
+
+def echo(name, scenario):
+    return MethodSetup(name, "eagle", plugins=PLUGINS).run_case(scenario)
+
+
+def suite_for(session, **options):
+    return SpeculativeSuite(SuiteOptions(plugins=PLUGINS, **options), session.run)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3", "mtp", "dflash", "dspark"])
+def test_a_built_in_method_is_sound(pinned, method):
+    trial, violations = pinned.examine("speculative", MethodSetup(method, method).run_case(CACHED))
+    facts = trial.outcome.facts
+    assert violations == []
+    assert facts["seen"]["drafts accepted"] > 0
+    assert facts["seen"]["prefix-cache hits"] > 0
+    assert bool(facts["logit_gaps"]) == (method != "ngram")
+
+
+def test_the_example_is_sound_under_preemption_and_at_the_limit(pinned):
+    case = dataclasses.replace(echo("echo", CRAMPED), against_plain=True)
+    trial, violations = pinned.examine("speculative", case)
+    facts = trial.outcome.facts
+    assert violations == []
+    assert facts["seen"]["preemptions"] > 0
+    assert facts["seen"]["prefill chunks"] > 0
+    assert facts["logit_gaps"], "the logits of greedy drafts are seen too"
+    assert len(facts["requests"][2]["tokens"]) == 33 - 28
+
+
+def test_the_example_draws_its_drafts_rightly(pinned):
+    trial, violations = pinned.examine("speculative", echo("echo", CROWD))
+    assert violations == []
+    assert trial.outcome.facts["draft_likelihoods"]["draws"] == 16 * 4
+
+
+def test_a_case_does_not_depend_on_those_before_it(pinned):
+    case = echo("echo", SHORT)
+    first = pinned.run(case, fresh=True)
+    pinned.run(dataclasses.replace(case, seed=1))
+    assert pinned.run(case) == first
+
+
+@pytest.mark.parametrize(
+    ("method", "scenario", "kind", "words"),
+    [
+        ("no_lookahead", RunCase((Request(prompt=16),)), "out-of-bounds", "outside the blocks"),
+        ("shared_draft_kv", CACHED, "mismatch", "fresh prefill"),
+        ("positions_off_by_one", SHORT, "mismatch", "takes the values [-1, 0]"),
+        ("keeps_rejected_drafts", SHORT, "mismatch", "fresh prefill"),
+        ("wrong_temperature", HOT_CROWD, "mismatch", "temperature x0.7"),
+        ("shares_noise", CROWD, "mismatch", "noise that verification uses"),
+        ("outside_the_vocabulary", CROWD, "out-of-bounds", "no row 61"),
+        ("StaysOnAnIndex", SHORT, "mismatch", "a draft sits -1"),
+        ("ShiftsTheTarget", SHORT, "mismatch", "greedy output differs from transformers'"),
+        ("ShiftsTheTarget", SAMPLED, "mismatch", "sampled output does not follow"),
+        ("RefusesEverything", SHORT, "mismatch", "2 were right, and 0 were accepted"),
+        ("RunsPastStops", SHORT, "mismatch", "ends in the wrong place"),
+        ("GivesUpLate", SHORT, "fail-open", "not supported"),
+        ("OverrunsABuffer", SHORT, "out-of-bounds", "store outside `flags`"),
+        ("Segfaults", SHORT, "crash", "SIGSEGV"),
+    ],
+)
+def test_a_planted_fault_is_named(pinned, method, scenario, kind, words):
+    [violation] = pinned.judge("speculative", echo(method, scenario))
+    assert violation.kind == kind
+    assert words in violation.message
+
+
+def test_a_crash_is_placed_in_the_plugin(pinned):
+    [violation] = pinned.judge("speculative", echo("Raises", SHORT))
+    assert (violation.kind, violation.where) == ("crash", "faulty_methods.py:Raises.remember")
+
+
+def test_output_is_compared_with_a_plain_engine(pinned):
+    case = dataclasses.replace(echo("echo", SHORT), against_plain=True)
+    other_prompt = pinned.run(dataclasses.replace(case, seed=1))
+    [oracle] = pinned.suite("speculative").oracles(case)
+    [violation] = oracle(Trial(case, pinned.run(case), lambda _plain: other_prompt))
+    assert "speculation changes greedy output" in violation.message
+
+
+def test_a_method_that_cannot_start_is_a_problem_until_it_has_its_draft(pinned, tmp_path):
+    [problem] = suite_for(pinned, method="NeedsARank").problems()
+    assert all(words in problem for words in ("NeedsARank was not exercised", "no echo_rank", "--model"))
+
+    full_size = PROFILES["dense"] | {"hidden_size": 4096, "vocab_size": 128256, "echo_rank": 4}
+    (tmp_path / "config.json").write_text(json.dumps(full_size))
+    suite = suite_for(pinned, method="NeedsARank", models=(str(tmp_path),))
+    case = next(case for case in suite.check_cases() if isinstance(case, RunCase))
+    suite.observe(pinned.examine("speculative", dataclasses.replace(case, requests=SHORT.requests))[0])
+    assert suite.problems() == []
+
+
+def test_a_method_with_no_logits_is_reported_as_not_checked(pinned):
+    suite = suite_for(pinned, method="suffix")
+    case = MethodSetup("suffix", "suffix").run_case(
+        dataclasses.replace(SHORT, options={DRAFT_SAMPLING: "greedy"})
+    )
+    suite.observe(pinned.examine("speculative", case)[0])
+    assert "draft logits NOT CHECKED" in suite.notes()["lines"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"method": "ecko"}, "did you mean 'echo'"), ({"models": ("small",)}, "needs --method")],
+)
+def test_bad_options_are_named(pinned, options, words):
+    with pytest.raises(HarnessError, match=words):
+        suite_for(pinned, **options).check_cases()
+
+
+def test_try_runs_a_profile(pinned):
+    options = {METHOD: "eagle3", DRAFT_LENGTH: 2, "dtype": "float16"}
+    case = run_case_for(EngineCase(model="qwen3", draft="eagle3", options=options))
+    trial, violations = pinned.examine("speculative", dataclasses.replace(case, requests=SHORT.requests))
+    assert (trial.outcome.verdict, violations) == ("accepted", [])
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        (EngineCase(model_config={"hidden_size": 8192}), "too large"),
+        (EngineCase(options={"tensor-parallel-size": 2}), "--tensor-parallel-size"),
+        (EngineCase(options={"kv-cache-dtype": "fp8"}), "--kv-cache-dtype"),
+        (EngineCase(model="gptq"), "unquantized"),
+        (EngineCase(env={"VLLM_BATCH_INVARIANT": "1"}), "VLLM_BATCH_INVARIANT"),
+    ],
+)
+def test_try_says_what_it_cannot_run(case, words):
+    with pytest.raises(HarnessError, match=words):
+        run_case_for(case)
+
+
+def test_a_case_names_the_code_that_it_loads():
+    assert echo("echo", SHORT).loads_code() == PLUGINS
+    assert RunCase(options={"worker-cls": "mine.Worker"}).loads_code() == ("--worker-cls",)
+    assert MethodSetup("dspark", "dspark").run_case(CACHED).loads_code() == ()
