@@ -68,7 +68,7 @@ def without_python(launch):
     return replay
 
 
-@pytest.mark.parametrize("case", timed_cases())
+@pytest.mark.parametrize("case", list(timed_cases()))
 def test_kernel_time(benchmark, case):
     if not ON_GPU:
         interpreter.install()

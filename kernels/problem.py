@@ -26,7 +26,7 @@ CACHE_DTYPES = {
 # Unequal, so that a mix-up shows; of few bits, so that a scaled fp8 number is exact in bfloat16.
 KEY_SCALE, VALUE_SCALE, OUTPUT_SCALE = 3 / 16, 5 / 64, 5 / 512
 # What a value regime adds to scores: to every key's, or to one key's if it is dominant.
-SCORE_OFFSETS = {"huge": 10_000.0, "negative": -40_000.0, "dominant": 100.0}
+SCORE_OFFSETS = {"huge": 40_000.0, "negative": -40_000.0, "dominant": 100.0}
 
 
 @dataclass

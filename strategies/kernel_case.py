@@ -164,9 +164,11 @@ class KernelCase(Case):
             return None
 
     def on_called_kernels(self) -> Iterator[Self]:
-        """The same problem for each kernel that this case's kernel calls, if that one takes it."""
+        """The same problem for each kernel that this one calls; for a decode kernel, its last rows."""
         for name, changes in (self.spec.calls if self.spec else {}).items():
-            if lowered := self.but(kernel=name, **changes):
+            decodes = tuple(Request(1, request.length - 1) for request in self.requests if request.query)
+            lowered = self.but(kernel=name, **changes)
+            if lowered := lowered or self.but(kernel=name, requests=decodes, causal=True, **changes):
                 yield lowered
 
     def simpler(self) -> Iterator[Self]:

@@ -128,7 +128,7 @@ _ALL = (
         (_MLA | _WINDOWS) | features("softcap head_strides"),
         requires=features("latent_cache"),
         head_sizes=_LATENT_SIZES,
-        calls={"decode": {"layout": "tokens", "head_size": 64, "value_size": 0}},
+        calls={"decode": {"layout": "tokens", "value_size": 0}},
     ),
     KernelSpec(
         "mla_verify",
@@ -148,7 +148,7 @@ _ALL = (
     KernelSpec(
         "prefix_prefill",
         f"{_OPS}/prefix_prefill.py:context_attention_fwd",
-        _PREFIX - {"large_group"},
+        _PREFIX,
         requires=features("packed_cache"),
         conflicts=_PREFIX_CONFLICTS,
     ),

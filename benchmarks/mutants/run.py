@@ -101,9 +101,8 @@ def main():
         sep="\n  ",
     )
     caught, changed = len(results["caught"]), len(results["caught"]) + len(results["MISSED"])
-    print(
-        f"check caught {caught} of the {changed} mutants that change behaviour, out of {sum(map(len, results.values()))}"
-    )
+    total = sum(map(len, results.values()))
+    print(f"check caught {caught} of the {changed} mutants that change behaviour, out of {total}")
     return 0 if caught >= GOAL * changed else 1
 
 

@@ -61,7 +61,7 @@ else:
     batch.query = batch.rows("query", [s.queries for s in sequences])
 """,
     "key": 'batch.key = batch.rows("key", [s.keys[len(s.keys) - len(s.queries):] for s in sequences])',
-    "value": 'batch.value = batch.rows("value", [s.values[len(s.keys) - len(s.queries):] for s in sequences])',
+    "value": 'batch.value = batch.rows("value", [s.values[len(s.keys)-len(s.queries):] for s in sequences])',
     "output": """
 unwritten = torch.full((batch.tokens, case.heads, case.output_size), torch.nan)
 batch.output = batch.rows("output", [unwritten.to(torch.float8_e4m3fn if case.fp8_output else dtype)])

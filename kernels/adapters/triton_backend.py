@@ -90,8 +90,9 @@ def triton_attn(batch: Batch) -> None:
     # Earlier steps wrote the context, and this one writes the new tokens.
     for request, sequence, slots in zip(case.requests, batch.sequences, token_slots(case), strict=True):
         if request.context:
-            context = torch.tensor(slots[: request.context], device=batch.device)
-            layer.impl.do_kv_cache_update(layer, sequence.keys, sequence.values, cache, context)
+            parts = sequence.keys, sequence.values, torch.tensor(slots, device=batch.device)
+            keys, values, context = (part[: request.context] for part in parts)
+            layer.impl.do_kv_cache_update(layer, keys, values, cache, context)
     layer.impl.do_kv_cache_update(layer, batch.key, batch.value, cache, batch.slot_mapping)
     for part in used:
         batch.watch("cache", part)

@@ -1,0 +1,17 @@
+"""A worker's handler that runs a case's standalone script, on the interpreter."""
+
+import sys
+
+from vllm_harness.inside.kernel_handler import KernelHandler
+from vllm_harness.records.outcome import Outcome
+from vllm_harness.reports.kernel_script import kernel_script
+
+
+class ScriptHandler(KernelHandler):
+    def run(self, case):
+        sys.argv[1:] = ["cpu"]
+        try:
+            exec(kernel_script(case), {"__name__": "__main__"})
+        except Exception as error:
+            return Outcome("accepted", "script", str(error), facts={"raised": type(error).__name__})
+        return Outcome("accepted", "script", facts={"raised": None})
