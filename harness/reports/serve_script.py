@@ -8,7 +8,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_harness.inside.engine.model_folders import has_tokenizer, processor_files
+from vllm_harness.inside.engine.model_folders import needs_tokenizer, tokenizer_files
 from vllm_harness.strategies.command_line import nested, to_words
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.models import PROFILES, UNCOMPILED_ARCHITECTURE, Config
@@ -41,8 +41,10 @@ def invocation(case: EngineCase) -> Invocation:
     files = _model_files(model, case.target_json) | (
         _model_files(draft, case.draft_json) if case.draft else {}
     )
+    if needs_tokenizer(case):
+        files |= {f"{model}/{name}": content for name, content in tokenizer_files(case.target_json).items()}
     stand_ins: dict[str, Any] = {"load-format": "dummy"}
-    stand_ins |= {} if has_tokenizer(case.target_json) else {"skip-tokenizer-init": True}
+    stand_ins |= {} if needs_tokenizer(case) else {"skip-tokenizer-init": True}
     options, arguments = nested(stand_ins | case.all_options(draft)), case.arguments
     if case.via == "yaml" or case.yaml:
         files["serve.yaml"] = case.yaml or options  # JSON is YAML too
@@ -87,7 +89,7 @@ def _folder(role: str, name: str) -> str:
 
 
 def _model_files(folder: str, config: Config) -> dict[str, Any]:
-    files = {"config.json": config} | (processor_files(config) if has_tokenizer(config) else {})
+    files = {"config.json": config}
     # A config may name a profile as if it were a Hub id. A folder of that name serves as well.
     named = sorted(set(re.findall(r'"profile/([\w-]+)"', json.dumps(config))) & PROFILES.keys())
     others = {f"profile/{name}/config.json": PROFILES[name] for name in named}

@@ -20,7 +20,13 @@ Files = dict[str, Path]
 def package_files(package: Path) -> Files:
     files: Files = {}
     for folder, subfolders, names in os.walk(package, followlinks=True):
-        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        # A link to a folder above would be followed without end.
+        here = Path(folder).resolve()
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if name != "__pycache__" and not here.is_relative_to((here / name).resolve())
+        ]
         prefix = "vllm" + folder[len(str(package)) :]
         files.update({f"{prefix}/{name}": Path(folder, name) for name in names})
     return files
@@ -60,6 +66,21 @@ def _is_built(path: str) -> bool:
     )
 
 
+def _with_whole_folders(files: Files) -> Files:
+    """One link for each subpackage that is exactly a folder on disk: thousands of links take seconds."""
+    groups: dict[str, Files] = {}
+    for path, real in files.items():
+        groups.setdefault("/".join(path.split("/")[:2]), {})[path] = real
+    links: Files = {}
+    for name, members in groups.items():
+        path, real = next(iter(members.items()))
+        inner = path.removeprefix(name)
+        folder = Path(str(real).removesuffix(inner))
+        on_disk = package_files(folder) if inner and str(real).endswith(inner) else {}
+        links |= {name: folder} if set(on_disk.values()) == set(members.values()) else members
+    return links
+
+
 def _link_tree(files: Files) -> Path:
     listing = "\0".join(f"{path}\0{real}" for path, real in sorted(files.items()))
     root = cache_folder("overlays") / hashlib.sha256(os.fsencode(listing)).hexdigest()[:20]
@@ -67,9 +88,10 @@ def _link_tree(files: Files) -> Path:
         return root
     partial = Path(tempfile.mkdtemp(dir=root.parent, prefix=".partial-"))
     try:
-        for folder in {Path(path).parent for path in files}:
+        links = _with_whole_folders(files)
+        for folder in {Path(path).parent for path in links}:
             (partial / folder).mkdir(parents=True, exist_ok=True)
-        for path, real in files.items():
+        for path, real in links.items():
             (partial / path).symlink_to(real)
         partial.rename(root)
     except OSError:

@@ -1,6 +1,7 @@
 """A user's own platform and model, loaded with --plugin."""
 
 from vllm_harness.strategies import EngineCase
+from vllm_harness.strategies.models import PROFILES
 
 PLATFORM = """
 def register():
@@ -39,7 +40,11 @@ def test_plugins_bring_a_platform_and_a_model(pinned, tmp_path, monkeypatch):
     }.items():
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
-    case = EngineCase(model_config={"architectures": ["MyModel"]}, plugins=("my_platform", "my_model.py"))
+    case = EngineCase(
+        model="mine",
+        model_config=PROFILES["dense"] | {"architectures": ["MyModel"]},
+        plugins=("my_platform", "my_model.py"),
+    )
     assert pinned.run(case).verdict == "accepted"
 
     refused = pinned.run(case.with_options({"tensor-parallel-size": 2}))

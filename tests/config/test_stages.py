@@ -19,7 +19,7 @@ ORDINARY_COMMANDS = [
     "dense -tp 4 -pp 2 --gpu-memory-utilization 0.85",
     "dense --enforce-eager --max-num-seqs 16 --no-enable-prefix-caching",
     "dense --kv-cache-dtype fp8 --max-num-batched-tokens 4096",
-    "dense --quantization fp8 -O3",
+    "qwen3 --quantization fp8 -O3 --reasoning-parser qwen3",
     "dense --enable-lora --max-lora-rank 64 --max-loras 4",
     "dense --enable-auto-tool-choice --tool-call-parser llama3_json --served-model-name mine",
     """dense --compilation-config '{"cudagraph_capture_sizes": [1, 2, 4, 8]}'""",

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+# Where decorators keep the function that they wrap.
+_WRAPPED = ("__func__", "__wrapped__", "fget", "func")
 
 
 def drop_asserts(files: Iterable[str]) -> None:
@@ -15,20 +18,41 @@ def drop_asserts(files: Iterable[str]) -> None:
     for file in files:
         name = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
         if name.startswith("vllm.") or name in sys.modules:
-            _recompile(str(importlib.import_module(name).__file__))
+            _recompile(importlib.import_module(name))
 
 
-def _recompile(path: str) -> None:
-    module = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True, optimize=1)
-    optimized = {(code.co_qualname, code.co_firstlineno): code for code in _nested(module)}
-    gc.unfreeze()  # frozen objects are not listed
-    for function in gc.get_objects():
-        if type(function) is FunctionType and function.__code__.co_filename == path:
-            old = function.__code__
-            new = optimized.get((old.co_qualname, old.co_firstlineno))
-            if new and new.co_freevars == old.co_freevars:
-                function.__code__ = new
-    gc.freeze()
+def _recompile(module: ModuleType) -> None:
+    path = str(module.__file__)
+    whole = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True, optimize=1)
+    optimized = {(code.co_qualname, code.co_firstlineno): code for code in _nested(whole)}
+    for function in _functions(module, module.__name__, set()):
+        old = function.__code__
+        new = optimized.get((old.co_qualname, old.co_firstlineno))
+        if new and old.co_filename == path and new.co_freevars == old.co_freevars:
+            function.__code__ = new
+
+
+def _functions(item: Any, module: str, seen: set[int]) -> Iterator[FunctionType]:
+    if id(item) in seen:
+        return
+    seen.add(id(item))
+    if isinstance(item, FunctionType):
+        yield item
+    if isinstance(item, type | ModuleType):
+        home = vars(item).get("__module__" if isinstance(item, type) else "__name__")
+        inner = list(vars(item).values()) if home == module else []
+    else:
+        inner = [_plain_attribute(item, name) for name in _WRAPPED]
+    for member in inner:
+        yield from _functions(member, module, seen)
+
+
+def _plain_attribute(item: Any, name: str) -> Any:
+    """Bypasses `__getattr__`, with which lazy modules and placeholders would answer anything."""
+    try:
+        return object.__getattribute__(item, name)
+    except AttributeError:
+        return None
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -10,7 +10,7 @@ import pickle
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vllm_harness.inside.engine.model_folders import has_tokenizer, model_folder
+from vllm_harness.inside.engine.model_folders import model_folder, needs_tokenizer
 from vllm_harness.inside.engine.patching import replace, replace_present
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.command_line import nested
@@ -63,7 +63,7 @@ class ServeCommand:
 
         model = model_folder(case.model, case.target_json)
         draft = model_folder(case.draft, case.draft_json) if case.draft else ""
-        if not has_tokenizer(case.target_json):
+        if not needs_tokenizer(case):
             case = case.with_options({"skip-tokenizer-init": True})
         if case.via == "python":
             arguments, headless = AsyncEngineArgs(model=model, **self._keywords(case, draft)), False

@@ -7,15 +7,16 @@ import traceback
 
 from vllm_harness.records.outcome import Outcome
 
+_NEEDS_TOKENIZER = "the case needs the model's tokenizer or processor"
 _GAPS = {
     "start-up calls the CUDA driver": (
         r"CUDA (error|driver|Error)|cudaError|CUDA_ERROR|NVIDIA driver|No CUDA GPUs|NVMLError|NCCL error|libcuda"
     ),
     "start-up builds a CUDA extension": r"[Nn]inja|\bnvcc\b|CUDA_HOME|cuda_home|CUDA toolkit",
-    "the case needs the model's tokenizer or processor": (
+    _NEEDS_TOKENIZER: (
         r"[Tt]okenizer.* `?skip_tokenizer_init=True|[Cc]an't load (image |video )?(tokenizer|processor|feature)"
     ),
-    "the case needs files from the Hub": r"OfflineMode|LocalEntryNotFound|offline mode|HF_HUB_OFFLINE",
+    "the case needs files from the Hub": r"OfflineMode|LocalEntryNotFound|offline mode|Invalid repository ID",
     "start-up uses a part of CUDA that has no stand-in": (
         r"'(_Stream|_Event|_Driver|_HostMemoryRegistry|types\.SimpleNamespace)' object"
     ),
@@ -25,6 +26,8 @@ _GAPS = {
 
 def gap_in_simulation(error: BaseException, outcome: Outcome) -> str | None:
     """The cause, if the error or one that led to it is a gap."""
+    if _is_about_the_vocabulary(outcome):
+        return _NEEDS_TOKENIZER
     link: BaseException | None = error
     for _ in range(10):
         if link is None:
@@ -56,3 +59,10 @@ def _is_vllms_own(error: ImportError) -> bool:
     """A broken import between vLLM's Python modules is a crash; a missing library is the environment's."""
     name = error.name or ""
     return name.startswith("vllm.") and not re.search(r"\._|third_party", name)
+
+
+def _is_about_the_vocabulary(outcome: Outcome) -> bool:
+    """Reasoning and tool parsers look for their model's special tokens, which our tokenizer lacks."""
+    file = outcome.error.file if outcome.error else ""
+    in_parser = file.startswith(("vllm/reasoning/", "vllm/parser/", "vllm/tool_parsers/", "vllm/tokenizers/"))
+    return in_parser and not re.search(r"not found\. Available|Unknown", outcome.message)

@@ -8,10 +8,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.models import PROFILES, Config
 
 
-def has_tokenizer(config: Config) -> bool:
+def needs_tokenizer(case: EngineCase) -> bool:
+    """Our tokenizer knows six words, so vLLM gets it only where it cannot start without one."""
+    reasons = any("reasoning" in word for word in (*case.options, *case.arguments, case.yaml))
+    return reasons or _has_processor(case.target_json)
+
+
+def _has_processor(config: Config) -> bool:
     """vLLM runs a multimodal model's processor at start-up, and we can write one only for LLaVA."""
     return config.get("model_type") == "llava"
 
@@ -25,7 +32,7 @@ def model_folder(name: str, config: Config) -> str:
     folder = Path("models", hashlib.sha256(text.encode()).hexdigest()[:8], label)
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        for file, content in processor_files(config).items() if has_tokenizer(config) else ():
+        for file, content in tokenizer_files(config).items():
             (folder / file).write_text(json.dumps(content))
         (folder / "config.json").write_text(text)
     return str(folder)
@@ -42,10 +49,11 @@ def _put_in_hub_cache(profile: str) -> None:
         (repository / file).write_text(text)
 
 
-def processor_files(config: Config) -> dict[str, Any]:
-    vision = config.get("vision_config", {})
-    side = vision.get("image_size", 336)
-    words = {"<unk>": 0, "<s>": 1, "</s>": 2, "<image>": config.get("image_token_index", 32000)}
+def tokenizer_files(config: Config) -> dict[str, Any]:
+    special = ("<unk>", "<s>", "</s>", "<image>", "<think>", "</think>")
+    words = {word: token for token, word in enumerate(special)} | {
+        "<image>": config.get("image_token_index", 3)
+    }
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
         "tokenizer.json": {
@@ -57,6 +65,14 @@ def processor_files(config: Config) -> dict[str, Any]:
             "model": {"type": "WordLevel", "vocab": words, "unk_token": "<unk>"},
         },
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"},
+        **(_processor_files(config) if _has_processor(config) else {}),
+    }
+
+
+def _processor_files(config: Config) -> dict[str, Any]:
+    vision = config.get("vision_config", {})
+    side = vision.get("image_size", 336)
+    return {
         "processor_config.json": {
             "processor_class": "LlavaProcessor",
             "image_token": "<image>",

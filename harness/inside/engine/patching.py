@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -41,14 +40,6 @@ def replace_everywhere(module: ModuleType, name: str, replacement: Any) -> None:
 def returning(value: Any = None) -> Callable[..., Any]:
     """A new function each time, since Dynamo asserts that torch's functions are distinct objects."""
     return lambda *args, **kwargs: value
-
-
-def optional_module(name: str) -> ModuleType | None:
-    try:
-        found = importlib.util.find_spec(name)
-    except ModuleNotFoundError:
-        return None
-    return importlib.import_module(name) if found else None
 
 
 class _AfterImport:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from vllm_harness.inside.engine.patching import optional_module, replace, replace_everywhere, returning
+from vllm_harness.inside.engine.patching import after_import, replace, replace_everywhere, returning
 from vllm_harness.inside.handler import Unsupported
 
 _COMMUNICATORS = "vllm.distributed.device_communicators"
@@ -59,9 +60,11 @@ def _leave_links_unopened() -> None:
     def unopened(self: Any, *_: Any, **__: Any) -> None:
         self.available, self.disabled, self._ptr = False, True, 0
 
+    def leave_unopened(class_name: str, module: Any) -> None:
+        replace(getattr(module, class_name), "__init__", unopened)
+
     for module_name, class_name in _LINKS.items():
-        if module := optional_module(f"{_COMMUNICATORS}.{module_name}"):
-            replace(getattr(module, class_name), "__init__", unopened)
+        after_import(f"{_COMMUNICATORS}.{module_name}", functools.partial(leave_unopened, class_name))
     replace(MessageQueue, "create_from_process_group", staticmethod(returning()))
 
 
