@@ -32,6 +32,10 @@ class Preloader:
                     importlib.import_module(name)
         with contextlib.suppress(Exception):
             ModelRegistry._try_inspect_model_cls(case.target_json["architectures"][0])
+        # transformers builds this table, a quarter of a build's time, when it first makes a model.
+        if conversions := sys.modules.get("transformers.conversion_mapping"):
+            with contextlib.suppress(Exception):
+                conversions.get_checkpoint_conversion_mapping("llama")
         self._noted = len(sys.modules)
 
     def note_imports(self) -> None:
