@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import re
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,7 +90,7 @@ class Campaign:
         return report
 
     def findings(self) -> list[Finding]:
-        return _findings_in(self.findings_folder)
+        return list(map(self._replayable_here, _findings_in(self.findings_folder)))
 
     def fixed_findings(self) -> list[Finding]:
         return _findings_in(self._fixed_folder)
@@ -123,6 +125,12 @@ class Campaign:
     def failing_cases(self, suites: Sequence[str]) -> list[Case]:
         saved = [item.case for item in (*self.findings(), *self.fixed_findings()) if item.suite in suites]
         return saved + [case for suite in suites for case in self.sightings(suite)]
+
+    def _replayable_here(self, finding: Finding) -> Finding:
+        """The folder may have moved since the finding was saved, as one from CI has."""
+        path = shlex.quote(str(self.findings_folder / f"{finding.id}.json"))
+        replay = re.sub(r"(?<=^vllm-harness replay ).*?\.json'?(?= |$)", lambda _: path, finding.replay)
+        return dataclasses.replace(finding, replay=replay)
 
     def _sighting_path(self, suite: str, case: Case) -> Path:
         return self.folder / "sightings" / suite / f"{case_digest(case)}.json"

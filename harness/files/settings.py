@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from vllm_harness.errors import HarnessError
 from vllm_harness.files.reading import decode, read_text, read_toml
 
 
@@ -34,11 +37,9 @@ def read_settings(start: Path) -> dict[str, Any]:
     """Defaults by option name. A path is taken from the folder of the file, wherever the command is run."""
     candidates = (folder / "pyproject.toml" for folder in (start, *start.parents))
     path = next((candidate for candidate in candidates if candidate.is_file()), None)
-    if path is None or not any(name in read_text(path) for name in ("vllm-harness", "vllm_harness")):
+    if path is None or not re.search(r"vllm.?harn|tool\.vll", read_text(path), re.IGNORECASE):
         return {}
-    tools = read_toml(path).get("tool")
-    table = tools.get("vllm-harness", tools.get("vllm_harness", {})) if isinstance(tools, dict) else {}
-    settings = decode(_Settings, table, path, "tool.vllm-harness")
+    settings = decode(_Settings, _own_table(path), path, "tool.vllm-harness")
 
     def located(value: str) -> str:
         return str(path.parent / value) if (path.parent / value).exists() else value
@@ -55,3 +56,14 @@ def read_settings(start: Path) -> dict[str, Any]:
         elif name == "only":
             defaults[name] = ",".join(values)
     return defaults
+
+
+def _own_table(path: Path) -> Any:
+    tools = decode(dict[str, Any], read_toml(path).get("tool", {}), path, "tool")
+    for name, table in tools.items():
+        spelling = name.lower().replace("_", "-")
+        if spelling == "vllm-harness":
+            return table
+        if difflib.get_close_matches(spelling, ["vllm-harness"], cutoff=0.9):
+            raise HarnessError(f"{path}: unknown table [tool.{name}]; did you mean [tool.vllm-harness]?")
+    return {}

@@ -85,10 +85,17 @@ class Child:
                     "unsupported", _stage(), f"the case needs over {MEMORY_LIMIT >> 30} GiB of memory"
                 )
             if self._clock() - started > timeout:
-                os.kill(self.pid, signal.SIGUSR2)
-                time.sleep(0.5)
+                self._ask_for_stack()
                 return _crash("Timeout", f"no result after {timeout:g} s")
         return None
+
+    def _ask_for_stack(self) -> None:
+        os.kill(self.pid, signal.SIGUSR2)
+        for _ in range(50):  # on a busy machine it may be a while before the child gets to write it
+            written = _STACK_FILE.exists() and _STACK_FILE.stat().st_size
+            time.sleep(0.1)
+            if written:
+                return
 
     def _clock(self) -> float:
         """Seconds, less those spent queueing for a core: a busy machine must not look like a hang."""
@@ -129,8 +136,8 @@ def _run_cases(handler: Handler, requests: BinaryIO, replies: BinaryIO) -> None:
                 {"outcome": to_plain(dataclasses.replace(outcome, facts={})), "facts": outcome.facts}
             )
             more = handler.reusable(case, outcome)
-        except Unsupported as cause:
-            reply = _encode({"outcome": to_plain(Outcome("unsupported", _stage(), str(cause)))})
+        except Unsupported as gap:
+            reply = _encode({"outcome": to_plain(Outcome("unsupported", _stage(), str(gap)))})
         except (HarnessError, OSError) as error:
             reply = _encode({"fatal": one_line(error)})
         except BaseException as error:

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import re
+import shlex
 import signal
 import time
 from pathlib import Path
@@ -52,6 +53,8 @@ def test_a_finding_is_saved_in_the_folder_and_replays(fuzz, cli, one_defect):
     (finding,) = fuzz()["findings"]
     assert saved_ids() == [finding["id"]]
     assert cli(*finding["replay"].split()[1:]).status == 1
+    (command,) = re.findall(r"vllm-harness (replay .*)", cli("report", OUT.rename("moved here")).out)
+    assert cli(*shlex.split(command)).status == 1
 
 
 def test_saved_failures_run_first_then_the_corpus_then_later_rounds(fuzz, log, one_defect, monkeypatch):
@@ -167,10 +170,11 @@ def test_twenty_kills_lose_no_finding_spoil_no_file_and_leave_no_process(
 ):
     monkeypatch.setenv("TOY_DEFECT_ODDS", "0.15")
     chance, announced, cases = random.Random(7), set(), 0
-    for _ in range(10):
-        before = len(log())
+    for turn in range(10):
+        before, saved = len(log()), len(saved_ids())
         controller = processes.start(*arguments, "--jobs", "2")
-        wait_for(lambda: len(log()) > before)  # noqa: B023
+        # Every other time, wait for a new finding, so that there is something to lose on a busy machine too.
+        wait_for((lambda: len(saved_ids()) > saved) if turn % 2 else (lambda: len(log()) > before))  # noqa: B023
         time.sleep(chance.uniform(0, 0.4))
         with contextlib.suppress(ProcessLookupError):
             os.kill(chance.choice(wait_for(processes.workers)), signal.SIGKILL)

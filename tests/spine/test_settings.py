@@ -35,6 +35,11 @@ def test_a_project_that_does_not_mention_the_harness_is_not_parsed(tmp_path):
     assert read_settings(tmp_path) == {}
 
 
+def test_a_misspelt_table_is_not_passed_over(cli):
+    Path("pyproject.toml").write_text("[tool.vllm-hooks]\n[tool.vllm-harnes]\njobs = 1\n")
+    assert "[tool.vllm-harnes]; did you mean [tool.vllm-harness]?" in cli("fuzz", "config").failure
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -118,7 +118,7 @@ def cli(toy, monkeypatch, capsys):
             main()
         signal.signal(signal.SIGTERM, handler)
         result = Result(ending.value.code, *capsys.readouterr())
-        assert "Traceback" not in result.err
+        assert "Traceback" not in result.err, result.err
         return result
 
     return run

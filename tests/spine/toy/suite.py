@@ -2,16 +2,19 @@
 
 import os
 import random
+from string import ascii_lowercase
 from typing import ClassVar
 
 from vllm_harness.cli.main import main
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.worker_spec import WorkerSpec
-from vllm_harness.runner import session
+from vllm_harness.runner import fuzz, session
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.suites.base import Suite
 
-SLOTS = [first + second for first in "abcdefgh" for second in "abcdefgh"]  # each is a defect of its own
+SLOTS = [
+    first + second for first in ascii_lowercase for second in ascii_lowercase
+]  # each is a defect of its own
 
 
 def case(**options):
@@ -83,4 +86,5 @@ def suite_class(name):
 
 if __name__ == "__main__":
     session.suite_class = suite_class
+    fuzz._CHECKPOINT_SECONDS = 0.02  # so that a kill at a random moment may well meet a write
     main()
