@@ -1,6 +1,7 @@
 """Development tasks. Arguments after `--` go to the tool that a session runs."""
 
 import re
+import shutil
 from pathlib import Path
 
 import nox
@@ -39,6 +40,24 @@ def check(session):
     """The gate, on the pinned release unless `-- --vllm TARGET` says otherwise."""
     install(session)
     session.run("vllm-harness", "check", *session.posargs)
+
+
+@nox.session(default=False)
+def acceptance(session):
+    """The built wheel, outside the checkout: the gate passes, and fails where it should."""
+    folder = Path(session.create_tmp()).absolute()
+    for stale in (*folder.glob("*.whl"), *folder.glob("*.json")):
+        stale.unlink()
+    shutil.rmtree("build/lib", ignore_errors=True)  # setuptools would pack what an earlier build left
+    session.run("uv", "build", "--quiet", "--wheel", "--out-dir", str(folder), external=True)
+    session.install("--reinstall-package", "vllm-harness", *map(str, folder.glob("*.whl")))
+    dspark = str(Path("golden/dspark-short-draft.toml").absolute())
+    session.chdir(folder)
+    session.run("vllm-harness", "check", *session.posargs)
+    session.run("vllm-harness", "replay", dspark, "--vllm", "0.26.0", "--json", "old.json", success_codes=[1])
+    if "num_speculative_tokens >= dspark_block_size" not in Path("old.json").read_text():
+        session.error("the DSpark golden failed on 0.26.0 for another reason than its own")
+    session.run("vllm-harness", "golden", "prove", "--by", "reverts")
 
 
 @nox.session(default=False)

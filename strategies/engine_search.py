@@ -54,7 +54,7 @@ def engine_cases(
         for option in space.options
         if option.values and (upto == "config" or can_be_built(option.name))
     ]
-    # A target has dozens of backends and methods that suit no profile, so ours are drawn as often as all those.
+    # A target has dozens of backends and methods that suit no profile, so ours are drawn more often.
     levels = [
         st.sampled_from(list(FACTORS[name].values())[1:] if name in FACTORS else changes[1:])
         | st.sampled_from(changes[1:])

@@ -24,7 +24,7 @@ from vllm_harness.strategies.models import PROFILES
 
 
 def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> EngineCase:
-    """The case for what follows `vllm serve`. It holds the files that the command names, so it replays alone."""
+    """The case for what follows `vllm serve`. It holds the files that it names, and so replays alone."""
     words = words[2:] if list(words[:2]) == ["vllm", "serve"] else words
     model, flags = (words[0], words[1:]) if words and not words[0].startswith("-") else (None, words)
     options, arguments = from_words(flags)
@@ -71,7 +71,10 @@ def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> 
 def command(
     shared: Shared, gpu: str, gpus: int, upto: str, env: tuple[str, ...], words: tuple[str, ...]
 ) -> int:
-    """The verdict on one `vllm serve` command. MODEL is a folder with a config.json, a profile or a Hub id."""
+    """The verdict on one `vllm serve` command.
+
+    MODEL is a folder with a config.json, a profile or a Hub id.
+    """
     plugins = shared.suite_options().plugins
     case = serve_case(
         words, env, gpu=gpu, gpus=gpus, upto="compile" if upto == "run" else upto, plugins=plugins

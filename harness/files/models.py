@@ -30,7 +30,8 @@ def read_model(model: str) -> tuple[str, Config]:
         name, config = model, _download(model)
     else:
         raise HarnessError(
-            f"the model {model!r} is not a folder with a config.json, a Hub id or a profile ({', '.join(PROFILES)})"
+            f"the model {model!r} is not a folder with a config.json, "
+            f"a Hub id or a profile ({', '.join(PROFILES)})"
         )
     if not config:
         raise HarnessError(f"the config.json of {model} is empty")

@@ -95,7 +95,7 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
 
 def raised_first(error: BaseException) -> list[tuple[str, int]]:
     """The guards of vLLM whose errors were caught and turned into this one."""
-    sites = []
+    sites: list[tuple[str, int]] = []
     link = error.__cause__ or error.__context__
     while link is not None and len(sites) < 8:
         *_, last = None, *_frames(_unwrap_validation(link))

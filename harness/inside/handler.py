@@ -15,7 +15,7 @@ class Unsupported(BaseException):
 class Handler(ABC):
     """Built once in a worker, which then forks a child to run cases; a dead child is simply forked again.
 
-    So `__init__` does the slow imports and must not start CUDA or threads. If it raises, the target is broken.
+    So `__init__` does the slow imports, and starts no CUDA or thread. If it raises, the target is broken.
     """
 
     def __init__(self, setup: dict[str, str]) -> None:

@@ -55,7 +55,8 @@ def remedies_in(message: str) -> list[Remedy]:
         for flag, value in _FLAG.findall(advice):
             options, _ = from_words([flag] if not value or _PROSE.fullmatch(value) else [flag, value])
             remedies += [Remedy(name, item) for name, item in options.items() if not is_code_option(name)]
-        remedies += [Remedy(*pair, True) for pair in _VARIABLE.findall(advice) if not is_code_variable(*pair)]
+        variables = [pair for pair in _VARIABLE.findall(advice) if not is_code_variable(*pair)]
+        remedies += [Remedy(name, value, is_variable=True) for name, value in variables]
     return remedies
 
 

@@ -21,7 +21,7 @@ _SIXTEEN_BITS = ("float16", "bfloat16")
 
 
 def rule(reason: str, *, where: str = _VALIDATION) -> Callable[[Rule], Oracle]:
-    """Makes an oracle of a function that sees built engines, and says what is wrong with one or returns None."""
+    """Makes an oracle of a function that says what is wrong with a built engine, or returns None."""
 
     def make(function: Rule) -> Oracle:
         @functools.wraps(function)
@@ -53,8 +53,8 @@ def speculation_has_a_speculator(trial: Trial[EngineCase]) -> str | None:
 
 
 @rule(
-    "graphs are cut at attention by the compiler or by breakable capture; without either, attention is replayed "
-    "with the first batch's metadata and the output is garbled",
+    "graphs are cut at attention by the compiler or by breakable capture; without either, "
+    "attention is replayed with the first batch's metadata and the output is garbled",
     where="vllm/v1/worker/gpu/cudagraph_utils.py:ModelCudaGraphManager.capture",
 )
 def piecewise_capture_has_pieces(trial: Trial[EngineCase]) -> str | None:
@@ -111,7 +111,8 @@ def builders_have_room_for_their_layers(trial: Trial[EngineCase]) -> str | None:
             and layer["builder_heads"]
             and layer["builder_heads"] < layer["heads"]
         ):
-            return f"a layer with {layer['heads']} query heads has a metadata builder for {layer['builder_heads']}"
+            heads, room = layer["heads"], layer["builder_heads"]
+            return f"a layer with {heads} query heads has a metadata builder for {room}"
     return None
 
 

@@ -37,7 +37,8 @@ def _blamed_on(module: str, oracle: Oracle) -> Oracle:
         except Exception as error:
             name = getattr(oracle, "__name__", oracle)
             raise HarnessError(
-                f"the oracle {name} in {module} failed on [{trial.case.describe()}]: {type(error).__name__}: {error}"
+                f"the oracle {name} in {module} failed on [{trial.case.describe()}]: "
+                f"{type(error).__name__}: {error}"
             ) from None
 
     return run

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report
 from vllm_harness.reports.terminal import Line
+from vllm_harness.reports.text import plural
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
 
@@ -42,8 +43,10 @@ def verdict_lines(report: Report, case: EngineCase, outcome: Outcome) -> Iterato
 def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
     facts, gpu = outcome.facts, GPUS[case.gpu]
     if shared := facts.get("shared_memory"):
-        yield f"compiled: {len(shared)} Triton kernels, needing up to {max(shared.values()):,} of {gpu.shared_memory:,} bytes of shared memory"
+        need = f"{max(shared.values()):,} of {gpu.shared_memory:,} bytes of shared memory"
+        yield f"compiled: {plural(len(shared), 'Triton kernel')}, needing up to {need}"
     if skipped := facts.get("not_compiled"):
         yield f"not compiled, because it is not Triton: {', '.join(skipped)}"
     if (weights := facts.get("weight_bytes", 0) / 2**30) >= 1:
-        yield f"weights: {weights:.1f} GiB on each GPU of {gpu.memory_mib / 1024:.0f} GiB; the verdict takes no account of memory"
+        size = f"{weights:.1f} GiB on each GPU of {gpu.memory_mib / 1024:.0f} GiB"
+        yield f"weights: {size}; the verdict takes no account of memory"

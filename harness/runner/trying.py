@@ -17,7 +17,7 @@ from vllm_harness.strategies.plain import to_plain
 def run_try(
     session: Session, case: EngineCase, *, generate: bool = False, listener: Listener = ignore
 ) -> tuple[Report, Outcome]:
-    """With `generate`, an accepted case goes on to the `run` stage. It is never shrunk: it is the question."""
+    """With `generate`, an accepted case goes on to the `run` stage. Nothing is shrunk."""
     report = Report("try", session.target.to_json())
     listener(PhaseStarted("config", f"starting vLLM on a simulated {case.gpu}"))
     outcome = _examine(session, case, report)

@@ -112,7 +112,7 @@ class ConfigSuite(Suite):
         return self._coverage.notes()
 
     def problems(self) -> Sequence[str]:
-        """Cheap `config` cases outnumber builds fifty to one, and would hide a simulation that cannot build."""
+        """Cheap `config` cases far outnumber builds, and would hide a simulation that cannot build."""
         builds = self._coverage.builds
         if builds["unsupported"] > _MAX_UNSUPPORTED_BUILDS * builds.total():
             return [f"{builds['unsupported']} of {builds.total()} engine builds were unsupported"]

@@ -24,7 +24,7 @@ ORDINARY_COMMANDS = [
     "dense --enable-auto-tool-choice --tool-call-parser llama3_json --served-model-name mine",
     """dense --compilation-config '{"cudagraph_capture_sizes": [1, 2, 4, 8]}'""",
     "dense --attention-backend FLASHINFER --async-scheduling",
-    """dense --speculative-config '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}'""",
+    """dense --speculative-config '{"method": "ngram", "num_speculative_tokens": 5}'""",
     """dense --speculative-config '{"model": "eagle3", "method": "eagle3", "num_speculative_tokens": 2}'""",
     """mla -tp 8 --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'""",
     "mla -tp 8 --decode-context-parallel-size 8 --trust-remote-code",

@@ -1,4 +1,4 @@
-"""The `build` stage: vLLM's own engine, worker and model runner start up, with no weights and no forward pass."""
+"""The `build` stage: vLLM's own engine, worker and runner start up, with no weights and no forward pass."""
 
 from __future__ import annotations
 

@@ -135,7 +135,7 @@ class ValidationSource:
             found += [
                 tree
                 for name in sorted(names)
-                for tree in variables.get(name) or self._definitions.get(name, ())
+                for tree in variables.get(name) or self._definitions.get(name) or []
             ]
         return found
 

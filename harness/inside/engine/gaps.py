@@ -10,11 +10,13 @@ from vllm_harness.records.outcome import Outcome
 _NEEDS_TOKENIZER = "the case needs the model's tokenizer or processor"
 _GAPS = {
     "start-up calls the CUDA driver": (
-        r"CUDA (error|driver|Error)|cudaError|CUDA_ERROR|NVIDIA driver|No CUDA GPUs|NVMLError|NCCL error|libcuda"
+        r"CUDA (error|driver|Error)|cudaError|CUDA_ERROR|NVIDIA driver|No CUDA GPUs"
+        r"|NVMLError|NCCL error|libcuda"
     ),
     "start-up builds a CUDA extension": r"[Nn]inja|\bnvcc\b|CUDA_HOME|cuda_home|CUDA toolkit",
     _NEEDS_TOKENIZER: (
-        r"[Tt]okenizer.* `?skip_tokenizer_init=True|[Cc]an't load (image |video )?(tokenizer|processor|feature)"
+        r"[Tt]okenizer.* `?skip_tokenizer_init=True"
+        r"|[Cc]an't load (image |video )?(tokenizer|processor|feature)"
     ),
     "the case needs files from the Hub": r"OfflineMode|LocalEntryNotFound|offline mode|Invalid repository ID",
     "start-up uses a part of CUDA that has no stand-in": (

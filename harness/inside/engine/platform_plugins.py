@@ -35,7 +35,7 @@ def offer_platforms(platform: str, plugins: list[str]) -> list[str]:
 
 
 def _registers_platform(source: bytes) -> bool:
-    """A platform's `register()` returns a class's name. It is read, not run: importing vLLM would choose one."""
+    """A platform's `register()` returns a class's name. It is only read: importing vLLM picks one."""
     try:
         functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
     except SyntaxError:

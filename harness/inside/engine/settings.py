@@ -58,12 +58,12 @@ def read_settings(config: Any) -> tuple[dict[str, Any], dict[str, str]]:
     unreadable: dict[str, str] = {}
 
     def visit(part: Any, prefix: str) -> None:
-        fields, properties = _members(type(part))
+        fields, properties = _members(part.__class__)
         for name in fields:
             value = getattr(part, name, None)
             if value is None or type(value) in (bool, int, str, float):
                 settings[prefix + name] = value
-            elif _is_vllm_config(type(value)) and prefix.count(".") < 3:
+            elif _is_vllm_config(value.__class__) and prefix.count(".") < 3:
                 visit(value, f"{prefix}{name}.")
             elif (value := plain(value)) is not _OPAQUE:
                 settings[prefix + name] = value

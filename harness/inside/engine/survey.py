@@ -32,8 +32,13 @@ from vllm_harness.strategies.option_space import Option, OptionSpace
 from vllm_harness.strategies.plain import to_plain
 
 _LEFT_OUT = {
-    "names a socket": r"(^|_)(host|ip|port|ports|address|addr|endpoint|url|uri|uds|socket)$|grpc|ssl|multi_port",
-    "needs real files": r"(^|_)(path|download_dir|file|folder|revision|tokenizer|hf_token|model_weights|template)(_|$)|^model(_tag)?$",
+    "names a socket": (
+        r"(^|_)(host|ip|port|ports|address|addr|endpoint|url|uri|uds|socket)$" r"|grpc|ssl|multi_port"
+    ),
+    "needs real files": (
+        r"(^|_)(path|download_dir|file|folder|revision|tokenizer|hf_token|model_weights|template)(_|$)"
+        r"|^model(_tag)?$"
+    ),
     "sets up logging, which the harness reads": r"^logging|^log_level|^configure_logging|^help$",
     "is filled in by vLLM itself": r"^_|^(target|draft)_(model|parallel)_config$",
     "picks the kind of device, which the harness simulates": r"^device$|^target_device$",
