@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
 import importlib.util
 import json
 import logging.config
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,6 +36,7 @@ def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:
     simulate_device_queries(node)
     simulate_triton_driver(node.gpu)
     forbid_connections()
+    _remember_entry_points()
     after_import("vllm.envs", lambda envs: _watch_switches(envs, read_early))
     general_plugins = offer_platforms(setup["platform"], json.loads(setup["plugins"]))
     after_import("vllm.model_executor.models.registry", _inspect_models_in_process)
@@ -51,6 +55,13 @@ def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:
     for name in general_plugins:
         load_plugin(name)
     return node, read_early
+
+
+def _remember_entry_points() -> None:
+    """Some releases scan every installed package six times for one config: four fifths of a case's time."""
+    scan = importlib.metadata.entry_points
+    remembered = functools.cache(lambda search_path, **selection: scan(**selection))
+    replace(importlib.metadata, "entry_points", lambda **selection: remembered(tuple(sys.path), **selection))
 
 
 def _keep_logging_as_it_is() -> None:
