@@ -62,6 +62,9 @@ class Grouping:
         )
 
     def _settle(self, suite: str, sighted: Comparison, difference: Difference) -> None:
+        if difference.kind == "option":  # its case was made to show it, and nothing else
+            self._record(suite, sighted, [difference])
+            return
         shrunk = self._shrunk(suite, sighted.case, difference)
         if not self._is_new(shrunk, _like(difference, self._differences(shrunk)) or difference):
             if difference.by_features:

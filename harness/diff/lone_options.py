@@ -24,7 +24,7 @@ def lone_options(
     for side, own, other in (("base", *spaces), ("head", spaces[1], spaces[0])):
         elsewhere = {option.name for option in other.options}
         for option in (option for option in own.options if option.name not in elsewhere):
-            setting = Change.setting(option, (*option.values, *option.edges)[0])
+            setting = Change.setting(option, (*option.values, *option.oddities)[0])
             comparison = pair.compare(changed(in_context(plain, option), setting))
             lacking = (pair.head, comparison.head) if side == "base" else (pair.base, comparison.base)
             if _lacks(lacking[0].target, option, lacking[1].outcome.message):

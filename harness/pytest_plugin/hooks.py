@@ -59,9 +59,13 @@ def vllm_check(pytestconfig: pytest.Config) -> Callable[[Case], Outcome]:
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    if file_path.suffix != ".toml" or file_path.name == "pyproject.toml":
-        return None
-    if not _context(parent.config).is_golden(file_path):
+    # The cheap tests keep a repository's other TOML files from loading the harness.
+    if not (
+        file_path.suffix == ".toml"
+        and b"check" in file_path.read_bytes()
+        and file_path.name != "pyproject.toml"
+        and _context(parent.config).is_golden(file_path)
+    ):
         return None
     from vllm_harness.pytest_plugin.items import GoldenFile
 

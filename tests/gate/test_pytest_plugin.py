@@ -1,0 +1,83 @@
+"""The plugin in a user's repository, whose vLLM is the toy."""
+
+from pathlib import Path
+
+import pytest
+
+TOY = Path(__file__).parents[1] / "spine" / "toy"
+CONFTEST = f"""
+import runpy
+from vllm_harness.runner import session
+session.suite_class = runpy.run_path({str(TOY / "suite.py")!r})["suite_class"]
+"""
+TESTS = """
+from hypothesis import given, settings, strategies as st
+from vllm_harness.strategies import EngineCase
+
+def case(**options):
+    return EngineCase(options=options)
+
+def test_run(vllm_run):
+    assert vllm_run(case(size=95)).verdict == "refused"
+
+def test_run_unsupported(vllm_run):
+    vllm_run(case(exotic=True))
+
+def test_check_unsupported(vllm_check):
+    vllm_check(case(exotic=True))
+
+@settings(deadline=None, database=None, derandomize=True)
+@given(size=st.integers(0, 50))
+def test_check(vllm_check, size):
+    vllm_check(case(size=size, fast=True))
+"""
+GOLDEN = """
+format = 1
+summary = "A size."
+[[check]]
+title = "it"
+case = {{ options = {{ size = {} }} }}
+expect = {{ verdict = "accepted" }}
+"""
+
+
+@pytest.fixture
+def project(pytester, toy, monkeypatch):
+    monkeypatch.chdir(pytester.path)
+    pytester.makeconftest(CONFTEST)
+    pytester.makepyprojecttoml('[tool.vllm-harness]\nknown = "none"')
+    return pytester
+
+
+def test_fixtures_goldens_and_suites_under_xdist(project, toy):
+    project.makepyfile(TESTS)
+    for name, size in (("small", 5), ("large", 95)):
+        project.makefile(".toml", **{f"vllm-goldens/{name}": GOLDEN.format(size)})
+    result = project.runpytest_subprocess("-n", "2", "--vllm", toy.name, "--vllm-suites", "config", "-rA")
+    result.assert_outcomes(passed=4, failed=2, skipped=1, warnings=1)
+    for line in (
+        "*crash in vllm/engine.py:start*",
+        "*size=8,*",
+        "*UnsupportedCaseWarning: the toy has no such part*",
+        "PASSED vllm-harness::config",
+        "FAILED vllm-goldens/large.toml::large*",
+    ):
+        result.stdout.fnmatch_lines([line])
+
+
+def test_a_bad_target_is_a_message(project):
+    project.makepyfile("def test(vllm_session): ...")
+    result = project.runpytest_subprocess("--vllm", "nowhere")
+    result.stdout.fnmatch_lines(["vllm-harness: the target 'nowhere' is not*"])
+    assert "resolve.py" not in result.stdout.str()
+
+
+def test_it_loads_next_to_nothing_when_unused(pytester):
+    pytester.makepyfile("""
+        import sys
+        def test():
+            ours = {name.removeprefix("vllm_harness") for name in sys.modules if "vllm_harness" in name.split(".")}
+            assert ours == {"", ".strategies", ".strategies.lazy", ".pytest_plugin", ".pytest_plugin.hooks"}
+    """)
+    pytester.makefile(".toml", other="a = 1")
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
