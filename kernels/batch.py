@@ -75,7 +75,8 @@ class Batch:
 
     def rows(self, name: str, parts: list[Tensor]) -> Tensor:
         """The parts as one [tokens, heads, size] input, with the case's strides and padding."""
-        rows, buffer = token_buffer(self.case, *parts[0].shape[1:], parts[0].dtype, self.device)
+        _, heads, size = parts[0].shape
+        rows, buffer = token_buffer(self.case, heads, size, parts[0].dtype, self.device)
         bits(rows)[: self.tokens] = torch.cat([bits(part) for part in parts])
         self.watch(name, buffer)
         return rows

@@ -1,7 +1,7 @@
 """A compact paged-attention kernel of our own: the example of the public API, and a control with no vLLM."""
 
 # Triton reads a kernel's annotations as types of its own.
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 
 import triton
 import triton.language as tl

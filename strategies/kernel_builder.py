@@ -136,7 +136,7 @@ class _Builder:
     def _choose_requests(self) -> None:
         count = min(self.choose(self.sizes.requests), max(1, self.sizes.rows // self.case.heads))
         work = self.sizes.work // (count * self.case.heads)
-        kinds = [("decode",)] if self._takes(Request(1, 1)) else []
+        kinds: list[tuple[str, ...]] = [("decode",)] if self._takes(Request(1, 1)) else []
         if self._takes(Request(2)):
             kinds += [
                 ("verify",),
@@ -147,10 +147,12 @@ class _Builder:
         mix = self.choose(kinds)
         requests: list[Request] = []
         for _ in range(count):
-            request = self._request(self.choose(mix), work)
+            # The first may be long, whatever else is in the batch.
+            request = self._request(self.choose(mix), work if requests else work * count * 3 // 2)
             if requests and not self._takes(*requests, request):
                 request = Request(requests[0].query, request.context)  # the kernel needs one query length
             requests.append(request)
+        requests = requests[:: self.choose((1, -1))]
         positions = [None] * (2 * self.reluctance) + [len(requests)] * 2 + [self.choose(range(len(requests)))]
         if self._takes(Request(), Request(0)) and (position := self.choose(positions)) is not None:
             requests.insert(position, Request(0))
@@ -158,7 +160,8 @@ class _Builder:
 
     def _request(self, kind: str, work: int) -> Request:
         if kind == "prefill" and self._takes(Request(9)):
-            query = self.choose(self._lengths(int(work**0.5)))
+            lengths = self._lengths(int(work**0.5))
+            query = self.choose(lengths + lengths[-4:] * 2)
         else:
             query = 1 if kind == "decode" else self.choose(range(2, 9))
         if not self._takes(Request(1, 1)):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from vllm_harness.strategies.kernel_relations import other_forms
 from vllm_harness.strategies.kernel_specs import HEAD_SIZES
@@ -49,16 +49,20 @@ _LADDERS: dict[str, tuple[Any, ...]] = {
 
 
 def simpler_cases(case: C) -> Iterator[C]:
-    seen = {case.key()}
-    fewer = (case.but(**changes) for changes in _changes(case))
-    for candidate in (
-        *case.on_called_kernels(),
-        *(candidate for candidate in fewer if candidate and candidate.features() <= case.features()),
-        *(form.case for form in other_forms(case)),
-    ):
-        if (key := candidate.key()) not in seen:
-            seen.add(key)
-            yield candidate  # type: ignore[misc]
+    seen = {case}
+    for candidate in _candidates(case):
+        if candidate not in seen:
+            seen.add(candidate)
+            yield candidate
+
+
+def _candidates(case: C) -> Iterator[C]:
+    yield from case.on_called_kernels()
+    features = case.features()
+    for changes in _changes(case):
+        if (candidate := case.but(**changes)) and candidate.features() <= features:
+            yield candidate
+    yield from (cast(C, form.case) for form in other_forms(case))
 
 
 def _changes(case: KernelCase) -> Iterator[Changes]:

@@ -201,7 +201,7 @@ _ALL = (
     KernelSpec(
         "TRITON_MLA",
         f"{_BACKENDS}/mla/triton_mla.py:TritonMLAImpl.forward_mqa",
-        (_MLA - features("odd_split") | _WINDOWS) | features("several_queries non_causal"),
+        (_MLA - features("odd_split odd_head_size") | _WINDOWS) | features("several_queries non_causal"),
         requires=features("latent_cache half_precision"),
         conflicts=(features("non_causal window"),),
         preconditions=_UNIFORM | _SHORT,

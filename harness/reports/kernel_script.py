@@ -118,7 +118,7 @@ def kernel_script(case: KernelCase) -> str:
         )
     module, adapter = ADAPTERS[case.kernel].split(":")
     cutter = Cutter(case)
-    loose = 0.2 if case.fp8_query or case.fp8_output else 0.05
+    loose = 0.2 if case.fp8_query or case.fp8_output else 0.05 if case.dtype == "bfloat16" else 0.01
     check = _CHECK_CACHE if case.spec.writes_cache else _CHECK_ATTENTION
     start, body = cutter.specialised(_START), cutter.specialised(check.format(adapter=adapter, loose=loose))
     cutter.include({adapter}, f"adapters.{module}")

@@ -19,7 +19,7 @@ class Format(Protocol):
 
 class Bfloat16:
     def decode(self, bits: Array) -> Array:
-        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)  # type: ignore[no-any-return]
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
 
     def encode(self, values: Array, *, toward_zero: bool = False) -> Array:
         bits = values.astype(np.float32, copy=False).view(np.uint32)

@@ -1,7 +1,7 @@
 """Tiny kernels, each of which the stock interpreter gets wrong. `selftest` knows the right answers."""
 
 # Triton reads a kernel's annotations as types of its own.
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 
 import triton
 import triton.language as tl

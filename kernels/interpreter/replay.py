@@ -8,7 +8,7 @@ call is recorded, and turned into a straight-line function. The rules stay Trito
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class _Unrecordable(Exception):
     """An operand is neither a tensor nor a constant."""
 
 
-def _signature(value: Any, handles: list[Handle]) -> Hashable:
+def _signature(value: Any, handles: list[Handle]) -> object:
     """All that Triton's rules can see of an operand. The handles of its tensors are added to `handles`."""
     kind = type(value)
     if isinstance(value, TypedTensor):
@@ -42,7 +42,7 @@ def _signature(value: Any, handles: list[Handle]) -> Hashable:
         handles.append(value.handle)
         return class_of(value)
     if value is None or kind is int or kind is str:
-        return value  # type: ignore[no-any-return]
+        return value
     if kind is float or kind is bool:
         return kind, repr(value)
     if kind is slice:
@@ -143,9 +143,9 @@ class _Recorder:
 
 def replayed(builtin: Callable[..., Any]) -> Callable[..., Any]:
     """The builtin, callable from kernel code."""
-    recordings: dict[Hashable, Callable[..., Any] | None] = {}
+    recordings: dict[object, Callable[..., Any] | None] = {}
 
-    def record(key: Hashable, handles: list[Handle], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def record(key: object, handles: list[Handle], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if key in recordings or (recorder := _Recorder(handles)).aliased:
             return builtin(*args, **kwargs, _semantic=SEMANTIC)
         SEMANTIC.builder = recorder

@@ -104,7 +104,7 @@ def test_a_script_fails_on_each_known_finding_and_passes_on_sound_cases(pinned, 
             outcome = pool.run(spec, case, timeout=60)
             assert outcome.facts["raised"] in (
                 ("AssertionError", "ValueError") if case in known else (None,)
-            ), script
+            ), case
     finally:
         pool.close()
 
