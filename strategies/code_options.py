@@ -9,7 +9,7 @@ from typing import Any
 # By the shape of a name, so that an option added to vLLM tomorrow is caught too.
 _CODE_OPTION = re.compile(
     r"remote_code|plugin|middleware|logits_processor|(^|_)(cls|class|module_path|passes|pass|factory|fn|hook)$"
-    r"|auto_map|tool_server|extension|loggers?$|pylogging|logging_config|config_file|^config$|executable"
+    r"|auto_map|class_overrides|tool_server|extension|loggers?$|pylogging|logging_config|config_file|^config$|executable"
     r"|inductor_compile_config|cache_dir|chat_template$"
 )
 _IMPORT_PATH = re.compile(r"[A-Za-z_]\w*([.:]\w+)*[.:][A-Za-z_]\w*|.*\.(py|so|pkl|pt)")
