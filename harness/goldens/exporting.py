@@ -22,6 +22,8 @@ _CHOICES = {
     "runner": '("V2" if getattr(config, "use_v2_model_runner", True) else "V1")',
     "graph_mode": "config.compilation_config.cudagraph_mode.name",
 }
+_BACKENDS = ("backend", "draft_backend")
+_CONFIG = "make_config(words)"
 _SCRIPT_TEST = """
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def {name}():
@@ -57,50 +59,19 @@ class _Exporter:
         ).strip()
 
     def _engine_test(self, name: str, check: Check, case: EngineCase) -> str:
-        expect = check.expect
         if lacking := what_it_lacks(case):
             raise _NotExportable(lacking[0])
-        if expect.verdict not in ("accepted", "refused"):
+        if check.expect.verdict not in ("accepted", "refused"):
             raise _NotExportable("the harness's oracles")
-        lines = [_comment(check.title), *self._setup(invocation(case))]
-        if check.needs or check.until:
-            conditions = [
-                *(f"vLLM has {feature}" for feature in check.needs),
-                *([f"vLLM is older than {check.until}"] if check.until else []),
-            ]
-            lines.insert(1, _comment(f"This holds only while {' and '.join(conditions)}."))
-        # Only a case that names its GPU is about that GPU.
-        gpu = f"capability={GPUS[case.gpu].capability}" if case.gpu != DEFAULT_GPU else ""
-        builds = case.upto != "config" and expect.stage != "config"
-        start = f"start_engine(config{gpu and ', '}{gpu})"
-        if expect.verdict == "refused":
-            early = ["config = make_config(words)"] if builds and expect.stage else []
-            call = (
-                start
-                if early
-                else start.replace("config", "make_config(words)", 1)
-                if builds
-                else "make_config(words)"
-            )
-            lines += [
-                *early,
-                "with pytest.raises(REFUSALS) as refusal:",
-                f"    {call}",
-                *_message_checks(expect, "refusal.value"),
-            ]
-        else:
-            body = ["config = make_config(words)", *_value_checks(expect), *([start] if builds else [])]
-            refusal = next((other for other in check.or_expect if other.verdict == "refused"), None)
-            if refusal:
-                handler = _message_checks(refusal, "error") or ["assert str(error)"]
-                body = [
-                    "try:",
-                    *_indented(body),
-                    "except (ValueError, RuntimeError) as error:",
-                    *_indented(handler),
-                ]
-            lines += body
-        if parts := _beyond_config(expect):
+        lines = [_comment(check.title)]
+        conditions = [f"has {feature}" for feature in check.needs]
+        conditions += [f"is older than {check.until}"] if check.until else []
+        lines += [_comment(f"This holds only while vLLM {' and '.join(conditions)}.")] if conditions else []
+        lines += self._setup(invocation(case))
+        lines += (
+            _refusal(check.expect, case) if check.expect.verdict == "refused" else _acceptance(check, case)
+        )
+        if parts := _unchecked(check.expect, case):
             self.left_out.append(f"{check.title}: {', '.join(parts)}")
             lines.append(_comment(f"Not checked here: {', '.join(parts)}."))
         return "\n".join([f"def {name}(monkeypatch):", *_indented(lines)])
@@ -141,6 +112,33 @@ def export_golden(golden: Golden) -> Export:
     )
 
 
+def _start(case: EngineCase, config: str) -> str:
+    """Only a case that names its GPU is about that GPU."""
+    gpu = f", capability={GPUS[case.gpu].capability}" if case.gpu != DEFAULT_GPU else ""
+    return f"start_engine({config}{gpu})"
+
+
+def _refusal(expect: Expectation, case: EngineCase) -> list[str]:
+    before, refused = [], _CONFIG
+    if case.upto != "config" and expect.stage is None:
+        refused = _start(case, _CONFIG)
+    elif case.upto != "config" and expect.stage != "config":
+        before, refused = [f"config = {_CONFIG}"], _start(case, "config")
+    raises = ["with pytest.raises(REFUSALS) as refusal:", f"    {refused}"]
+    return [*before, *raises, *(_message_checks(expect, "refusal.value") or ["assert str(refusal.value)"])]
+
+
+def _acceptance(check: Check, case: EngineCase) -> list[str]:
+    values, choices = _value_checks(check.expect), _engine_checks(check.expect, case)
+    start = [] if case.upto == "config" else [("chosen = " if choices else "") + _start(case, "config")]
+    # Starting the engine may change the config, but without a GPU the values can still be checked.
+    body = [f"config = {_CONFIG}", *values, *start, *choices] if values or start else [_CONFIG]
+    if refusal := next((other for other in check.or_expect if other.verdict == "refused"), None):
+        handler = _message_checks(refusal, "error") or ["assert str(error)"]
+        return ["try:", *_indented(body), "except (ValueError, RuntimeError) as error:", *_indented(handler)]
+    return body
+
+
 def _message_checks(expect: Expectation, error: str) -> list[str]:
     message = f"str({error}).casefold()"
     lines = []
@@ -163,10 +161,26 @@ def _value_checks(expect: Expectation) -> list[str]:
     ]
 
 
-def _beyond_config(expect: Expectation) -> list[str]:
-    others = {"a warning": expect.warning, "the speculator": expect.speculator, "the oracles": expect.clean}
+def _engine_checks(expect: Expectation, case: EngineCase) -> list[str]:
+    """With several GPUs, the model is in other processes."""
+    if case.upto == "config" or any(name.endswith("parallel-size") for name in case.options):
+        return []
+    backends = [name for key in _BACKENDS if key in expect.chosen for name in expect.chosen[key].split("+")]
+    lines = [f'assert {name!r} in chosen["backends"]' for name in backends]
+    words = [f'{word!r} in chosen["speculator"]' for word in expect.speculator.casefold().split("|") if word]
+    return lines + (["assert " + " or ".join(words)] if words else [])
+
+
+def _unchecked(expect: Expectation, case: EngineCase) -> list[str]:
+    from_engine = bool(_engine_checks(expect, case))
+    checked = (*_CHOICES, *(_BACKENDS if from_engine else ()))
+    others = {
+        "a warning": expect.warning,
+        "the speculator": expect.speculator and not from_engine,
+        "the oracles": expect.clean,
+    }
     return [
-        *(f"the {name}" for name in expect.chosen if name not in _CHOICES),
+        *(f"the {name}" for name in expect.chosen if name not in checked),
         *(name for name in expect.facts if name != "settings"),
         *(name for name, wanted in others.items() if wanted),
     ]

@@ -54,7 +54,8 @@ class Context:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         try:
-            self._settings = read_settings(config.rootpath)
+            # pytest takes the path in `--vllm PATH` for a test's, and may then choose another root.
+            self._settings = read_settings(config.invocation_params.dir) or read_settings(config.rootpath)
         except HarnessError as error:
             raise pytest.UsageError(printable(str(error))) from None
         self._session: Session | None = None

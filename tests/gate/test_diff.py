@@ -9,7 +9,10 @@ import pytest
 from ..spine.toy.suite import ToySuite, case
 
 LIMIT = '    if options.get("size", 0) > 90:\n'
-NEW_GUARD = f'    if options.get("size", 0) > 80:\n        raise ValueError(f"{{options[\'size\']}} is too much")\n{LIMIT}'
+NEW_GUARD = """    if options.get("size", 0) > 80:
+        raise ValueError(f"{options['size']} is too much")
+"""
+NEW_GUARD += LIMIT
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def test_fixtures_goldens_and_suites_under_xdist(project, toy):
         "*crash in vllm/engine.py:start*",
         "*size=8,*",
         "*UnsupportedCaseWarning: the toy has no such part*",
-        "PASSED vllm-harness::config",
+        "PASSED *vllm-harness::config",
         "FAILED vllm-goldens/large.toml::large*",
     ):
         result.stdout.fnmatch_lines([line])
@@ -76,8 +76,8 @@ def test_it_loads_next_to_nothing_when_unused(pytester):
     pytester.makepyfile("""
         import sys
         def test():
-            ours = {name.removeprefix("vllm_harness") for name in sys.modules if "vllm_harness" in name.split(".")}
-            assert ours == {"", ".strategies", ".strategies.lazy", ".pytest_plugin", ".pytest_plugin.hooks"}
+            ours = {name.partition(".")[2] for name in sys.modules if name.startswith("vllm_harness.")}
+            assert ours == {"strategies", "strategies.lazy", "pytest_plugin", "pytest_plugin.hooks"}
     """)
     pytester.makefile(".toml", other="a = 1")
     pytester.runpytest_subprocess().assert_outcomes(passed=1)

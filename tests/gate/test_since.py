@@ -31,7 +31,8 @@ def test_only_a_finding_that_the_base_lacks_fails(check, repository):
 
 def test_a_golden_is_excused_check_by_check(check, repository):
     checks = "".join(
-        f'[[check]]\ntitle = "{size}"\ncase = {{ options = {{ size = {size} }} }}\nexpect = {{ verdict = "accepted" }}\n'
+        f'[[check]]\ntitle = "{size}"\ncase = {{ options = {{ size = {size} }} }}\n'
+        f'expect = {{ verdict = "accepted" }}\n'
         for size in (95, 85)
     )
     Path("vllm-goldens").mkdir()

@@ -1,0 +1,62 @@
+"""What the toy cannot show: the plan of a config diff, and that exported code runs on vLLM alone."""
+
+import dataclasses
+import itertools
+import subprocess
+from pathlib import Path
+
+import _pytest
+import pytest
+
+from vllm_harness.diff.pair import Pair
+from vllm_harness.diff.plan import EnginePlan
+from vllm_harness.diff.running import Diff
+from vllm_harness.diff.source import changed_source
+from vllm_harness.goldens.exporting import export_golden
+from vllm_harness.goldens.golden import built_in_folder, read_golden
+from vllm_harness.goldens.proving import reverted_target
+from vllm_harness.records.worker_spec import WorkerSpec
+from vllm_harness.strategies.engine_factors import METHOD
+from vllm_harness.suites.base import SuiteOptions
+from vllm_harness.targets.resolve import resolve_target
+from vllm_harness.workers.environment import worker_environment
+
+pytestmark = pytest.mark.vllm
+
+DSPARK = read_golden(built_in_folder() / "dspark-short-draft.toml")
+
+
+def test_a_block_size_check_that_comes_back_is_one_change(pinned_target, monkeypatch):
+    every_stream = EnginePlan.streams
+
+    def first_cases(plan):
+        """Counted, not timed, so that a busy machine gives the same result."""
+        configs = [stream for stream in every_stream(plan) if "builds" not in stream.title]
+        return [dataclasses.replace(stream, cases=itertools.islice(stream.cases, 200)) for stream in configs]
+
+    monkeypatch.setattr(EnginePlan, "streams", first_cases)
+    head = reverted_target(pinned_target, DSPARK.proof.revert[0])
+    source = changed_source(pinned_target, head)
+    with Pair(pinned_target, head, SuiteOptions(), jobs=2) as pair:
+        diff = Diff(pair, budget=36_000)
+        (change,) = diff.search(["config"], source, seed=0)
+    assert (change.kind, change.case.options[METHOD]) == ("newly-refused", "dspark")
+    assert (diff.report.suites["config"].cases, diff.report.problems, diff.report.remarks) == (600, [], [])
+
+
+@pytest.mark.parametrize(("release", "summary"), [("0.26.0", "1 failed"), ("0.35.0", "1 passed")])
+def test_an_export_catches_its_bug_with_nothing_of_ours(tmp_path, release, summary):
+    golden = read_golden(built_in_folder() / "dcp-refusal-is-no-assert.toml")
+    exported = export_golden(dataclasses.replace(golden, check=golden.check[:1]))
+    (tmp_path / "test_exported.py").write_text(exported.text)
+    (tmp_path / "lent").mkdir()
+    for name in ("pytest", "_pytest", "pluggy", "iniconfig", "py.py"):
+        (tmp_path / "lent" / name).symlink_to(Path(_pytest.__file__).parents[1] / name)
+    env = worker_environment(WorkerSpec(""), tmp_path) | {
+        "PYTHONPATH": "lent",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    command = [resolve_target(release).python, "-m", "pytest", "-q", "test_exported.py"]
+    output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
+    assert summary in output, output
+    assert release == "0.35.0" or "'AssertionError' == 'ValueError'" in output
