@@ -28,6 +28,7 @@ from vllm_harness.strategies.kernel_case import KernelCase
 from vllm_harness.strategies.kernel_specs import KernelSpec
 
 STAGE = "kernel"
+_MEMORY_FAULTS = ("an illegal memory access", "misaligned address")  # in CUDA's words
 
 
 class KernelHandler(Handler):
@@ -38,11 +39,11 @@ class KernelHandler(Handler):
             interpreter.install()
             interpreter.self_test()
             kernel_platform.simulate_gpu()
-        importlib.import_module("vllm.platforms")
+            importlib.import_module("vllm.platforms")
 
     def prepare(self, case: KernelCase) -> None:
-        """If an import fails here, the cases that need it meet the failure again, and report it."""
-        if case.spec and not case.spec.gpu_only:
+        """Not on a GPU, where an import may start CUDA. A failed import is met again by its cases."""
+        if self._device == "cpu" and case.spec and not case.spec.gpu_only:
             with contextlib.suppress(Exception):
                 importlib.import_module(case.spec.where.partition(".py:")[0].replace("/", "."))
 
@@ -85,12 +86,32 @@ class KernelHandler(Handler):
         except (torch.OutOfMemoryError, triton.runtime.OutOfResources):
             return Outcome("unsupported", STAGE, "the case does not fit this GPU's memory or shared memory")
         except Exception as error:
-            return outcome_of(error, STAGE) if case.spec else _failure_of_own(error, adapter)
+            return _failure(error, case, adapter)
+        finally:
+            if self._device != "cpu" and case.high_pages:
+                with contextlib.suppress(RuntimeError):  # after a fault, this fails like every other call
+                    torch.cuda.empty_cache()
 
 
 def _declared(spec: KernelSpec) -> dict[str, Any]:
     features = {"supports": sorted(spec.supports), "requires": sorted(spec.requires)}
     return {"where": spec.where, "head_sizes": spec.head_sizes, **features}
+
+
+def _failure(error: Exception, case: KernelCase, adapter: Adapter) -> Outcome:
+    if fault := next((words for words in _MEMORY_FAULTS if words in str(error)), None):
+        # A GPU reports it at some later call, so the traceback says nothing of the place.
+        file, _, function = (case.spec.where if case.spec else case.kernel).rpartition(":")
+        return Outcome("crashed", STAGE, fault, ErrorSite("OutOfBounds", file, function, template=fault))
+    outcome = outcome_of(error, STAGE) if case.spec else _failure_of_own(error, adapter)
+    if outcome.error and isinstance(error, triton.CompilationError):
+        # The compiler wraps the error that the interpreter raises bare; a known finding must match both.
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        site = dataclasses.replace(outcome.error, template=without_values(one_line(cause)))
+        return dataclasses.replace(outcome, message=one_line(cause), error=site)
+    return outcome
 
 
 def _failure_of_own(error: Exception, adapter: Adapter) -> Outcome:

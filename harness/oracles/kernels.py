@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vllm_harness.records.finding import Kind, Violation
-from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.kernel_case import KernelCase
-
-# How a GPU, or the process, reports an access outside all mapped memory.
-_MEMORY_FAULTS = ("illegal memory access", "misaligned address")
 
 
 def matches_reference(trial: Trial[KernelCase]) -> Iterator[Violation]:
@@ -26,22 +22,17 @@ def relation_holds(trial: Trial[KernelCase]) -> Iterator[Violation]:
 
 
 def stays_in_bounds(trial: Trial[KernelCase]) -> Iterator[Violation]:
-    if (site := trial.outcome.error) and _strayed(trial.outcome):
+    if (site := trial.outcome.error) and site.exception == "OutOfBounds":
         yield Violation("out-of-bounds", site.where, site.template, trial.outcome.message, by_features=True)
 
 
 def runs(trial: Trial[KernelCase]) -> Iterator[Violation]:
     """A case keeps the preconditions of vLLM's callers, so even an error raised on purpose is a crash."""
-    if (site := trial.outcome.error) and not _strayed(trial.outcome):
+    if (site := trial.outcome.error) and site.exception != "OutOfBounds":
         yield Violation("crash", site.where, site.template, trial.outcome.message)
 
 
 ORACLES = (runs, stays_in_bounds, matches_reference, keeps_inputs, relation_holds)
-
-
-def _strayed(outcome: Outcome) -> bool:
-    caught = outcome.error is not None and outcome.error.exception == "OutOfBounds"
-    return caught or any(words in outcome.message for words in _MEMORY_FAULTS)
 
 
 def _fault(trial: Trial[KernelCase], subject: str, kind: Kind) -> Iterator[Violation]:
