@@ -61,7 +61,9 @@ def gate_cases(setup: MethodSetup) -> st.SearchStrategy[EngineCase]:
     # Most methods refuse parallel drafting at once, which would hide all that it is crossed with.
     parallel = st.sampled_from([{}, {}, {}, _PARALLEL_DRAFTING])
     choices = st.tuples(parallel, *(st.sampled_from([{}, *values]) for values in _FACTORS))
-    return choices.map(lambda chosen: _crossed(setup, chosen))
+    crossed = choices.map(lambda chosen: _crossed(setup, chosen))
+    spelled = list(spelling_cases(setup))
+    return crossed | st.sampled_from(spelled) if spelled else crossed
 
 
 VARIED = "varied_setting"  # a key of a draft's config, unknown to vLLM, that names the setting under test

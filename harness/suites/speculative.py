@@ -31,6 +31,7 @@ __all__ = ["SpeculativeSuite", "run_case_for"]
 
 T = TypeVar("T")
 
+_TURNS = 3
 _HANDLER = "vllm_harness.inside.speculative.handler:SpeculativeHandler"
 _ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1"}
 # On a GPU, Triton would multiply float32 matrices with 10 bits of precision.
@@ -67,6 +68,18 @@ def _draw(strategy: st.SearchStrategy[T], count: int, chance: random.Random) -> 
     return chance.sample(examples, min(count, len(examples)))
 
 
+def _search_method(subject: Subject, chance: random.Random) -> Iterator[Case]:
+    """One case of the gate, and a few runs that share an engine."""
+    yield from _draw(speculative_gate.gate_cases(subject.setup), 1, chance)
+    if subject.obstacle:
+        return
+    [options] = _draw(speculative_search.engine_options(), 1, chance)
+    scenarios = _draw(speculative_search.scenarios(options=options), 3, chance)
+    if chance.random() < 1 / _TURNS:
+        scenarios += _draw(speculative_search.crowds(), 1, chance)
+    yield from map(subject.setup.run_case, scenarios)
+
+
 class SpeculativeSuite(Suite):
     NAME = "speculative"
     FIXED_ROUNDS = 1
@@ -81,11 +94,10 @@ class SpeculativeSuite(Suite):
     def _subjects(self) -> list[Subject]:
         return choose_subjects(self.options, self._survey(self.options.plugins), self.run)
 
-    @property
-    def _modes(self) -> list[str]:
+    def _modes(self, *, lossy: bool) -> list[str]:
         """The sampler is the same for every method, so a search of one method leaves it alone."""
         modes = {} if self.options.method else self._survey(self.options.plugins).modes
-        return [mode for mode, known in modes.items() if known]
+        return [mode for mode, known in modes.items() if known and (mode in LOSSY_MODES) == lossy]
 
     def worker(self, case: Any) -> WorkerSpec:
         device = self.options.device
@@ -132,49 +144,34 @@ class SpeculativeSuite(Suite):
         return [_first_of(*oracles, gate.is_refused_only_for_what_was_asked, gate.draft_setting_takes_effect)]
 
     def check_cases(self) -> Sequence[Case]:
-        cases: list[Case] = [*self._gate_corpus()]
-        for subject in self._runnable():
-            cases += map(subject.setup.run_case, (corpus.CACHED, corpus.CRAMPED))
-            cases += [subject.setup.run_case(corpus.CROWD)] if subject.method.needs_draft else []
-        for mode in self._modes:
-            if mode in LOSSY_MODES:
-                cases.append(corpus.control_case(mode))
-            else:
-                cases += [*corpus.exact_cases(mode), *corpus.statistical_cases(mode)]
-        return cases
+        cases: list[Case] = []
+        for subject in self._subjects:
+            setup = subject.setup
+            cases.append(setup.engine_case())
+            if subject.starts:
+                cases += [*speculative_gate.crossed_cases(setup), *speculative_gate.spelling_cases(setup)]
+            if not subject.obstacle:
+                crowd = [corpus.CROWD] if subject.method.needs_draft else []
+                cases += map(setup.run_case, (corpus.CACHED, corpus.CRAMPED, *crowd))
+        for mode in self._modes(lossy=False):
+            cases += [*corpus.exact_cases(mode), *corpus.statistical_cases(mode)]
+        return [*cases, *map(corpus.control_case, self._modes(lossy=True))]
 
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
+        """The methods take turns, a few to a round, so that a short search still reaches every part."""
         chance = random.Random(seed)
         cases: list[Case] = []
-        engines = 3 if len(self._subjects) == 1 else 1
-        for subject in self._runnable():
-            for options in _draw(speculative_search.engine_options(), engines, chance):
-                cases += map(
-                    subject.setup.run_case, _draw(speculative_search.scenarios(options=options), 3, chance)
-                )
-            if chance.random() < engines / 3:
-                cases += map(subject.setup.run_case, _draw(speculative_search.crowds(), 1, chance))
+        starting = [subject for subject in self._subjects if subject.starts]
+        for turn in range(_TURNS * round_number, _TURNS * (round_number + 1)) if starting else ():
+            cases += _search_method(starting[turn % len(starting)], chance)
+        if modes := self._modes(lossy=False):
+            cases += _draw(speculative_search.verify_cases(modes=modes), 30, chance)
+            mode = modes[round_number % len(modes)]
+            cases += _draw(speculative_search.distribution_cases(modes=[mode]), 1, chance)
         if round_number == 0:
-            cases += self._gate_corpus()
-            cases += [corpus.control_case(mode) for mode in self._modes if mode in LOSSY_MODES]
-        else:
-            for subject in filter(lambda item: item.starts, self._subjects):
-                cases += _draw(speculative_gate.gate_cases(subject.setup), 1, chance)
-        if modes := [mode for mode in self._modes if mode not in LOSSY_MODES]:
-            cases += _draw(speculative_search.verify_cases(modes=modes), 60, chance)
-            for mode in modes:
-                cases += _draw(speculative_search.distribution_cases(modes=[mode]), 1, chance)
+            cases += [subject.setup.engine_case() for subject in self._subjects]
+            cases += map(corpus.control_case, self._modes(lossy=True))
         return cases
-
-    def _runnable(self) -> list[Subject]:
-        return [subject for subject in self._subjects if not subject.obstacle]
-
-    def _gate_corpus(self) -> Iterator[EngineCase]:
-        for subject in self._subjects:
-            yield subject.setup.engine_case()
-            if subject.starts:
-                yield from speculative_gate.crossed_cases(subject.setup)
-                yield from speculative_gate.spelling_cases(subject.setup)
 
     def observe(self, trial: Trial[Any]) -> None:
         self._tally.add(trial)

@@ -23,6 +23,7 @@ _FIXED_OPTIONS = {
     "compilation-config.custom_ops": ["none"],
     "attention-backend": "TRITON_ATTN",
     "kv-cache-memory-bytes": 1 << 28,  # only a ceiling, since the number of blocks is given
+    "gpu-memory-utilization": 0.05,  # so that several workers can share a real GPU
     "skip-tokenizer-init": True,
     "disable-log-stats": True,
     "load-format": LOAD_FORMAT,

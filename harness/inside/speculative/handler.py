@@ -43,7 +43,7 @@ _ENGINE_MODULES = (
     "vllm.model_executor.models.qwen3_dspark",
     "vllm.renderers.hf",
     "vllm.v1.engine.llm_engine",
-    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.gpu_worker",
 )
 
 
