@@ -43,18 +43,20 @@ class Combinations:
         yield self._plain
         yield from (changed(self._plain, level) for level in self._levels)
 
-    def triples(self) -> Iterator[EngineCase]:
+    def partner_pairs(self) -> Iterator[EngineCase]:
+        """Each level that was refused by itself, with each other level."""
+        for level, others in self._refused_levels():
+            yield from (changed(self._plain, level, other) for other in others)
+
+    def triples(self, rank: int) -> Iterator[EngineCase]:
         """Expert parallelism is refused without a MoE model, so no pair shows what else it clashes with.
 
-        Such a level is joined with the first two that made it acceptable, and crossed with all others.
+        Such a level is joined with partner number `rank` of those that made it acceptable, and then crossed.
         """
-        factors = self._factors({name: list(levels.values()) for name, levels in FACTORS.items()})
-        for factor in factors:
-            others = [level for other in factors if other is not factor for level in other]
-            for level in (level for level in factor if not self._is_accepted(level)):
-                partners = (partner for partner in others if self._is_accepted(level, partner))
-                for partner, third in itertools.product(itertools.islice(partners, 2), others):
-                    yield changed(self._plain, third, level, partner)
+        for level, others in self._refused_levels():
+            partners = [other for other in others if self._is_accepted(level, other)]
+            for partner, third in itertools.product(partners[rank : rank + 1], others):
+                yield changed(self._plain, third, level, partner)
 
     def steps(self, rng: random.Random, count: int) -> Iterator[EngineCase]:
         """Accepted cases with one or two more changes, most of them to what the words mention."""
@@ -78,6 +80,13 @@ class Combinations:
         """Another GPU needs a worker of its own, and a user's model stays."""
         fixed = ("gpu",) if self._plain.model == "dense" else ("gpu", "model")
         return [levels[1:] for name, levels in factors.items() if name not in fixed]
+
+    def _refused_levels(self) -> Iterator[tuple[Change, list[Change]]]:
+        """Each with the levels of the other factors."""
+        factors = self._factors({name: list(levels.values()) for name, levels in FACTORS.items()})
+        for factor in factors:
+            others = [level for other in factors if other is not factor for level in other]
+            yield from ((level, others) for level in factor if not self._is_accepted(level))
 
     def _is_accepted(self, *levels: Change) -> bool:
         return changed(self._plain, *levels).key() in self._accepted

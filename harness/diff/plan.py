@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from vllm_harness.diff.lone_options import lone_options
@@ -30,14 +30,25 @@ _CASES_A_ROUND = 1200
 
 @dataclass
 class Stream:
-    """Its cases are made only when they are asked for, so they can build on earlier results."""
+    """A round is made only once the one before it has run, so it can build on those results."""
 
     suite: str
     title: str
-    cases: Iterator[Case]
+    rounds: Iterator[Sequence[Case]]
     weight: float  # its share of the time
     batch: int  # cases between two looks at the differences
     endless: bool = False
+    pending: list[Case] = field(default_factory=list)
+
+    def next_batch(self) -> list[Case]:
+        """Empty at the end. Cases stay pending until `done` is told of them."""
+        while not self.pending and (cases := next(self.rounds, None)) is not None:
+            self.pending = list(cases)
+        return self.pending[: self.batch]
+
+    def done(self, cases: Iterable[Case]) -> None:
+        finished = set(map(id, cases))
+        self.pending = [case for case in self.pending if id(case) not in finished]
 
 
 def result_stream(pair: Pair, suite: str, source: ChangedSource, seed: int) -> Stream:
@@ -48,16 +59,16 @@ def result_stream(pair: Pair, suite: str, source: ChangedSource, seed: int) -> S
             return not (case.spec and case.spec.where.partition(":")[0] in source.files), False
         return getattr(case, "method", "") not in source.words, isinstance(case, RunCase)
 
-    def cases() -> Iterator[Case]:
-        yield from sorted(pair.head.suite(suite).check_cases(), key=urgency)
+    def rounds() -> Iterator[Sequence[Case]]:
+        yield sorted(pair.head.suite(suite).check_cases(), key=urgency)
         rng = random.Random(seed)
         for number in itertools.count(pair.head.suite(suite).FIXED_ROUNDS):
             if not (drawn := pair.head.suite(suite).fuzz_cases(rng.getrandbits(48), number)):
                 return
-            yield from drawn
+            yield drawn
 
     weight = 4 if source.touches(_SUITE_SOURCE[suite]) else 1
-    return Stream(suite, "cases", cases(), weight, batch=50, endless=True)
+    return Stream(suite, "cases", rounds(), weight, batch=50, endless=True)
 
 
 class EnginePlan:
@@ -69,6 +80,7 @@ class EnginePlan:
         self._spaces = pair.on_both(lambda session: _config_suite(session).space)
         self._plain = self._suites[1].bases
         self._combinations = [Combinations(plain, self._spaces, source.words) for plain in self._plain]
+        self._planned: set[str] = set()
         self.lone = dict(lone_options(pair, self._spaces, self._plain[0]))
 
     def observe(self, comparison: Comparison) -> None:
@@ -81,37 +93,43 @@ class EnginePlan:
     def streams(self) -> list[Stream]:
         about_gpus = any("capability" in word.lower() for word in self._source.words)
         about_builds = self._source.touches(r"^vllm/(?!config/|engine/|entrypoints/)")
-        parts: list[tuple[str, Callable[[], Iterable[EngineCase]], float, int]] = [
-            ("combinations of the main options", self._main_combinations, 6, 300),
-            ("each option", lambda: self._fixed(lambda case: case.upto == "config"), 3, 300),
-            ("builds", lambda: self._fixed(_is_build_on_default_gpu), 3 if about_builds else 1, 10),
-            ("a steered search", self._search, 2, 300),
-            ("builds on other GPUs", self._other_gpus, 3 if about_gpus else 0.5, 10),
-        ]
-        seen: set[str] = set()
+        on_default_gpu = self._rounds(lambda: self._fixed(_is_build_on_default_gpu))
+        each_option = self._rounds(lambda: self._fixed(lambda case: case.upto == "config"))
         return [
-            Stream("config", title, self._comparable(make, seen), weight, batch, endless=make == self._search)
-            for title, make, weight, batch in parts
+            Stream("config", "combinations of the main options", self._main_combinations(), 9, 300),
+            Stream("config", "each option", each_option, 4, 300),
+            Stream("config", "builds", on_default_gpu, 3 if about_builds else 1, 10),
+            Stream("config", "a steered search", self._search(), 2, 300, endless=True),
+            Stream(
+                "config", "builds on other GPUs", self._rounds(self._other_gpus), 3 if about_gpus else 0.5, 10
+            ),
         ]
 
-    def _comparable(self, make: Callable[[], Iterable[EngineCase]], seen: set[str]) -> Iterator[Case]:
-        for case in make():
-            if (key := case.key()) not in seen and not case.features() & self.lone.keys():
-                seen.add(key)
-                yield case
+    def _rounds(self, make: Callable[[], Iterable[EngineCase]]) -> Iterator[Sequence[Case]]:
+        yield self._new(make())
+
+    def _new(self, cases: Iterable[EngineCase]) -> list[EngineCase]:
+        """Those that no stream has had, and that both sides have the options for."""
+        new = {
+            key: case
+            for case in cases
+            if (key := case.key()) not in self._planned and not case.features() & self.lone.keys()
+        }
+        self._planned.update(new)
+        return list(new.values())
 
     def _mentioned_first(self, cases: Iterable[EngineCase]) -> list[EngineCase]:
         return sorted(
             cases, key=lambda case: (case.via != "flags", not mention_count(case, self._source.words))
         )
 
-    def _main_combinations(self) -> Iterator[EngineCase]:
+    def _main_combinations(self) -> Iterator[Sequence[Case]]:
         for plain, combinations in zip(self._plain, self._combinations, strict=True):
-            yield from combinations.singles()
+            yield self._new(combinations.singles())
+            yield self._new(combinations.partner_pairs())
             pairs = (case for space in self._spaces for case in corpus.config_pairs(plain, space))
-            yield from self._mentioned_first(pairs)
-        for combinations in self._combinations:
-            yield from self._mentioned_first(combinations.triples())
+            yield self._new(self._mentioned_first([*combinations.triples(0), *pairs]))
+            yield self._new(self._mentioned_first(combinations.triples(1)))
 
     def _fixed(self, wanted: Callable[[EngineCase], bool]) -> list[EngineCase]:
         cases = (case for suite in reversed(self._suites) for case in _engine_cases(suite.check_cases()))
@@ -127,7 +145,7 @@ class EnginePlan:
             case for part in (small, cases) for case in sorted(part, key=lambda case: order.index(case.gpu))
         ]
 
-    def _search(self) -> Iterator[EngineCase]:
+    def _search(self) -> Iterator[Sequence[Case]]:
         rng, words = random.Random(self._seed), tuple(self._source.words)
         while True:
             plain, combinations = rng.choice(list(zip(self._plain, self._combinations, strict=True)))
@@ -136,7 +154,7 @@ class EnginePlan:
             for suite in self._suites:
                 aimed = suite.steering.cases(plain, rng, _CASES_A_ROUND // 4, words)
                 cases += [case.replace(upto="config", gpu=DEFAULT_GPU) for case in aimed]
-            yield from rng.sample(cases, len(cases))
+            yield self._new(rng.sample(cases, len(cases)))
 
 
 def _config_suite(session: Session) -> ConfigSuite:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import time
 from collections.abc import Callable, Sequence
 
@@ -78,13 +77,12 @@ class Diff:
         # However short the budget, each suite gets to compare something.
         while time.monotonic() < ends or not result.cases:
             began = time.monotonic()
-            if not (cases := list(itertools.islice(stream.cases, stream.batch if result.cases else 1))):
+            if not (cases := stream.next_batch()):
                 return False
             result.seconds += time.monotonic() - began
-            compared = self._run(stream.suite, cases, lambda: bool(result.cases) and time.monotonic() >= ends)
-            done = {id(comparison.case) for comparison in compared}
-            if left := [case for case in cases if id(case) not in done]:
-                stream.cases = itertools.chain(left, stream.cases)
+            batch = cases if result.cases else cases[:1]
+            compared = self._run(stream.suite, batch, lambda: bool(result.cases) and time.monotonic() >= ends)
+            stream.done(comparison.case for comparison in compared)
         return True
 
     def _run(self, suite: str, cases: Sequence[Case], stop: Callable[[], bool]) -> list[Comparison]:

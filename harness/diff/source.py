@@ -34,13 +34,13 @@ class ChangedSource:
 
 def changed_source(base: Target, head: Target) -> ChangedSource:
     before, after = package_files(base.package), package_files(head.package)
-    words: dict[str, set[str]] = {}
-    for name in (name for name in before.keys() | after.keys() if name.endswith(".py")):
-        old, new = _text(before.get(name)), _text(after.get(name))
-        if old != new and (mentioned := changed_words(old, new)):
-            words[name] = mentioned
-    telling = [name for name in words if len(words) <= _MANY_FILES or name.startswith(_VALIDATION)]
-    return ChangedSource(frozenset(words), frozenset(word for name in telling for word in words[name]))
+    names = (name for name in before.keys() | after.keys() if name.endswith(".py"))
+    both = ((name, _text(before.get(name)), _text(after.get(name))) for name in names)
+    texts = {name: (old, new) for name, old, new in both if old != new}
+    read = [name for name in texts if len(texts) <= _MANY_FILES or name.startswith(_VALIDATION)]
+    words = {name: changed_words(*texts[name]) for name in read}
+    files = frozenset(name for name in texts if words.get(name, True))
+    return ChangedSource(files, frozenset(word for found in words.values() for word in found))
 
 
 def changed_words(old: str, new: str) -> set[str]:

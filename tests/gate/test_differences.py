@@ -94,7 +94,7 @@ def test_a_level_that_needs_a_partner_is_crossed_with_the_rest():
             combinations.note_accepted(case)
         else:
             combinations.note_accepted(case.replace(model="moe"))
-    triples = list(combinations.triples())
+    triples = list(combinations.triples(0))
     assert all(EP in case.options and case.model == "moe" for case in triples)
     assert any(case.options.get(METHOD) == "eagle3" for case in triples)
 

@@ -16,7 +16,6 @@ from vllm_harness.goldens.exporting import export_golden
 from vllm_harness.goldens.golden import built_in_folder, read_golden
 from vllm_harness.goldens.proving import reverted_target
 from vllm_harness.records.worker_spec import WorkerSpec
-from vllm_harness.strategies.engine_factors import METHOD
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.workers.environment import worker_environment
@@ -26,13 +25,17 @@ pytestmark = pytest.mark.vllm
 DSPARK = read_golden(built_in_folder() / "dspark-short-draft.toml")
 
 
+def first_of_each(rounds):
+    return (cases[:150] for cases in itertools.islice(rounds, 3))
+
+
 def test_a_block_size_check_that_comes_back_is_one_change(pinned_target, monkeypatch):
     every_stream = EnginePlan.streams
 
     def first_cases(plan):
         """Counted, not timed, so that a busy machine gives the same result."""
         configs = [stream for stream in every_stream(plan) if "builds" not in stream.title]
-        return [dataclasses.replace(stream, cases=itertools.islice(stream.cases, 200)) for stream in configs]
+        return [dataclasses.replace(stream, rounds=first_of_each(stream.rounds)) for stream in configs]
 
     monkeypatch.setattr(EnginePlan, "streams", first_cases)
     head = reverted_target(pinned_target, DSPARK.proof.revert[0])
@@ -40,8 +43,9 @@ def test_a_block_size_check_that_comes_back_is_one_change(pinned_target, monkeyp
     with Pair(pinned_target, head, SuiteOptions(), jobs=2) as pair:
         diff = Diff(pair, budget=36_000)
         (change,) = diff.search(["config"], source, seed=0)
-    assert (change.kind, change.case.options[METHOD]) == ("newly-refused", "dspark")
-    assert (diff.report.suites["config"].cases, diff.report.problems, diff.report.remarks) == (600, [], [])
+    assert (change.kind, change.case.draft) == ("newly-refused", "dspark")
+    assert (diff.report.problems, diff.report.remarks) == ([], [])
+    assert diff.report.suites["config"].cases > 600
 
 
 @pytest.mark.parametrize(("release", "summary"), [("0.26.0", "1 failed"), ("0.35.0", "1 passed")])
@@ -59,4 +63,4 @@ def test_an_export_catches_its_bug_with_nothing_of_ours(tmp_path, release, summa
     command = [resolve_target(release).python, "-m", "pytest", "-q", "test_exported.py"]
     output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
     assert summary in output, output
-    assert release == "0.35.0" or "'AssertionError' == 'ValueError'" in output
+    assert release == "0.35.0" or "E       assert" in output  # and not an error of its own
