@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_harness.diff.behaviour import Behaviour, Place, changed_places, portable
 from vllm_harness.diff.source import has_guard
+from vllm_harness.oracles.engine_errors import has_plausible_models
 from vllm_harness.records.change import ChangeKind
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.case import Case
@@ -48,6 +49,13 @@ def _of_endings(
     case: Case, base: Outcome, head: Outcome, targets: tuple[Target, Target]
 ) -> Iterator[Difference]:
     if (kind := _kind_of_ending(base, head)) is None:
+        return
+    # A search garbles config.json to reach guards. That new code trips over one says nothing about it.
+    if (
+        "crashed" in (base.verdict, head.verdict)
+        and isinstance(case, EngineCase)
+        and not has_plausible_models(case)
+    ):
         return
     # A guard that only one side has explains all that it does: what it refuses, and what it refuses sooner.
     for side, outcome, other in (("added", head, targets[0]), ("removed", base, targets[1])):

@@ -19,6 +19,7 @@ _META = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
+_NOTES_SHOWN = 3
 _STATUS_CLASSES = ("accepted", "crashed", "unsupported")  # by exit status
 _GOLDEN_CLASSES = {"holds": "accepted", "fails": "crashed"}
 
@@ -52,13 +53,14 @@ def _header(report: Report) -> Html:
     facts += [f"Seed: {report.seed}"] if report.seed is not None else []
     if "verdict" in report.extra:
         facts += [f"{report.extra['verdict']} at {report.extra.get('stage')}: {report.extra.get('message')}"]
+    notes = [tag("p", f"Note: {remark}", class_="notice") for remark in report.remarks]
     return tag(
         "header",
         tag("h1", f"vllm-harness {report.command}"),
         tag("p", conclusion(report), id="conclusion", class_=_STATUS_CLASSES[report.exit_status]),
         (tag("p", fact) for fact in facts),
         (tag("p", f"Problem: {problem}", class_="notice unsupported") for problem in report.problems),
-        (tag("p", f"Note: {remark}", class_="notice") for remark in report.remarks),
+        folded(f"{len(notes)} notes", notes) if len(notes) > _NOTES_SHOWN else notes,
     )
 
 

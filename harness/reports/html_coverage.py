@@ -82,7 +82,7 @@ def kernel_section(notes: Notes) -> Iterator[Html]:
 
 def _matrix_cell(verdicts: Mapping[str, int]) -> Html:
     present = [verdict for verdict in _TELLING_FIRST if verdicts.get(verdict)]
-    text = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in present)
+    text = "\n".join(f"{verdicts[verdict]} {verdict}" for verdict in present)
     return tag("td", text, class_=present[0]) if present else tag("td")
 
 

@@ -107,3 +107,10 @@ def test_steps_favour_the_options_that_the_words_mention():
         return sum("option-7" in case.options for case in steps)
 
     assert hits({"option_7"}) > 30 > 5 > hits(set())
+
+
+def test_a_crash_counts_only_with_a_config_json_that_could_be_real():
+    crashed = stopped("TypeError", "crashed")
+    garbled = EngineCase(model_config={"block_size": []})
+    assert found(accepted(), crashed) == [("newly-crashes", None)]
+    assert found(*(Behaviour(Trial(garbled, side.outcome, None)) for side in (accepted(), crashed))) == []

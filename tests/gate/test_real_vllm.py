@@ -16,6 +16,10 @@ from vllm_harness.goldens.exporting import export_golden
 from vllm_harness.goldens.golden import built_in_folder, read_golden
 from vllm_harness.goldens.proving import reverted_target
 from vllm_harness.records.worker_spec import WorkerSpec
+from vllm_harness.reports.bug_report import reproducer
+from vllm_harness.runner.session import Session
+from vllm_harness.strategies.run_case import MethodSurvey
+from vllm_harness.strategies.sampler_case import DistributionCase, DraftRow, VerifyCase
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.workers.environment import worker_environment
@@ -23,6 +27,15 @@ from vllm_harness.workers.environment import worker_environment
 pytestmark = pytest.mark.vllm
 
 DSPARK = read_golden(built_in_folder() / "dspark-short-draft.toml")
+RUN_SCRIPTS = """
+for script in {scripts!r}:
+    with open({log!r}, "a") as log:
+        try:
+            exec(script, {{}})
+            print("passed", file=log)
+        except AssertionError:
+            print("failed", file=log)
+"""
 
 
 def first_of_each(rounds):
@@ -64,3 +77,20 @@ def test_an_export_catches_its_bug_with_nothing_of_ours(tmp_path, release, summa
     output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
     assert summary in output, output
     assert release == "0.35.0" or "E       assert" in output  # and not an error of its own
+
+
+def test_sampler_scripts_run_on_vllm_alone(pinned_target, tmp_path):
+    """Triton's interpreter stands in for the GPU, and is all that they are lent."""
+    cases = [
+        VerifyCase(rows=(DraftRow(("best", "other")),)),
+        DistributionCase(samples=60, probabilistic=True),
+    ]
+    scripts = [reproducer(case).script.replace('DEVICE = "cuda"', 'DEVICE = "cpu"') for case in cases]
+    assert not any("vllm_harness" in script for script in scripts)
+    wrong = scripts[1].replace("next_token_odds(case.target,", "next_token_odds(case.draft,")
+    (tmp_path / "plugin.py").write_text(
+        RUN_SCRIPTS.format(scripts=[*scripts, wrong], log=str(tmp_path / "log"))
+    )
+    with Session(pinned_target, jobs=1) as session:
+        session.run(MethodSurvey(plugins=(str(tmp_path / "plugin.py"),)))
+    assert (tmp_path / "log").read_text().split() == ["passed", "passed", "failed"]
