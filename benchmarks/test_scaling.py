@@ -17,11 +17,12 @@ from vllm_harness.records.report import Report
 from vllm_harness.runner.fuzz import Interrupted, run_fuzz
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
+from vllm_harness.runner.triage import Triage
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.suites.config import ConfigSuite
 from vllm_harness.suites.registry import SEARCH_SUITES
 
-FEW_CASES = 2000
+FEW_CASES = int(os.environ.get("FEW_CASES", "2000"))
 
 
 def memory():
@@ -56,7 +57,7 @@ def sampled_memory():
     samples, done = [], threading.Event()
 
     def sample():
-        while not done.wait(0.5):
+        while not done.wait(1):
             samples.append(memory())
 
     threading.Thread(target=sample, daemon=True).start()
@@ -102,13 +103,15 @@ def test_ten_times_the_cases_take_elevenfold_time_and_a_fifth_more_memory_at_mos
         return list(filter(is_plain_config, drawn(suite, seed, number + suite.FIXED_ROUNDS)))
 
     monkeypatch.setattr(ConfigSuite, "fuzz_cases", steady_cases)
+    # Most shrinking comes early, and would make the later cases look cheap.
+    monkeypatch.setattr(Triage, "_settle", lambda triage, sightings: triage.record(*sightings[0]))
     marks, counter = [], itertools.count()
 
     with Session(pinned_target, jobs=1) as session, sampled_memory() as samples:
 
         def listen(event):
             if isinstance(event, CaseFinished) and next(counter) in (0, FEW_CASES, 10 * FEW_CASES):
-                marks.append((time.perf_counter(), max(sample.total() for sample in samples)))
+                marks.append((time.perf_counter(), max(sample.total() for sample in [*samples, memory()])))
                 if len(marks) == 3:
                     raise KeyboardInterrupt
 
