@@ -16,6 +16,8 @@ from vllm_harness.targets.overlay import package_files
 from vllm_harness.targets.target import Target
 
 _WORD = re.compile(r"[A-Za-z_]\w+(?:-\w+)*")
+_COMMENT = re.compile(r"(?m)(^|[ \t])#.*")
+_SPREAD_CONDITION = re.compile(r"(?m)^( *)(?:if|elif|while|for) .*\(\n(?:\1 .*\n|\n)*\1\).*")
 # These stand in nearly every guard, so they would point at all of them.
 _EVERYWHERE = {*keyword.kwlist, *dir(builtins), "self", "cls", "config", "logger", "model", "vllm"}
 _EVERYWHERE |= {f"{section}_config" for section in ("vllm", "model", "parallel", "hf", "draft_model")}
@@ -66,22 +68,17 @@ def _text(path: Path | None) -> str:
 
 
 def _code_lines(text: str) -> list[str]:
-    return [code for line in text.splitlines() if (code := re.sub(r"(^|\s)#.*", "", line).rstrip())]
+    """With no comments and no closing brackets, and each condition on one line."""
+    text = _SPREAD_CONDITION.sub(lambda found: found[1] + " ".join(found[0].split()), _COMMENT.sub("", text))
+    return [line.rstrip() for line in text.splitlines() if line.strip()[:1] not in ")]}"]
 
 
 def _unmatched(lines: Sequence[str], others: Sequence[str]) -> Iterator[str]:
     """Each line that the other side has fewer of, with the heads of the blocks that hold it."""
     surplus = collections.Counter(lines) - collections.Counter(others)
-    enclosing: list[tuple[int, list[str]]] = []
+    by_indent: dict[int, str] = {}
     for line in lines:
         indent = len(line) - len(line.lstrip())
-        inner: list[str] = []
-        while enclosing and enclosing[-1][0] >= indent:
-            inner = enclosing.pop()[1] + inner
-        # A closing bracket ends a head that was spread over several lines.
-        head = [*inner, line] if line.lstrip().startswith(")") else [line]
-        if enclosing and not line.lstrip().startswith(")") and enclosing[-1][1][-1].endswith("("):
-            enclosing[-1][1].insert(0, line)
-        enclosing.append((indent, head))
+        by_indent = {depth: head for depth, head in by_indent.items() if depth < indent} | {indent: line}
         if line in surplus:
-            yield from (part for _, parts in enclosing for part in parts)
+            yield from by_indent.values()
