@@ -12,7 +12,7 @@ from vllm_harness.kernels import interpreter
 from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.examination import Adapter, examine
 from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.kernel_specs import HEAD_SIZES, KernelSpec
+from vllm_harness.strategies.kernel_specs import BLOCK_SIZES, HEAD_SIZES, KernelSpec
 
 __all__ = ["Batch", "Kernel", "attention_kernel", "check_kernel"]
 
@@ -28,6 +28,7 @@ def attention_kernel(
     supports: Iterable[str] = (),
     requires: Iterable[str] = (),
     head_sizes: Iterable[int] | None = None,
+    block_sizes: Iterable[int] | None = None,
     precondition: Callable[[KernelCase], bool] | None = None,
 ) -> Callable[[Adapter], Kernel]:
     """Declare a function that runs a kernel on a Batch, and the features that the kernel takes.
@@ -38,9 +39,11 @@ def attention_kernel(
         raise TypeError("supports and requires are lists of feature names, not strings")
     required = frozenset(requires) | ({"half_precision"} if "bfloat16" in requires else set())
     sizes = HEAD_SIZES if head_sizes is None else tuple((size, 0) for size in head_sizes)
-    if not sizes:
-        raise ValueError("head_sizes is empty")
-    odd = {"odd_head_size"} if head_sizes is not None else set()
+    blocks = BLOCK_SIZES if block_sizes is None else tuple(block_sizes)
+    if not (sizes and blocks):
+        raise ValueError("head_sizes and block_sizes must not be empty")
+    # A size that is asked for by name is supported.
+    odd = {name for name, given in (("odd_head_size", head_sizes), ("odd_block_size", block_sizes)) if given}
 
     def declare(adapter: Adapter) -> Kernel:
         spec = KernelSpec(
@@ -50,6 +53,7 @@ def attention_kernel(
             requires=required,
             preconditions={"its precondition": precondition} if precondition else {},
             head_sizes=sizes,
+            block_sizes=blocks,
         )
         return Kernel(spec, adapter)
 

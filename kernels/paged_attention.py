@@ -9,7 +9,7 @@ import triton.language as tl
 from vllm_harness.kernels.api import Batch, attention_kernel
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_stride", "window", "group"])
 def _paged_attention(
     output,
     query,

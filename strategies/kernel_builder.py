@@ -73,7 +73,8 @@ def build_case(spec: KernelSpec, choose: Choose, sizes: Sizes = SMALL) -> Kernel
 
 class _Builder:
     def __init__(self, spec: KernelSpec, choose: Choose, sizes: Sizes) -> None:
-        self.spec, self.choose, self.sizes = spec, choose, sizes
+        # A case checks a built-in kernel's preconditions itself. A user's may fail on a half-built case.
+        self.spec, self.choose, self.sizes = dataclasses.replace(spec, preconditions={}), choose, sizes
         self.case = KernelCase(spec.name, **spec.simplest_fields())
         # Some cases have an option or two, which nothing else then hides; others have most of them.
         self.reluctance = choose((14, 6, 6, 2))
@@ -83,7 +84,7 @@ class _Builder:
         self.case = self._changed({"head_size": head_size, "value_size": value_size}) or self.case
         self.set("kv_heads", self.sizes.kv_heads)
         self.set("group", self.sizes.groups)
-        self.set("block_size", (16, 16, 16, 32, 64, 128, 48, 80, 272))
+        self.set("block_size", self.spec.block_sizes)
         self.set("splits", (1, 1, 1, 1, 2, 2, 4, 4, 16, 3))
         self.set("window", (0,) * (len(self.sizes.windows) + self.reluctance // 2) + self.sizes.windows)
         for name, values in _OPTIONS.items():

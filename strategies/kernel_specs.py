@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # Pairs of the size of a key and, where it differs, of a value. The simplest comes first.
 HEAD_SIZES = ((32, 0), (64, 0), (128, 0), (256, 0), (48, 0), (80, 0), (96, 0), (160, 0))
+BLOCK_SIZES = (16, 16, 16, 32, 64, 128, 48, 80, 272)  # as often as each is to be drawn
 _LATENT_SIZES = ((48, 32), (96, 64), (128, 128), (288, 256), (576, 512), (112, 96))
 _UNEQUAL_SIZES = ((48, 32), (96, 64), (192, 128), (64, 48), (32, 64))
 
@@ -42,6 +43,7 @@ class KernelSpec:
     conflicts: tuple[frozenset[str], ...] = ()  # features that it does not take all at once
     preconditions: Mapping[str, Callable[[KernelCase], bool]] = field(default_factory=dict)
     head_sizes: tuple[tuple[int, int], ...] = HEAD_SIZES
+    block_sizes: tuple[int, ...] = BLOCK_SIZES
     # Kernels that it calls, with the fields to change: a fault that one of them shows too is that one's.
     calls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     writes_cache: bool = False  # and computes no attention
@@ -69,7 +71,8 @@ class KernelSpec:
         )
 
     def simplest_fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = dict(zip(("head_size", "value_size"), self.head_sizes[0], strict=True))
+        head_size, value_size = self.head_sizes[0]
+        fields = {"head_size": head_size, "value_size": value_size, "block_size": self.block_sizes[0]}
         for name, turning_on in REQUIRABLE.items():
             if name in self.requires:
                 fields |= turning_on

@@ -30,4 +30,4 @@ def kernel_cases(
             spec, lambda options: draw(st.sampled_from(options)), PRODUCTION if production else SMALL
         )
 
-    return cases()
+    return cases().filter(lambda case: not spec.objection(case))

@@ -67,11 +67,13 @@ class KernelHandler(Handler):
         if not isinstance(kernel, Kernel):
             problem = f"has no {name}" if kernel is None else f"has a {name} without @attention_kernel(...)"
             raise HarnessError(f"cannot test {case.kernel}: {module} {problem}")
-        if kernel.spec.objection(case) or (case.head_size, case.value_size) not in kernel.spec.head_sizes:
+        spec = kernel.spec
+        sized = (case.head_size, case.value_size) in spec.head_sizes and case.block_size in spec.block_sizes
+        if spec.objection(case) or not sized:
             outcome = Outcome("unsupported", STAGE, "the case is outside what the kernel declares")
         else:
             outcome = self._examine(kernel.adapter, case)
-        return dataclasses.replace(outcome, facts=outcome.facts | {"declared": _declared(kernel.spec)})
+        return dataclasses.replace(outcome, facts=outcome.facts | {"declared": _declared(spec)})
 
     def _examine(self, adapter: Adapter, case: KernelCase) -> Outcome:
         try:
@@ -95,7 +97,7 @@ class KernelHandler(Handler):
 
 def _declared(spec: KernelSpec) -> dict[str, Any]:
     features = {"supports": sorted(spec.supports), "requires": sorted(spec.requires)}
-    return {"where": spec.where, "head_sizes": spec.head_sizes, **features}
+    return {"where": spec.where, "head_sizes": spec.head_sizes, "block_sizes": spec.block_sizes, **features}
 
 
 def _failure(error: Exception, case: KernelCase, adapter: Adapter) -> Outcome:

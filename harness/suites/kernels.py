@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -131,7 +130,11 @@ class KernelsSuite(Suite):
         if "declared" not in outcome.facts:
             raise HarnessError(f"cannot test {name}: {outcome.message}")
         declared = outcome.facts["declared"]
-        spec = KernelSpec(
-            name, declared["where"], frozenset(declared["supports"]), frozenset(declared["requires"])
+        return KernelSpec(
+            name,
+            declared["where"],
+            frozenset(declared["supports"]),
+            frozenset(declared["requires"]),
+            head_sizes=tuple(map(tuple, declared["head_sizes"])),
+            block_sizes=tuple(declared["block_sizes"]),
         )
-        return dataclasses.replace(spec, head_sizes=tuple(map(tuple, declared["head_sizes"])))

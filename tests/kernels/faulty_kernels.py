@@ -64,9 +64,12 @@ def raises(batch):
     raise KeyError("tile")
 
 
-@attention_kernel(requires=["bfloat16"], head_sizes=[72], precondition=lambda case: case.block_size == 16)
+@attention_kernel(
+    requires=["bfloat16"], head_sizes=[72], block_sizes=[24], precondition=lambda case: case.kv_heads > 1
+)
 def particular(batch):
-    assert (batch.case.dtype, batch.case.head_size, batch.case.block_size) == ("bfloat16", 72, 16)
+    assert (batch.case.dtype, batch.case.head_size, batch.case.block_size) == ("bfloat16", 72, 24)
+    assert batch.case.kv_heads > 1
     run(batch)
 
 

@@ -94,6 +94,12 @@ def test_a_users_kernel_is_searched_within_what_it_declares(pinned):
     assert search("particular") == []
 
 
+def test_a_users_kernel_gets_fixed_cases_too(pinned):
+    cases = KernelsSuite(SuiteOptions(kernel=f"{FAULTY}:particular"), pinned.run).check_cases()
+    verdicts = {(case.kv_heads > 1, pinned.run(case).verdict) for case in cases}
+    assert verdicts == {(True, "accepted"), (False, "unsupported")}
+
+
 @pytest.mark.parametrize(
     ("kernel", "words"),
     [
