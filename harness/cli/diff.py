@@ -54,9 +54,15 @@ def command(
     with Progress() as progress:
         base, head = (resolve_target(spec, shared.base, progress.say) for spec in (old, new))
         source = changed_source(base, head)
-        progress.say(f"The code of {plural(len(source.files), 'file')} differs")
+        progress.say(f"Changed source: {plural(len(source.files), 'file')}")
+        left_out = suites[1:] if only is None and not saved and source.is_only_validation else []
+        suites = [name for name in suites if name not in left_out]
         with Pair(base, head, shared.suite_options(focus=tuple(sorted(source.words))), shared.jobs) as pair:
             diff = Diff(pair, seconds, progress)
             changes = diff.compare(saved) if saved else diff.search(suites, source, seed)
             add_changes(diff.report, pair, changes, reasons)
+    if left_out:
+        diff.report.remarks.append(
+            f"{' and '.join(left_out)} were not compared, as only validation differs; --only runs them"
+        )
     return shared.finish(diff.report)

@@ -21,10 +21,9 @@ from vllm_harness.strategies.kernel_case import KernelCase
 from vllm_harness.strategies.run_case import RunCase
 from vllm_harness.suites.config import ConfigSuite
 
-_SUITE_SOURCE = {
-    "kernels": r"attention|triton",
-    "speculative": r"spec_decode/(?!.*config)|sample|v1/core/|runner",
-}
+_SUITE_SOURCE = {"kernels": r"attention|triton", "speculative": r"spec_decode|sample|v1/core/|runner"}
+_WORKER_START_SECONDS = 15
+_A_RELEASES_FILES = 200  # such a change touches everything, and so points nowhere
 _CASES_A_ROUND = 1200
 
 
@@ -38,6 +37,7 @@ class Stream:
     weight: float  # its share of the time
     batch: int  # cases between two looks at the differences
     endless: bool = False
+    least_seconds: float = 0  # a smaller share would go on starting workers, so it is left to others
     pending: list[Case] = field(default_factory=list)
 
     def next_batch(self) -> list[Case]:
@@ -51,24 +51,25 @@ class Stream:
         self.pending = [case for case in self.pending if id(case) not in finished]
 
 
-def result_stream(pair: Pair, suite: str, source: ChangedSource, seed: int) -> Stream:
-    """The cases of the kernels or the speculative suite: first the fixed ones, and of those the nearest."""
+def result_streams(pair: Pair, name: str, source: ChangedSource, seed: int) -> list[Stream]:
+    """The cases of the kernels or the speculative suite. Of the fixed ones, the nearest come first."""
+    suite = pair.head.suite(name)
 
     def urgency(case: Case) -> tuple[bool, bool]:
         if isinstance(case, KernelCase):
             return not (case.spec and case.spec.where.partition(":")[0] in source.files), False
         return getattr(case, "method", "") not in source.words, isinstance(case, RunCase)
 
-    def rounds() -> Iterator[Sequence[Case]]:
-        yield sorted(pair.head.suite(suite).check_cases(), key=urgency)
-        rng = random.Random(seed)
-        for number in itertools.count(pair.head.suite(suite).FIXED_ROUNDS):
-            if not (drawn := pair.head.suite(suite).fuzz_cases(rng.getrandbits(48), number)):
-                return
-            yield drawn
+    def fixed() -> Iterator[Sequence[Case]]:
+        yield sorted(suite.check_cases(), key=urgency)
 
-    weight = 4 if source.touches(_SUITE_SOURCE[suite]) else 1
-    return Stream(suite, "cases", rounds(), weight, batch=50, endless=True)
+    rng = random.Random(seed)
+    drawn = (suite.fuzz_cases(rng.getrandbits(48), number) for number in itertools.count(suite.FIXED_ROUNDS))
+    weight = 12 if source.touches(_SUITE_SOURCE[name]) and len(source.files) < _A_RELEASES_FILES else 3
+    return [
+        Stream(name, "the fixed cases", fixed(), weight, 50),
+        Stream(name, "a search", itertools.takewhile(bool, drawn), weight / 6, 50, endless=True),
+    ]
 
 
 class EnginePlan:
@@ -92,17 +93,22 @@ class EnginePlan:
 
     def streams(self) -> list[Stream]:
         about_gpus = any("capability" in word.lower() for word in self._source.words)
-        about_builds = self._source.touches(r"^vllm/(?!config/|engine/|entrypoints/)")
+        about_builds = not self._source.is_only_validation
         on_default_gpu = self._rounds(lambda: self._fixed(_is_build_on_default_gpu))
         each_option = self._rounds(lambda: self._fixed(lambda case: case.upto == "config"))
         return [
             Stream("config", "combinations of the main options", self._main_combinations(), 9, 300),
             Stream("config", "each option", each_option, 4, 300),
             Stream("config", "builds", on_default_gpu, 3 if about_builds else 1, 10),
-            Stream("config", "a steered search", self._search(), 2, 300, endless=True),
             Stream(
-                "config", "builds on other GPUs", self._rounds(self._other_gpus), 3 if about_gpus else 0.5, 10
+                "config",
+                "builds on other GPUs",
+                self._rounds(self._other_gpus),
+                4 if about_gpus else 1,
+                10,
+                least_seconds=_WORKER_START_SECONDS,
             ),
+            Stream("config", "a steered search", self._search(), 2, 300, endless=True),
         ]
 
     def _rounds(self, make: Callable[[], Iterable[EngineCase]]) -> Iterator[Sequence[Case]]:

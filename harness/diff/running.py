@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from vllm_harness.diff.grouping import Grouping
 from vllm_harness.diff.pair import Comparison, Pair
-from vllm_harness.diff.plan import EnginePlan, Stream, result_stream
+from vllm_harness.diff.plan import EnginePlan, Stream, result_streams
 from vllm_harness.diff.source import ChangedSource
 from vllm_harness.records.change import Change
 from vllm_harness.records.events import CaseFinished, Listener, PhaseStarted, ignore
@@ -34,12 +34,15 @@ class Diff:
 
     def search(self, suites: Sequence[str], source: ChangedSource, seed: int) -> list[Change]:
         self.report.seed = seed
-        streams = [result_stream(self._pair, name, source, seed) for name in suites if name != "config"]
+        others = [name for name in suites if name != "config"]
+        streams = [stream for name in others for stream in result_streams(self._pair, name, source, seed)]
         if "config" in suites:
             self._listener(PhaseStarted("config", "reading the options of both sides"))
             self._engines = EnginePlan(self._pair, source, seed)
             self._grouping.process("config", self._engines.lone.values())
-            streams[:0] = self._engines.streams()
+            # The other suites are slow to start. Whatever they overrun comes out of the later streams.
+            first, *later = self._engines.streams()
+            streams = [first, *streams, *later]
         # What one stream leaves of its share goes to the later ones, and then to those that were cut short.
         waiting = streams
         while waiting:
@@ -73,6 +76,8 @@ class Diff:
         now = time.monotonic()
         ends = now + share * (self._search_ends - now)
         result = self.report.suites.setdefault(stream.suite, SuiteResult())
+        if share < 1 and ends - now < stream.least_seconds:
+            return True
         self._listener(PhaseStarted(stream.suite, f"comparing {stream.title}"))
         # However short the budget, each suite gets to compare something.
         while time.monotonic() < ends or not result.cases:

@@ -22,6 +22,7 @@ _SPREAD_CONDITION = re.compile(r"(?m)^( *)(?:if|elif|while|for) .*\(\n(?:\1 .*\n
 _EVERYWHERE = {*keyword.kwlist, *dir(builtins), "self", "cls", "config", "logger", "model", "vllm"}
 _EVERYWHERE |= {f"{section}_config" for section in ("vllm", "model", "parallel", "hf", "draft_model")}
 _VALIDATION = ("vllm/config/", "vllm/engine/arg_utils.py", "vllm/platforms/")
+_BEYOND_VALIDATION = r"^vllm/(?!config/|engine/arg_utils|entrypoints/|v1/worker/gpu/spec_decode/.*config)"
 _MANY_FILES = 40  # beyond this, only the changes to validation say anything about options
 
 
@@ -29,6 +30,11 @@ _MANY_FILES = 40  # beyond this, only the changes to validation say anything abo
 class ChangedSource:
     files: frozenset[str]
     words: frozenset[str]  # of the changed lines, and of the conditions and definitions around them
+    same_environment: bool
+
+    @property
+    def is_only_validation(self) -> bool:
+        return self.same_environment and not self.touches(_BEYOND_VALIDATION)
 
     def touches(self, pattern: str) -> bool:
         return any(re.search(pattern, file) for file in self.files)
@@ -40,9 +46,9 @@ def changed_source(base: Target, head: Target) -> ChangedSource:
     both = ((name, _text(before.get(name)), _text(after.get(name))) for name in names)
     texts = {name: (old, new) for name, old, new in both if old != new}
     read = [name for name in texts if len(texts) <= _MANY_FILES or name.startswith(_VALIDATION)]
-    words = {name: changed_words(*texts[name]) for name in read}
-    files = frozenset(name for name in texts if words.get(name, True))
-    return ChangedSource(files, frozenset(word for found in words.values() for word in found))
+    words = frozenset(word for name in read for word in changed_words(*texts[name]))
+    environments = {(target.base or target).python for target in (base, head)}
+    return ChangedSource(frozenset(texts), words, same_environment=len(environments) == 1)
 
 
 def changed_words(old: str, new: str) -> set[str]:
