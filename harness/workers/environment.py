@@ -25,6 +25,8 @@ def worker_environment(spec: WorkerSpec, scratch: Path) -> dict[str, str]:
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
+        # Merely importing this dependency of vLLM would start minutes of C++ builds in the background.
+        "HUMMING_DISABLE_PARALLEL_BUILD": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "TRITON_CACHE_DIR": str(cache_folder("triton")),
         "FLASHINFER_WORKSPACE_BASE": str(cache_folder("flashinfer") if spec.real_gpu else scratch),
