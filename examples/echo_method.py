@@ -24,6 +24,7 @@ BONUS = 1.5
 class EchoConfig(DraftModelSpeculatorConfig):
     """What the scheduler and the KV cache must know. vLLM's defaults are those of a drafter with no KV."""
 
+    base_method = "eagle"  # for the parts of vLLM that go by name, as the prefix cache of 0.34.0 does
     speculator_class = f"{__name__}.EchoSpeculator"
     uses_target_hidden_states = True
     # The head's KV at a position is made from the next token, so the prefix cache must hash that one too.

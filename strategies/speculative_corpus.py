@@ -60,7 +60,7 @@ def statistical_cases(mode: str) -> Iterator[DistributionCase]:
     # The most resampling, between two tokens of which the draft has offered only one.
     yield DistributionCase(mode, probabilistic=True, target=(0, 7, 3), draft=(1, 1, 0), samples=2000)
     # Long runs of accepted drafts, so that a round reuses positions that the round before it looked at.
-    yield DistributionCase(mode, target=(7, 2, 1), draft=(5, 3, 2), steps=4, length=5, samples=400)
+    yield DistributionCase(mode, target=(7, 3), draft=(3, 2), steps=5, length=5, samples=500)
     yield DistributionCase(
         mode, probabilistic=True, steps=2, placeholders=1, temperature=0.5, length=3, samples=100
     )

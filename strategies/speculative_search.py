@@ -52,7 +52,7 @@ def engine_options(draw: st.DrawFn) -> Options:
         "max-num-seqs": seqs,
         "num-gpu-blocks-override": draw(_sometimes(few_blocks, one_in=2)) if length < 96 else None,
         "max-num-batched-tokens": draw(_sometimes(small_budgets, one_in=3)),
-        "enable-prefix-caching": draw(st.booleans()),
+        "enable-prefix-caching": draw(st.sampled_from([True, True, False])),
         "async-scheduling": draw(st.booleans()),
     }
     return {name: value for name, value in options.items() if value not in (None, PLAIN_OPTIONS.get(name))}
