@@ -89,7 +89,8 @@ def _squeezed(name: str) -> str:
 def _names_in_runner() -> set[str]:
     """How the speculators' code names a method: by a class, a `use_x()` test, or a comparison."""
     names = set()
-    for path in _speculators_folder().rglob("*.py"):
+    folder = _speculators_folder()
+    for path in set(folder.rglob("*.py")) - {folder / "speculator.py"}:  # which has only base classes
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ClassDef) and node.name.endswith("Speculator"):
                 names.add(node.name)
