@@ -85,9 +85,13 @@ def _kind_of_ending(base: Outcome, head: Outcome) -> ChangeKind | None:
 
 
 def _ended_first(outcome: Outcome, base: Outcome, head: Outcome) -> bool:
-    """True of both sides if they end in one stage."""
-    order = (*STAGES, outcome.stage, base.stage, head.stage)
-    return order.index(outcome.stage) == min(order.index(side.stage) for side in (base, head) if side.error)
+    """True of both sides if they end in one stage. The argument parser comes before all of vLLM's checks."""
+    order = (*STAGES, base.stage, head.stage)
+
+    def progress(side: Outcome) -> tuple[int, bool]:
+        return order.index(side.stage), not (side.error and side.error.exception == "UsageError")
+
+    return progress(outcome) == min(progress(side) for side in (base, head) if side.error)
 
 
 def _of_results(base: Behaviour, head: Behaviour) -> Iterator[Difference]:
