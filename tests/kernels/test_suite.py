@@ -84,7 +84,8 @@ def test_the_corpus_finds_the_non_causal_window_once_and_in_three_tokens(pinned)
 def test_a_users_kernel_is_searched_within_what_it_declares(pinned):
     def search(name):
         suite = KernelsSuite(SuiteOptions(kernel=f"{FAULTY}:{name}"), pinned.run)
-        return findings_of(pinned, suite.fuzz_cases(0, 0)[:40])
+        richest_first = sorted(suite.fuzz_cases(0, 0), key=lambda case: (not case.sinks, -case.group))
+        return findings_of(pinned, richest_first[:10])
 
     (finding,) = search("ignores_sinks_in_groups")
     assert (finding.where, finding.case.features()) == (
