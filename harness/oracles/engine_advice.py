@@ -22,6 +22,7 @@ _ADVICE = re.compile(
     rf"(?:^|[.;,:]\s+|\b(?:please|or|can|by|to)\s+)(?:either\s+)?{_VERB}(.*?)(?=[.;]\s|\.?$)", re.I | re.S
 )
 _FLAG = re.compile(r"(?<![\w-])(--[a-z][\w-]*(?:\.\w+)*|-cc\.\w+)(?:[= ]['\"`]?([\w<{][\w.]*(?<!\.)))?")
+_OTHER_WAY = re.compile(r"\bor (?:drop|remove|unset|omit|disable|lower|reduce|increase|install|upgrade)\b")
 _VARIABLE = re.compile(r"\b(VLLM_\w+)=(\w+)")
 _PROSE = re.compile(
     r"to|or|and|for|with|without|instead|if|when|in|on|at|is|so|as|the|a|flag|option|only|explicitly|[<{].*|[A-Z]"
@@ -65,6 +66,8 @@ def bad_advice(trial: Trial[EngineCase]) -> Iterator[Violation]:
     if outcome.verdict != "refused" or not error or error.exception == "UsageError":
         return
     remedies = remedies_in(outcome.message)
+    if _OTHER_WAY.search(outcome.message):  # we cannot follow it, so we cannot say that no remedy works
+        return
     if not remedies or not trial.wanted(Violation("bad-advice", error.where, error.template, "")):
         return
     if complaint := _complaint(trial, remedies):

@@ -75,6 +75,26 @@ def test_triton_kernels_are_compiled_and_others_are_named(pinned):
     assert pinned.run(EngineCase(upto="compile")).facts["not_compiled"] == ["FLASH_ATTN"]
 
 
+@pytest.mark.parametrize(
+    ("case", "verdict"),
+    [
+        (EngineCase(env={"VLLM_BATCH_INVARIANT": "1"}), "accepted"),
+        (
+            EngineCase(
+                model="moe",
+                options={"data-parallel-size": 2, "attention-backend": "TRITON_ATTN"},
+                upto="compile",
+            ),
+            "accepted",
+        ),
+        (EngineCase(model="multimodal", options={"mm-processor-cache-type": "shm"}), "unsupported"),
+        (EngineCase(options={"reasoning-parser": "mistral"}, upto="config"), "unsupported"),
+    ],
+)
+def test_what_the_simulation_lacks_is_never_a_crash(pinned, case, verdict):
+    assert pinned.run(case).verdict == verdict
+
+
 def test_the_number_of_gpus_is_the_cases_own(pinned):
     case = EngineCase(options={"tensor-parallel-size": 4}, upto="config")
     assert [pinned.run(case.replace(gpus=gpus)).verdict for gpus in (8, 2, 4)] == [

@@ -26,7 +26,8 @@ class StartUp:
 
     @property
     def runner(self) -> Any:
-        worker = getattr(getattr(self.executor, "driver_worker", None), "worker", None)
+        wrapper = getattr(self.executor, "driver_worker", None)
+        worker = vars(wrapper).get("worker") if wrapper else None  # its `__getattr__` needs the worker
         return getattr(worker, "model_runner", None)
 
 
@@ -48,7 +49,7 @@ def start_engine(config: Any, node: Node, start_up: StartUp, *, graph_fallback: 
         _keep_configured_graph_mode(config)
     _load_no_weights(config)
     simulate_gpu_tensors()
-    simulate_device_work()
+    simulate_device_work(node.gpu)
 
     def start_without_sockets(engine: Any, *_: Any, vllm_config: Any, **__: Any) -> None:
         core.EngineCore.__init__(engine, vllm_config, _one_rank_executor(node, start_up), False)

@@ -96,10 +96,12 @@ def _drive(config: Any, builder: Any, layer: Any) -> None:
             with torch.inference_mode(), set_current_vllm_config(config):
                 common = _batch(config, requests, builder.kv_cache_spec.block_size)
                 metadata = {layer.layer_name: builder.build(0, common)}
+                tokens, slots = common.num_actual_tokens, {layer.layer_name: common.slot_mapping}
+                on_each_rank = torch.full((config.parallel_config.data_parallel_size,), tokens)
                 with set_forward_context(
-                    metadata, config, slot_mapping={layer.layer_name: common.slot_mapping}
+                    metadata, config, num_tokens=tokens, num_tokens_across_dp=on_each_rank, slot_mapping=slots
                 ):
-                    _forward(layer, common.num_actual_tokens, config.model_config.dtype)
+                    _forward(layer, tokens, config.model_config.dtype)
     except Exception as error:
         # The batch is ours, so only what vLLM says on purpose is a verdict on the configuration.
         if outcome_of(error, "compile").verdict == "refused":

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm_harness.inside.engine.device_tensors import place
 from vllm_harness.inside.handler import Unsupported
+from vllm_harness.strategies.gpus import Gpu
 
 _LARGE = 1 << 18  # elements
 _MAP_NORESERVE = 0x4000
@@ -64,11 +65,11 @@ def _is_large(func: Any, args: Any, tensors: list[Any]) -> bool:
     return any(tensor.numel() >= _LARGE for tensor in tensors)
 
 
-def _launch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _launch(func: Any, args: Any, kwargs: dict[str, Any], gpu: Gpu) -> Any:
     """An operator that exists for CUDA alone."""
     name = func.name()
     if func.namespace == "vllm":  # written in Python, around kernels
-        with DeviceWork():
+        with DeviceWork(gpu):
             return func._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
     if not func._schema.returns:
         return None
@@ -79,6 +80,10 @@ def _launch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class DeviceWork(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self._gpu = gpu
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled, and the wrapper that says so is slow
@@ -92,9 +97,11 @@ class DeviceWork(TorchDispatchMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if "view_from_cpu_tensor" in func.name():  # unified addressing: the GPU's view of pinned memory
             return place(torch.from_dlpack(args[0].detach()), torch.device("cuda:0"))
+        if "get_max_shared_memory_per_block" in func.name():
+            return self._gpu.shared_memory
         if func.namespace != "aten":
             on_gpu = tensors and func.has_kernel_for_dispatch_key("CUDA") and func.namespace != "c10d"
-            return _launch(func, args, kwargs) if on_gpu else func(*args, **kwargs)
+            return _launch(func, args, kwargs, self._gpu) if on_gpu else func(*args, **kwargs)
         if _is_large(func, args, tensors):
             try:
                 return _shapes_only(func, args, kwargs)
@@ -108,6 +115,6 @@ class DeviceWork(TorchDispatchMode):  # type: ignore[misc]
             return _shapes_only(func, args, kwargs)  # a dtype or operator that only the GPU has
 
 
-def simulate_device_work() -> None:
+def simulate_device_work(gpu: Gpu) -> None:
     """For the rest of the process."""
-    DeviceWork().__enter__()
+    DeviceWork(gpu).__enter__()

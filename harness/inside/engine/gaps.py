@@ -22,6 +22,7 @@ _GAPS = {
     "start-up uses a part of CUDA that has no stand-in": (
         r"'(_Stream|_Event|_Driver|_HostMemoryRegistry|types\.SimpleNamespace)' object"
     ),
+    "start-up needs shared memory that the API server makes": r"^FileNotFoundError: .*: '/[\w-]+'$",
     "the target's environment cannot load the model's class": r"failed to be inspected",
 }
 
