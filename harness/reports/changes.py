@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from vllm_harness.records.change import SET_APART, Change, ChangeKind, Side
 from vllm_harness.reports.text import clipped, plural
@@ -20,6 +21,7 @@ _TITLES: dict[ChangeKind, str] = {
     "option": "Options that only one side has",
     "wording": "Wording",
 }
+_VALUE_WIDTH = 200
 HOW_TO_ACKNOWLEDGE = (
     "To accept a change that was meant, add it to a file with format = 1 and pass --acknowledged FILE:"
 )
@@ -33,18 +35,14 @@ def sections(changes: Sequence[Change]) -> Iterator[tuple[str, list[Change]]]:
         yield f"{_TITLES[kind]}{aside} ({len(members)})", members
 
 
-def side_text(side: Side) -> str:
-    ending = f"{side.verdict} at {side.stage}"
-    if side.message:
-        return f"{ending}: {clipped(side.message, 600)} ({side.exception} in {side.where})"
-    details = [*side.faults, *(f"{name} = {clipped(str(value), 200)}" for name, value in side.values.items())]
-    return "\n".join([ending, *details])
+def side_texts(change: Change) -> tuple[str, str]:
+    """The base's and the head's."""
+    return _side_text(change.base, change.head), _side_text(change.head, change.base)
 
 
 def change_text(change: Change) -> str:
-    sides = (("base", change.base), ("head", change.head))
-    lines = [f"{name}: " + side_text(side).replace("\n", "\n      ") for name, side in sides]
-    return "\n".join([f"case: {change.case.describe()}", *lines])
+    base, head = (text.replace("\n", "\n      ") for text in side_texts(change))
+    return f"case: {change.case.describe()}\nbase: {base}\nhead: {head}"
 
 
 def acknowledgement(change: Change) -> str:
@@ -61,3 +59,19 @@ def changes_conclusion(changes: Sequence[Change]) -> str:
     if failing:
         return f"Behaviour changed: {', '.join([plural(failing, 'change'), *rest])}."
     return f"Passed: {', '.join(['no unexpected change' if meant else 'no change of behaviour', *rest])}."
+
+
+def _side_text(side: Side, other: Side) -> str:
+    ending = f"{side.verdict} at {side.stage}"
+    if side.message:
+        return f"{ending}: {clipped(side.message, 600)} ({side.exception} in {side.where})"
+    values = (_value_text(name, value, other.values.get(name)) for name, value in side.values.items())
+    return "\n".join([ending, *side.faults, *values])
+
+
+def _value_text(name: str, value: Any, other: Any) -> str:
+    """Two long lists would be cut off before the place where they differ."""
+    if isinstance(value, list) and isinstance(other, list) and len(str(value)) > _VALUE_WIDTH:
+        own = [item for item in value if item not in other]
+        return f"{name} has {plural(len(value), 'item')}; only here: {clipped(str(own), _VALUE_WIDTH)}"
+    return f"{name} = {clipped(str(value), _VALUE_WIDTH)}"

@@ -102,7 +102,7 @@ def _changes(changes: list[Change]) -> Iterator[Html]:
 
 
 def _change(change: Change) -> Html:
-    sides = [tag("td", wording.side_text(side), class_="message half") for side in (change.base, change.head)]
+    sides = [tag("td", text, class_="message half") for text in wording.side_texts(change)]
     return tag(
         "article",
         tag(
