@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import traceback
+from pathlib import Path
 
+from vllm_harness.inside.errors import vllm_path
 from vllm_harness.records.outcome import Outcome
 
 _NEEDS_TOKENIZER = "the case needs the model's tokenizer or processor"
@@ -29,6 +31,8 @@ _GAPS = {
 
 def gap_in_simulation(error: BaseException, outcome: Outcome) -> str | None:
     """The cause, if the error or one that led to it is a gap."""
+    if stand_in := _failed_stand_in(error):
+        return f"the stand-in {stand_in} cannot serve this case"
     if _is_about_the_vocabulary(outcome):
         return _NEEDS_TOKENIZER
     link: BaseException | None = error
@@ -56,6 +60,17 @@ def _library_being_imported(error: BaseException) -> str | None:
         elif frame.f_code.co_name == "<module>" and "site-packages" in frame.f_code.co_filename:
             library = library or package
     return library
+
+
+def _failed_stand_in(error: BaseException) -> str | None:
+    """A function of ours that vLLM called, and in whose own calls the error arose."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        code = frame.f_code
+        if vllm_path(code.co_filename):
+            break
+        if Path(code.co_filename).parent == Path(__file__).parent and not code.co_name.startswith("__torch_"):
+            return code.co_name
+    return None
 
 
 def _is_vllms_own(error: ImportError) -> bool:
