@@ -30,7 +30,8 @@ _CONTEXTS = {
 # These make an engine talk to other processes or take over the allocator, which no simulated start can do.
 _CONFIG_ONLY = re.compile(
     r"transfer|events|kv offload|simple kv|elastic|fault tolerance|\bray\b|numa|sleep|cumem|extensible"
-    r"|profiler|watchdog|trace function|checkpoint prepare|hisparse|engram|rust|processor cache type|executor backend"
+    r"|profiler|watchdog|trace function|checkpoint prepare|hisparse|engram|rust"
+    r"|processor cache type|executor backend"
 )
 
 

@@ -48,6 +48,8 @@ def _resolved(outcome: Outcome, name: str) -> Any:
     if name in _CHOICES and _CHOICES[name] in outcome.chosen:
         return outcome.chosen[_CHOICES[name]].split("+")
     settings = outcome.facts["settings"]
+    if outcome.stage != "config":  # a started engine rewrites these to describe its own part of the layout
+        settings = {key: value for key, value in settings.items() if not key.startswith("parallel_config.")}
     path = _SETTINGS.get(name, name.replace("-", "_"))
     if "." in path:
         return settings.get(path, _ABSENT)
