@@ -42,6 +42,8 @@ def verdict_lines(report: Report, case: EngineCase, outcome: Outcome) -> Iterato
 
 def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
     facts, gpu = outcome.facts, GPUS[case.gpu]
+    if outcome.stage == "run":
+        yield "those are the choices for that GPU; the tokens were generated eagerly, on TRITON_ATTN"
     if shared := facts.get("shared_memory"):
         need = f"{max(shared.values()):,} of {gpu.shared_memory:,} bytes of shared memory"
         yield f"compiled: {plural(len(shared), 'Triton kernel')}, needing up to {need}"

@@ -12,6 +12,8 @@ import torch
 from vllm_harness.inside.engine.patching import after_import, replace, replace_present, returning
 from vllm_harness.strategies.gpus import Gpu
 
+NO_VIRTUAL_MEMORY = "the simulated GPU has no virtual memory management"
+
 
 @dataclass
 class Node:
@@ -31,8 +33,15 @@ class Node:
 
 def simulate_device_queries(node: Node) -> None:
     _answer_torch_queries(node)
+    after_import("vllm.utils.vmm_driver", _lack_virtual_memory)
     for name in ("vllm.third_party.pynvml", "pynvml"):
         after_import(name, lambda nvml: _answer_nvml_queries(nvml, node))
+
+
+def _lack_virtual_memory(driver: ModuleType) -> None:
+    """vLLM would find that out for itself, and blame a missing symbol in a scratch file."""
+    if hasattr(driver, "vmm_unavailable_reason"):
+        replace(driver, "vmm_unavailable_reason", returning(NO_VIRTUAL_MEMORY))
 
 
 def _answer_torch_queries(node: Node) -> None:

@@ -6,6 +6,7 @@ import re
 import traceback
 from pathlib import Path
 
+from vllm_harness.inside.engine.device_queries import NO_VIRTUAL_MEMORY
 from vllm_harness.inside.errors import vllm_path
 from vllm_harness.records.outcome import Outcome
 
@@ -25,6 +26,7 @@ _GAPS = {
         r"'(_Stream|_Event|_Driver|_HostMemoryRegistry|types\.SimpleNamespace)' object"
     ),
     "start-up needs shared memory that the API server makes": r"^FileNotFoundError: .*: '/[\w-]+'$",
+    NO_VIRTUAL_MEMORY: NO_VIRTUAL_MEMORY,
     "the target's environment cannot load the model's class": r"failed to be inspected",
 }
 
