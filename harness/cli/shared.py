@@ -76,7 +76,9 @@ class Shared:
     def suite_options(self, **own: Any) -> SuiteOptions:
         plugins = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in self.plugin)
         oracles = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in self.oracles)
-        return SuiteOptions(device=self.device, plugins=plugins, models=tuple(self.model), oracles=oracles, **own)
+        return SuiteOptions(
+            device=self.device, plugins=plugins, models=tuple(self.model), oracles=oracles, **own
+        )
 
     @contextlib.contextmanager
     def session(self, ray: str | None = None, **suite_options: Any) -> Iterator[tuple[Session, Progress]]:
