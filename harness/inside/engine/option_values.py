@@ -101,10 +101,8 @@ def _spelling(member: enum.Enum) -> Any:
 
 def _numbers(kind: type, default: Any, bounds: dict[str, float], compared: Sequence[Any]) -> list[Any]:
     step = 1 if kind is int else 0.25
-    near: list[Any] = [
-        *bounds.values(),
-        *(item for item in compared if item.__class__ is kind and float(item) > 2),
-    ]
+    same_kind: list[Any] = [item for item in compared if type(item) is kind]
+    near = [*bounds.values(), *(item for item in same_kind if item > 2)]
     scaled = [default * 2, default / 2] if type(default) in (int, float) and 0 < default < 1 << 20 else []
     around = [limit + offset for limit in near for offset in (0, -step, step)]
     first, *usual = _SIZES if kind is int else _FRACTIONS
