@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import traceback
 import warnings
 from collections.abc import Iterator
 
@@ -15,6 +16,10 @@ def _text(record: logging.LogRecord) -> str:
         return str(record.msg)
 
 
+def _is_importing() -> bool:
+    return any(frame.f_code.co_name == "_load_unlocked" for frame, _ in traceback.walk_stack(None))
+
+
 @contextlib.contextmanager
 def captured_warnings(informed: list[str] | None = None) -> Iterator[list[str]]:
     """Yields a list that fills with vLLM's warnings. Its INFO lines go to `informed`, if given."""
@@ -23,6 +28,8 @@ def captured_warnings(informed: list[str] | None = None) -> Iterator[list[str]]:
 
     # Not a handler, because vLLM replaces its handlers whenever an engine starts.
     def collect(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if _is_importing():  # it is logged for whichever case comes first, and is about none of them
+            return
         lines = warned if record.levelno >= logging.WARNING else informed
         if (
             record.name.partition(".")[0] == "vllm"

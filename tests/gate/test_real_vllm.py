@@ -76,7 +76,9 @@ def test_an_export_catches_its_bug_with_nothing_of_ours(tmp_path, release, summa
     command = [resolve_target(release).python, "-m", "pytest", "-q", "test_exported.py"]
     output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
     assert summary in output, output
-    assert release == "0.35.0" or "E       assert" in output  # and not an error of its own
+    assert (
+        release == "0.35.0" or "assert '--tensor-parallel-size' in" in output
+    )  # and not an error of its own
 
 
 def test_sampler_scripts_run_on_vllm_alone(pinned_target, tmp_path):

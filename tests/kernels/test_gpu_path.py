@@ -118,7 +118,9 @@ def test_a_script_is_short_and_only_for_vllms_kernels():
 def test_timings_can_be_saved(tmp_path):
     saved = tmp_path / "timings.json"
     command = [sys.executable, "-P", "-m", "pytest", "--noconftest", "benchmarks/test_kernel_timings.py"]
-    environment = os.environ | {"KERNEL_TEST_DEVICE": "cpu"}
+    # pytest-benchmark turns itself off where it finds xdist's variables.
+    environment = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    environment["KERNEL_TEST_DEVICE"] = "cpu"
     subprocess.run([*command, f"--benchmark-json={saved}"], cwd=ROOT, env=environment, check=True)
     assert len(json.loads(saved.read_text())["benchmarks"]) == 3
 

@@ -20,6 +20,7 @@ from vllm_harness.inside.engine.patching import after_import, replace, replace_e
 from vllm_harness.inside.engine.platform_plugins import offer_platforms
 from vllm_harness.inside.engine.ranks import forbid_connections
 from vllm_harness.inside.engine.triton_launches import simulate_triton_driver
+from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.inside.plugins import load_plugin
 from vllm_harness.strategies.gpus import GPUS
 from vllm_harness.strategies.models import UNCOMPILED_ARCHITECTURE
@@ -88,4 +89,9 @@ def _watch_switches(envs: Any, read: set[str]) -> None:
 
 def _inspect_models_in_process(registry: Any) -> None:
     """vLLM inspects a model class in a subprocess, which would lack the simulated GPU."""
-    replace(registry, "_run_in_subprocess", lambda function: function())
+
+    def run_unheard(function: Callable[[], Any]) -> Any:
+        with captured_warnings():  # nobody sees what that subprocess logs
+            return function()
+
+    replace(registry, "_run_in_subprocess", run_unheard)
