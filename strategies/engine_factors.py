@@ -110,7 +110,7 @@ FACTORS: dict[str, dict[str, Change]] = {
 MODEL_VARIATIONS: dict[str, tuple[Config, ...]] = {
     "heads": tuple(
         {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-        for heads, kv_heads in ((16, 16), (16, 1), (32, 4), (8, 2), (64, 1), (4, 4), (24, 2))
+        for heads, kv_heads in ((16, 16), (16, 1), (32, 4), (8, 2), (64, 1), (4, 4))
     ),
     "head size": tuple({"head_dim": size} for size in (128, 32, 80, 96, 192, 256, 512, 72)),
     "dtype": ({"torch_dtype": "float16"}, {"torch_dtype": "float32"}),

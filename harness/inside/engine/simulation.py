@@ -9,8 +9,10 @@ import json
 import logging.config
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from vllm_harness.errors import HarnessError
@@ -40,6 +42,7 @@ def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:
     _remember_entry_points()
     after_import("vllm.envs", lambda envs: _watch_switches(envs, read_early))
     general_plugins = offer_platforms(setup["platform"], json.loads(setup["plugins"]))
+    after_import("vllm.transformers_utils.repo_utils", _retry_without_waiting)
     after_import("vllm.model_executor.models.registry", _inspect_models_in_process)
 
     from vllm.model_executor.models.registry import ModelRegistry
@@ -69,6 +72,12 @@ def _keep_logging_as_it_is() -> None:
     """Each start configures logging anew, which is slow and could hide the lines that a case records."""
     logging.getLogger("vllm").setLevel(logging.INFO)
     replace_everywhere(logging.config, "dictConfig", returning())
+
+
+def _retry_without_waiting(module: Any) -> None:
+    """vLLM sleeps before it reads a bad config.json again, in case the network was at fault."""
+    if hasattr(module, "time"):
+        module.time = SimpleNamespace(**vars(time) | {"sleep": returning()})
 
 
 def _watch_switches(envs: Any, read: set[str]) -> None:
