@@ -78,7 +78,8 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
             and not isinstance(error, (*_INTERNAL_ERRORS, TypeError, AssertionError))
         )
     verdict: Verdict = "refused" if on_purpose else "crashed"
-    template = guard.template if guard and guard.template else f"{name}: {without_values(text)}"
+    wording = "{}" if isinstance(error, KeyError) else without_values(text)  # a KeyError's text is all value
+    template = guard.template if guard and guard.template else f"{name}: {wording}"
     where = ErrorSite(
         exception=name,
         file=vllm_path(_file(site)) or "",

@@ -26,6 +26,7 @@ _CHOICES = {
     "speculative-config.attention_backend": "draft_backend",
 }
 _FILLER = {"enable", "disable", "use", "num", "max", "min", "size", "config", "mode", "per", "for", "of"}
+_RARE_WORD_LENGTH = 8
 _ABSENT = object()
 
 
@@ -78,10 +79,13 @@ def _conflicts(asked: Any, got: Any) -> bool:
 
 def _is_mentioned(name: str, outcome: Outcome) -> bool:
     """Generous on purpose: "CUDA graphs are off" does name cudagraph_mode."""
-    stems = [word[:5] for word in re.split("[-_]", name.rpartition(".")[2].lower()) if word not in _FILLER]
+    words = [word for word in re.split("[-_]", name.rpartition(".")[2].lower()) if word not in _FILLER]
+    stems = [word[:5] for word in words]
     for line in (*outcome.warnings, *outcome.facts.get("informed", ())):
         text = re.sub(r"[^a-z0-9]", "", line.lower())
         if stems and 2 * sum(stem in text for stem in stems) > len(stems):
+            return True
+        if line in outcome.warnings and any(word in text for word in words if len(word) > _RARE_WORD_LENGTH):
             return True
     return False
 

@@ -128,6 +128,17 @@ def test_a_golden_that_cannot_be_simulated_is_no_pass(pinned, tmp_path):
     assert report.exit_status == 2
 
 
+def test_one_cause_has_one_id_whatever_the_value(pinned):
+    cases = [EngineCase(options={"compilation-config.cudagraph_mode": word}, upto="config") for word in "xy"]
+    first, second = (pinned.judge("config", case)[0].id_for(case) for case in cases)
+    assert first == second
+
+
+def test_a_warning_about_a_feature_covers_its_options(pinned):
+    options = {"enforce-eager": True, "compilation-config.max_cudagraph_capture_size": 8}
+    assert pinned.judge("config", EngineCase(options=options, upto="config")) == []
+
+
 def test_open_defects_are_seen_by_their_oracles(pinned):
     (violation,) = pinned.judge(
         "config", EngineCase(model="mla", options={"speculative-config.method": "mtp"})

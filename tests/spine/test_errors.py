@@ -43,7 +43,7 @@ def judge(tmp_path, monkeypatch):
         ("raise NotImplementedError", "crashed", "raise", "NotImplementedError: "),
         ("{}[size]", "crashed", "other", "KeyError: {}"),
         ("int('x')", "crashed", "other", "ValueError: invalid literal for int() with base {}: 'x'"),
-        ("library_raises(KeyError('k'))", "crashed", "other", "KeyError: 'k'"),
+        ("library_raises(KeyError('k'))", "crashed", "other", "KeyError: {}"),
         ("raise ValueError(f'{[][size]}')", "crashed", "other", "IndexError: list index out of range"),
     ],
 )
