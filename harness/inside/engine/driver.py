@@ -32,6 +32,7 @@ def load_stand_in_driver(vllm_folder: Path) -> None:
     extensions = [*vllm_folder.glob("*.so"), *vllm_folder.glob("vllm_flash_attn/*.so")]
     symbols = {symbol for path in extensions for symbol in driver_symbols(path)}
     library = Path(_SONAME.decode()).absolute()
+    library.unlink(missing_ok=True)  # an older one may be mapped, and must not change under the loader
     library.write_bytes(shared_library(sorted(symbols)))
     ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
 
