@@ -97,6 +97,8 @@ class DeviceWork(TorchDispatchMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if "view_from_cpu_tensor" in func.name():  # unified addressing: the GPU's view of pinned memory
             return place(torch.from_dlpack(args[0].detach()), torch.device("cuda:0"))
+        if func.name().endswith("transform_sf_into_required_layout"):  # DeepGEMM rearranges scales for itself
+            return args[0]
         if "get_max_shared_memory_per_block" in func.name():
             return self._gpu.shared_memory
         if func.namespace != "aten":

@@ -26,6 +26,7 @@ _GAPS = {
         r"'(_Stream|_Event|_Driver|_HostMemoryRegistry|types\.SimpleNamespace)' object"
     ),
     "start-up needs shared memory that the API server makes": r"^FileNotFoundError: .*: '/[\w-]+'$",
+    "start-up needs the result of a CUDA kernel": r"with arguments from the '(CPU|Meta)' backend",
     NO_VIRTUAL_MEMORY: NO_VIRTUAL_MEMORY,
     "the target's environment cannot load the model's class": r"failed to be inspected",
 }
