@@ -68,6 +68,17 @@ def test_a_full_size_model_builds_without_its_weights(pinned):
     assert outcome.facts["weight_bytes"] == pytest.approx(2 * 70.6e9, rel=0.01)
 
 
+def test_a_block_quantized_671b_model_builds(pinned):
+    sizes = {"hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048}
+    layers = {"num_hidden_layers": 61, "first_k_dense_replace": 3, "n_routed_experts": 256}
+    heads = {"num_attention_heads": 128, "num_key_value_heads": 128, "q_lora_rank": 1536}
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    config = sizes | layers | heads | {"quantization_config": fp8}
+    outcome = pinned.run(EngineCase(model="mla", model_config=config, options={"tensor-parallel-size": 8}))
+    assert (outcome.verdict, outcome.message) == ("accepted", "")
+    assert outcome.facts["weight_bytes"] == pytest.approx(671e9 / 8, rel=0.05)
+
+
 def test_triton_kernels_are_compiled_and_others_are_named(pinned):
     triton = pinned.run(EngineCase(options={"attention-backend": "TRITON_ATTN"}, upto="compile")).facts
     assert "kernel_unified_attention" in triton["shared_memory"]

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm_harness.inside.engine.device_tensors import place
+from vllm_harness.inside.engine.patching import after_import, replace_everywhere
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.gpus import Gpu
 
@@ -97,8 +98,6 @@ class DeviceWork(TorchDispatchMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if "view_from_cpu_tensor" in func.name():  # unified addressing: the GPU's view of pinned memory
             return place(torch.from_dlpack(args[0].detach()), torch.device("cuda:0"))
-        if func.name().endswith("transform_sf_into_required_layout"):  # DeepGEMM rearranges scales for itself
-            return args[0]
         if "get_max_shared_memory_per_block" in func.name():
             return self._gpu.shared_memory
         if func.namespace != "aten":
@@ -119,4 +118,10 @@ class DeviceWork(TorchDispatchMode):  # type: ignore[misc]
 
 def simulate_device_work(gpu: Gpu) -> None:
     """For the rest of the process."""
+    after_import("vllm.utils.deep_gemm", _leave_scales_as_they_are)
     DeviceWork(gpu).__enter__()
+
+
+def _leave_scales_as_they_are(deep_gemm: Any) -> None:
+    """Stands in for the kernel that rearranges block scales, which is called past torch's dispatch modes."""
+    replace_everywhere(deep_gemm, "transform_sf_into_required_layout", lambda sf, *_, **__: sf)
