@@ -5,8 +5,9 @@ import os
 import subprocess
 import sys
 import time
+import types
 
-SLOTS = {"": 0}
+SLOTS = types.SimpleNamespace(free=0)  # asking for any other is a defect of its own
 cases_seen = 0
 
 
@@ -19,9 +20,9 @@ def start(options):
     if options.get("fast") and options.get("size", 0) >= 8:
         return None + 1
     if options.get("stale") and cases_seen > 1:
-        return SLOTS["left by an earlier case"]
+        return SLOTS.left_by_an_earlier_case
     misbehave(options.get("do"))
-    return SLOTS[options.get("slot", "")]
+    return getattr(SLOTS, options.get("slot", "free"))
 
 
 def misbehave(action):

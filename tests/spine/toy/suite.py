@@ -12,9 +12,7 @@ from vllm_harness.runner import fuzz, session
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.suites.base import Suite
 
-SLOTS = [
-    first + second for first in ascii_lowercase for second in ascii_lowercase
-]  # each is a defect of its own
+SLOTS = [first + second for first in ascii_lowercase for second in ascii_lowercase]
 
 
 def case(**options):
