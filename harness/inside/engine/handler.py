@@ -13,12 +13,14 @@ from vllm_harness.inside.engine.built_engine import choices, engine_facts
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
 from vllm_harness.inside.engine.gaps import gap_in_simulation
 from vllm_harness.inside.engine.isolation import Baseline
+from vllm_harness.inside.engine.model_folders import MODELS_FOLDER
 from vllm_harness.inside.engine.preloading import Preloader
 from vllm_harness.inside.engine.settings import read_settings
 from vllm_harness.inside.engine.simulation import import_vllm_on
 from vllm_harness.inside.errors import enter_stage, outcome_of, raised_first
 from vllm_harness.inside.handler import Handler, Unsupported
 from vllm_harness.inside.logs import captured_warnings
+from vllm_harness.inside.parsed_configs import remember_parsed_configs
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine_case import EngineCase
@@ -41,6 +43,7 @@ class EngineHandler(Handler):
         super().__init__(setup)
         self._node, self._read_early = import_vllm_on(setup)
         self._serve = ServeCommand()
+        remember_parsed_configs(MODELS_FOLDER)
         self._preloader = Preloader()
         self._baseline = Baseline()
 

@@ -15,6 +15,10 @@ _PURE_CACHES = {
     "_has_module",
     "_has_module_spec",
     "vllm_version_matches_substr",
+    # These look for files in a model's folder, which never changes.
+    "list_repo_files",
+    "get_sentence_transformer_tokenizer_config",
+    "try_get_dense_modules",
 }
 
 

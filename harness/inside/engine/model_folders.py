@@ -11,6 +11,8 @@ from typing import Any
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.models import PROFILES, Config
 
+MODELS_FOLDER = "models"
+
 
 def needs_tokenizer(case: EngineCase) -> bool:
     """Our tokenizer knows six words, so vLLM gets it only where it cannot start without one."""
@@ -29,7 +31,7 @@ def model_folder(name: str, config: Config) -> str:
     for profile in set(re.findall(r'"profile/([\w-]+)"', text)) & set(PROFILES):
         _put_in_hub_cache(profile)
     label = "model" if name in PROFILES else re.sub(r"[^\w.-]|^\.", "_", name)[:120]
-    folder = Path("models", hashlib.sha256(text.encode()).hexdigest()[:8], label)
+    folder = Path(MODELS_FOLDER, hashlib.sha256(text.encode()).hexdigest()[:8], label)
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         for file, content in tokenizer_files(config).items():
