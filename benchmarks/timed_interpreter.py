@@ -3,7 +3,7 @@
 import time
 
 from vllm_harness.inside.handler import Handler
-from vllm_harness.inside.kernel_platform import simulate_gpu
+from vllm_harness.inside.kernels.platform import simulate_gpu
 from vllm_harness.kernels import interpreter
 from vllm_harness.kernels.adapters.registry import load_adapter
 from vllm_harness.kernels.examination import examine

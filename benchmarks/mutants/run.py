@@ -17,6 +17,7 @@ from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 
 GOAL = 0.9
+HANG_SECONDS = 20  # a mutant that hangs does so on most cases; no sound case takes half of this
 # By file, the kernels whose cases can reach it. The rest of `check` is left out, which can only miss more.
 REACHED_BY = {
     "triton_unified_attention.py": ("unified",),
@@ -70,6 +71,7 @@ def judge(mutant, source, original, search_cases):
     corpus = [case for case in original.suite("kernels").check_cases() if case.kernel in kernels]
     random.Random(0).shuffle(corpus)  # so that each kernel's turn comes soon
     with Session(edited_target(original.target, {mutant.file: mutant.apply(source)}), jobs=1) as mutated:
+        mutated.suite("kernels").timeout = lambda case: HANG_SECONDS
         if finding := first_new_finding(mutated, original, corpus, known):
             return "caught", finding.kind
         choose = random.Random(1).choice

@@ -29,12 +29,12 @@ from vllm_harness.suites.registry import SEARCH_SUITES, check_suite_name
 )
 @click.option("--shard", metavar="I/N", default="1/1", help="Do part I of N; `report` merges the parts.")
 @click.option("--ray", metavar="ADDRESS", help="Run the cases on this Ray cluster.")
-@click.option("--method", metavar="NAME", help="The speculative method to test. Default: all.")
-@click.option("--kernel", metavar="MODULE:ATTR", help="Test your own attention kernel.")
 @click.option(
     "--stop-at", metavar="REGEX", help="End at the first new finding whose id, place or summary matches."
 )
-@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles", "model", "trust")
+@shared_options(
+    "vllm", "base", "jobs", "device", "known", "plugin", "oracles", "model", "method", "kernel", "trust"
+)
 def command(
     shared: Shared,
     suite: tuple[str, ...],
@@ -43,15 +43,11 @@ def command(
     out: Path | None,
     shard: str,
     ray: str | None,
-    method: str | None,
-    kernel: str | None,
     stop_at: str | None,
 ) -> int:
     """Search for as long as you like. SUITE is config, kernels, speculative, a list of them, or all."""
     suites = _suites(",".join(suite))
-    for option, value, owner in (("--method", method, "speculative"), ("--kernel", kernel, "kernels")):
-        if value and owner not in suites:
-            raise HarnessError(f"{option} belongs to `fuzz {owner}`")
+    shared.require_suites(suites)
     try:
         pattern = re.compile(stop_at) if stop_at else None
     except re.error as error:
@@ -59,18 +55,15 @@ def command(
     seconds, part, known = parse_duration(budget), Shard.parse(shard), shared.known_findings()
     seed = secrets.randbelow(2**32) if seed is None else seed
 
-    def code_in(case: Case) -> set[str]:
-        return set(case.loads_code()) - {kernel}
-
     def trusted(case: Case) -> bool:
-        return not shared.untrusted(code_in(case))
+        return not shared.untrusted(case.loads_code())
 
     with Campaign(out).locked() if out else contextlib.nullcontext() as campaign:
         if campaign:
             saved = campaign.failing_cases(suites)
-            shared.require_trust(campaign.folder, (code for case in saved for code in code_in(case)))
+            shared.require_trust(campaign.folder, (code for case in saved for code in case.loads_code()))
         try:
-            with shared.session(ray=ray, method=method, kernel=kernel) as (session, progress):
+            with shared.session(ray=ray) as (session, progress):
                 report = run_fuzz(
                     session, suites, seconds, seed, known, progress, campaign, pattern, part, trusted
                 )

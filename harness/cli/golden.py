@@ -16,10 +16,10 @@ from vllm_harness.files.writing import write_atomically
 from vllm_harness.goldens.adding import Right, check_for, name_for, proof_for, summary_for, write_golden
 from vllm_harness.goldens.exporting import export_golden
 from vllm_harness.goldens.golden import USER_FOLDER, Golden, Proof, built_in_folder, read_golden, user_folders
+from vllm_harness.goldens.proof_report import history_table, proof_lines, proof_report, step_text
 from vllm_harness.goldens.proving import ProofStep, release_steps, revert_steps
 from vllm_harness.records.change import Change
 from vllm_harness.reports.progress import Progress
-from vllm_harness.reports.proofs import history_table, proof_lines, proof_report, step_text
 from vllm_harness.reports.terminal import print_lines
 from vllm_harness.reports.text import clipped, plural, printable
 from vllm_harness.runner.session import Session

@@ -53,6 +53,10 @@ _OPTIONS = {
         multiple=True,
         help="Search with this model: a folder, a profile or a Hub id.",
     ),
+    "method": click.option("--method", metavar="NAME", help="The speculative method to test. Default: all."),
+    "kernel": click.option(
+        "--kernel", metavar="MODULE:ATTR", help="Your own attention kernel, or the name of one of vLLM's."
+    ),
     "oracles": click.option(
         "--oracles", metavar="MODULE", multiple=True, help="A module or .py file with your own ORACLES."
     ),
@@ -69,22 +73,31 @@ class Shared:
     known: Sequence[str] = ()
     plugin: Sequence[str] = ()
     model: Sequence[str] = ()
+    method: str | None = None
+    kernel: str | None = None
     oracles: Sequence[str] = ()
     trust: bool = False
     outputs: dict[str, Path] = field(default_factory=dict)
 
-    def suite_options(self, **own: Any) -> SuiteOptions:
+    def suite_options(self, focus: tuple[str, ...] = ()) -> SuiteOptions:
         plugins = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in self.plugin)
         oracles = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in self.oracles)
-        return SuiteOptions(
-            device=self.device, plugins=plugins, models=tuple(self.model), oracles=oracles, **own
-        )
+        return SuiteOptions(self.device, plugins, tuple(self.model), self.method, self.kernel, oracles, focus)
+
+    def require_suites(self, suites: Sequence[str]) -> None:
+        """An option that no suite of the run reads would look as if it had been tested."""
+        for option, value, owner in (
+            ("--method", self.method, "speculative"),
+            ("--kernel", self.kernel, "kernels"),
+        ):
+            if value and owner not in suites:
+                raise HarnessError(f"{option} belongs to the {owner} suite, which this run leaves out")
 
     @contextlib.contextmanager
-    def session(self, ray: str | None = None, **suite_options: Any) -> Iterator[tuple[Session, Progress]]:
+    def session(self, ray: str | None = None) -> Iterator[tuple[Session, Progress]]:
         with Progress() as progress:
             target = resolve_target(self.vllm, self.base, progress.say)
-            with Session(target, self.suite_options(**suite_options), self.jobs, ray) as session:
+            with Session(target, self.suite_options(), self.jobs, ray) as session:
                 yield session, progress
 
     def known_findings(self) -> list[KnownFinding]:
@@ -98,7 +111,11 @@ class Shared:
 
     def untrusted(self, code: Iterable[str]) -> list[str]:
         """What the user has asked to load on this command line is trusted already."""
-        return [] if self.trust else sorted(set(code) - {*self.plugin, *self.suite_options().plugins})
+        return (
+            []
+            if self.trust
+            else sorted(set(code) - {*self.plugin, *self.suite_options().plugins, self.kernel})
+        )
 
     def require_trust(self, path: Path, code: Iterable[str]) -> None:
         if parts := self.untrusted(code):

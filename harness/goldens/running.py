@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from vllm_harness.goldens.expectations import differences
 from vllm_harness.goldens.features import is_outlived, missing_feature, should_apply
@@ -13,19 +12,18 @@ from vllm_harness.goldens.golden import Check, Golden
 from vllm_harness.records.events import CaseFinished, FindingConfirmed, Listener, PhaseStarted, ignore
 from vllm_harness.records.finding import Finding, Violation
 from vllm_harness.records.outcome import Outcome
-from vllm_harness.records.report import GoldenResult, Report, SuiteResult
+from vllm_harness.records.report import GoldenResult, GoldenStatus, Report, SuiteResult
 from vllm_harness.runner.saving import replay_command
 from vllm_harness.runner.search import count_outcome
 from vllm_harness.runner.session import Session
 
-Status = Literal["holds", "fails", "unsupported", "not applicable"]
-_WORST_FIRST: tuple[Status, ...] = ("fails", "unsupported", "holds", "not applicable")
+_WORST_FIRST: tuple[GoldenStatus, ...] = ("fails", "unsupported", "holds", "not applicable")
 
 
 @dataclass(frozen=True)
 class CheckResult:
     check: Check
-    status: Status
+    status: GoldenStatus
     detail: str = ""
     outcome: Outcome | None = None
 
@@ -74,7 +72,7 @@ def run_goldens(
 
     def run(index: int) -> CheckResult:
         result = run_golden_check(session, checks[index])
-        listener(CaseFinished("golden", result.outcome.verdict if result.outcome else "unsupported"))
+        listener(CaseFinished("golden", result.outcome.verdict if result.outcome else "not run"))
         return result
 
     results = iter(session.map(run, [check.case for check in checks]).values())

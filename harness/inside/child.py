@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 from vllm_harness.errors import HarnessError
 from vllm_harness.inside.errors import STAGE_FILE, one_line, vllm_path
 from vllm_harness.inside.handler import Handler, Unsupported
-from vllm_harness.records.outcome import ErrorSite, Outcome
+from vllm_harness.records.outcome import HANG, ErrorSite, Outcome
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.plain import to_plain
 
@@ -89,7 +89,7 @@ class Child:
                 )
             if self._clock() - started > timeout:
                 self._ask_for_stack()
-                return _crash("Timeout", f"no result after {timeout:g} s")
+                return _crash(HANG, f"no result after {timeout:g} s")
         return None
 
     def _ask_for_stack(self) -> None:

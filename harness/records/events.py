@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.outcome import Verdict
@@ -19,7 +20,7 @@ class PhaseStarted:
 @dataclass(frozen=True)
 class CaseFinished:
     suite: str
-    verdict: Verdict
+    verdict: Verdict | Literal["not run"]
 
 
 @dataclass(frozen=True)

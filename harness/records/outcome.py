@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Verdict = Literal["accepted", "refused", "crashed", "unsupported"]
+HANG = "Timeout"  # the `exception` and `template` of a case that outlasted its time limit
 
 
 @dataclass(frozen=True)
 class ErrorSite:
     """The statement that ended a case."""
 
-    exception: str  # the exception's class, a signal's name, or "Timeout"
+    exception: str  # the exception's class, a signal's name, or HANG
     file: str = ""  # such as "vllm/config/vllm.py"
     function: str = ""
     line: int = 0  # for people and guard coverage; never part of an id

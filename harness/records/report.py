@@ -7,11 +7,13 @@ from typing import Any, Literal
 
 from vllm_harness.records.finding import Finding
 
+GoldenStatus = Literal["holds", "fails", "unsupported", "not applicable"]
+
 
 @dataclass(frozen=True)
 class GoldenResult:
     name: str
-    status: Literal["holds", "fails", "unsupported", "not applicable"]
+    status: GoldenStatus
     details: tuple[str, ...] = ()  # a line for each check that did not simply hold
 
 

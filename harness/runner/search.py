@@ -61,7 +61,8 @@ class Search:
                 self._clock = None
 
     def replay_known(self, known: Iterable[KnownFinding]) -> None:
-        if entries := [entry for entry in known if entry.suite == self.suite.NAME]:
+        own = (entry for entry in known if entry.suite == self.suite.NAME)
+        if entries := [entry for entry in own if self.suite.can_meet(entry.case)]:
             self._listener(PhaseStarted(self.suite.NAME, f"replaying {len(entries)} known findings"))
             self.triage.replay_known(entries)
 

@@ -58,9 +58,9 @@ class Track:
         if not self._campaign:
             return
         search, campaign = self.search, self._campaign
-        saved = [
-            item for item in (*campaign.fixed_findings(), *campaign.findings()) if item.suite == self.name
-        ]
+        replayed = {item.id for item in search.report.findings}  # as known findings, a moment ago
+        saved = campaign.fixed_findings() + [item for item in campaign.findings() if item.id not in replayed]
+        saved = [item for item in saved if item.suite == self.name]
         if saved:
             self._listener(PhaseStarted(self.name, f"retrying {len(saved)} saved findings"))
         for finding, (outcome, violation) in zip(saved, search.triage.retry(saved), strict=True):

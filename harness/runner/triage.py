@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vllm_harness.files.known import KnownFinding
 from vllm_harness.records.events import FindingConfirmed, Listener
 from vllm_harness.records.finding import Finding, Violation, same_defect
-from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.outcome import HANG, Outcome
 from vllm_harness.records.report import Report
 from vllm_harness.runner.saving import save_finding
 from vllm_harness.runner.session import Session
@@ -19,6 +19,7 @@ Sighting = tuple[Case, Violation]
 Cause = tuple[str, str, str]
 
 _CONFIRMATION_ATTEMPTS = 3
+_HANG_SHRINK_STEPS = 4  # each may cost a whole time limit
 
 
 def finding_of(suite: str, case: Case, violation: Violation, known: KnownFinding | None = None) -> Finding:
@@ -45,9 +46,8 @@ class Triage:
         self._explained: dict[Cause, list[frozenset[str]]] = {}  # the features of each cause's findings
         self._unconfirmed: dict[Cause, int] = {}
 
-    def replay_known(self, known: Iterable[KnownFinding]) -> None:
+    def replay_known(self, entries: Sequence[KnownFinding]) -> None:
         """Learn the id that each pinned case gives on this target, since guards move between releases."""
-        entries = [entry for entry in known if entry.suite == self._suite]
         for entry, (outcome, violation) in zip(entries, self.retry(entries), strict=True):
             if violation:
                 self.record(entry.case, violation, entry)
@@ -98,6 +98,7 @@ class Triage:
             if (case := self._unexplained(sighted, cause)) is None:
                 continue
             steps = self._session.suite(self._suite).SHRINK_STEPS
+            steps = min(steps, _HANG_SHRINK_STEPS) if violation.signature == HANG else steps
             shrunk = shrink(case, lambda candidate: self._shows(candidate, cause) is not None, steps)
             if self._unexplained(shrunk, cause) is None:
                 continue

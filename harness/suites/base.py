@@ -57,6 +57,10 @@ class Suite(ABC):
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         """One round of search, some seconds' worth. Called with a new seed until the budget is spent."""
 
+    def can_meet(self, case: Any) -> bool:
+        """False if this run cannot come upon the defect that the known finding with this case stands for."""
+        return True
+
     def observe(self, trial: Trial[Any]) -> None:  # noqa: B027
         """See each searched case, in order, on one thread: for steering, and for `notes`."""
 

@@ -39,7 +39,7 @@ class KernelsSuite(Suite):
     def worker(self, case: KernelCase) -> WorkerSpec:
         on_gpu = self.options.device == "cuda"
         return WorkerSpec(
-            "vllm_harness.inside.kernel_handler:KernelHandler",
+            "vllm_harness.inside.kernels.handler:KernelHandler",
             setup=(("device", self.options.device),),
             env=() if on_gpu else (("TRITON_INTERPRET", "1"),),
             real_gpu=on_gpu,
@@ -74,6 +74,11 @@ class KernelsSuite(Suite):
                 seed=seed,
             )
         ]
+
+    def can_meet(self, case: KernelCase) -> bool:
+        """vLLM's kernels call each other, and so share defects. A user's kernel stands alone."""
+        own = self.options.kernel
+        return own is None or own in KERNELS or case.kernel == own
 
     def observe(self, trial: Trial[Any]) -> None:
         facts = trial.outcome.facts

@@ -3,8 +3,8 @@
 import pytest
 
 from vllm_harness import Session
+from vllm_harness.gate.check import run_check
 from vllm_harness.goldens.golden import read_goldens
-from vllm_harness.runner.check import run_check
 from vllm_harness.strategies import EngineCase
 from vllm_harness.targets.overlay import edited_target
 

@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from vllm_harness.cli.try_command import serve_case
+from vllm_harness.gate.check import run_check
 from vllm_harness.goldens.golden import Check, Expectation, Golden
-from vllm_harness.runner.check import run_check
 from vllm_harness.runner.trying import run_try
 from vllm_harness.strategies import EngineCase, engine_corpus
 from vllm_harness.strategies.models import TARGETS

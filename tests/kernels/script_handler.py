@@ -2,7 +2,7 @@
 
 import sys
 
-from vllm_harness.inside.kernel_handler import KernelHandler
+from vllm_harness.inside.kernels.handler import KernelHandler
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.reports.kernel_script import kernel_script
 

@@ -86,6 +86,17 @@ def test_findings_are_the_same_for_any_number_of_jobs(check):
     assert (one["findings"], one["counts"]) == (three["findings"], three["counts"])
 
 
+def test_a_defect_that_hangs_every_case_ends_the_suite_early(check, log, monkeypatch):
+    monkeypatch.setattr(ToySuite, "hang_seconds", 0.3)
+    hanging = [case(do="hang", size=size, spare=1, wide=True) for size in range(40, 80)]
+    report = check(hanging)
+    (finding,) = report["findings"]
+    assert (report["exit_status"], report["counts"]["cases"]) == (1, 3)
+    assert "no result after" in finding["summary"]
+    assert report["problems"] == ["the config suite stopped after 3 hangs, with 37 cases not run"]
+    assert len(log()) <= 3 + 4 + 1  # seen, shrunk and confirmed
+
+
 def test_a_known_finding_is_shown_and_the_search_goes_on_past_it(check, known):
     quiet = check(CRASHES, "--known", "known.toml")
     assert (quiet["exit_status"], [(item["id"], item["known"]) for item in quiet["findings"]]) == (
@@ -143,7 +154,8 @@ def test_a_hollow_run_is_no_pass_and_a_finding_outranks_it(check, cases, status,
         (["fuzz", "config", "--shard", "0/2"], "not a shard"),
         (["fuzz", "config", "--shard", "3/2"], "not a shard"),
         (["fuzz", "config", "--stop-at", "("], "not a regular expression"),
-        (["fuzz", "config", "--method", "eagle"], "belongs to `fuzz speculative`"),
+        (["fuzz", "config", "--method", "eagle"], "belongs to the speculative suite"),
+        (["check", "--only", "config", "--kernel", "mine.py:f"], "belongs to the kernels suite"),
         (["try", "--gpu", "H1000", "--", "dense"], "H100"),
         (["replay", "nowhere.json"], "cannot read nowhere.json"),
         (["report", "."], "not a campaign folder"),

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_harness.inside.engine.build_stage import StartUp
+from vllm_harness.inside.engine.fingerprint import drafter_fingerprint
 from vllm_harness.inside.engine.settings import plain
-from vllm_harness.inside.speculative.fingerprint import drafter_fingerprint
 
 
 def speculator_of(runner: Any) -> Any:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from vllm_harness.gate.replay import golden_of
 from vllm_harness.goldens.golden import Golden
 from vllm_harness.goldens.running import run_golden_check
 from vllm_harness.records.events import Listener, PhaseStarted, ignore
 from vllm_harness.records.finding import Finding, same_defect
 from vllm_harness.records.report import Report
-from vllm_harness.runner.replay import golden_of
 from vllm_harness.runner.session import Session
 
 

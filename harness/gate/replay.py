@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.goldens.golden import Golden
 from vllm_harness.goldens.running import run_goldens
-from vllm_harness.records.events import Listener, PhaseStarted, ignore
-from vllm_harness.records.finding import Finding
+from vllm_harness.records.events import CaseFinished, Listener, PhaseStarted, ignore
+from vllm_harness.records.finding import Finding, Violation, same_defect
 from vllm_harness.records.report import Report, SuiteResult
+from vllm_harness.records.trial import Trial
+from vllm_harness.reports.text import plural
 from vllm_harness.runner.search import count_outcome
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.triage import Triage
+from vllm_harness.strategies.case import Case
 
 
 def golden_of(finding: Finding, goldens: Sequence[Golden]) -> Golden:
@@ -29,14 +33,25 @@ def run_replay(
     report = Report("replay", session.target.to_json())
     if goldens:
         run_goldens(session, goldens, report, listener)
-    for finding in findings:
-        listener(PhaseStarted(finding.suite, f"replaying {finding.id}"))
-        trial, violations = session.examine(finding.suite, finding.case, fresh=True)
-        count_outcome(report.suites.setdefault(finding.suite, SuiteResult()), trial.outcome)
+    if findings:
+        listener(PhaseStarted("replay", f"running {plural(len(findings), 'case')}", len(findings)))
+
+    def examine(index: int) -> tuple[Trial[Case], list[Violation], float]:
+        began = time.monotonic()
+        trial, violations = session.examine(findings[index].suite, findings[index].case, fresh=True)
+        listener(CaseFinished("replay", trial.outcome.verdict))
+        return trial, violations, time.monotonic() - began
+
+    for index, (trial, violations, seconds) in session.map(examine, [item.case for item in findings]).items():
+        finding = findings[index]
+        result = report.suites.setdefault(finding.suite, SuiteResult())
+        result.seconds += seconds
+        count_outcome(result, trial.outcome)
         for violation in violations:
             Triage(session, finding.suite, report, listener).record(finding.case, violation)
         if trial.outcome.verdict == "unsupported":
             report.problems.append(f"{finding.id} could not be run: {trial.outcome.message}")
-        elif not violations:
-            report.remarks.append(f"{finding.id} does not reproduce: its case is {trial.outcome.verdict}")
+        elif not any(same_defect(item.id_for(finding.case), finding.id) for item in violations):
+            instead = "shows another defect" if violations else f"is {trial.outcome.verdict}"
+            report.remarks.append(f"{finding.id} does not reproduce: its case {instead}")
     return report

@@ -1,0 +1,1 @@
+"""What `check` and `replay` do with goldens and findings together."""
