@@ -14,14 +14,11 @@ from vllm_harness.runner.session import Session
 from vllm_harness.runner.shrinking import shrink
 from vllm_harness.strategies import engine_corpus
 from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.suites.config_coverage import fired_sites
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.targets.target import PINNED_RELEASE
 
 CORPUS = Path(__file__).parents[1] / "strategies" / "engine_guards.jsonl"
-
-
-def site_of(outcome):
-    return outcome.error and (outcome.error.file, outcome.error.line)
 
 
 def main(seconds):
@@ -43,11 +40,11 @@ def main(seconds):
             run_all(suite.steering.cases(base, random.Random(), 1000))
             print(suite.notes()["status"], flush=True)
         guards = {(guard.file, guard.line) for guard in suite.space.guards} - reached_anyway
-        lines = []
+        lines = set()
         for site, case in suite.steering.reached.items():
             if site in guards:
-                small = shrink(case, lambda other, site=site: site_of(session.run(other)) == site, 30)
-                lines.append(json.dumps(small.to_json()) + "\n")
+                small = shrink(case, lambda other, site=site: site in fired_sites(session.run(other)), 30)
+                lines.add(json.dumps(small.to_json()) + "\n")
         CORPUS.write_text("".join(sorted(lines)))
         for guard in suite.notes()["guards"]:
             if not guard["fired"]:

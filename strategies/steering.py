@@ -50,11 +50,13 @@ class Steering:
         self._note_attempt(_Attempt(case))
         self._levers.learn(case, settings)
 
-    def note_refusal(self, case: EngineCase, file: str, line: int, message: str = "") -> None:
-        kept = self.reached.get((file, line))
-        if kept is None or size_of(case) < size_of(kept):
-            self.reached[file, line] = case
-        self._note_attempt(_Attempt(case, self._guards.get((file, line)), message))
+    def note_refusal(self, case: EngineCase, sites: Sequence[tuple[str, int]], message: str = "") -> None:
+        """`sites` are the files and lines of the guards that fired; the first ended the case."""
+        for site in sites:
+            kept = self.reached.get(site)
+            if kept is None or size_of(case) < size_of(kept):
+                self.reached[site] = case
+        self._note_attempt(_Attempt(case, self._guards.get(sites[0]), message))
 
     def _note_attempt(self, attempt: _Attempt) -> None:
         """Keep the latest attempt for each way of missing a guard: the next may get past its obstacle."""

@@ -29,7 +29,7 @@ from vllm_harness.strategies.option_space import OptionSpace, Survey
 from vllm_harness.strategies.plain import from_plain
 from vllm_harness.strategies.steering import Steering
 from vllm_harness.suites.base import Suite
-from vllm_harness.suites.config_coverage import Coverage
+from vllm_harness.suites.config_coverage import Coverage, fired_sites
 
 _HANDLER = "vllm_harness.inside.engine.handler:EngineHandler"
 _MAX_UNSUPPORTED_BUILDS = 0.2
@@ -104,7 +104,7 @@ class ConfigSuite(Suite):
         if case.via != "flags" or case.defaults:
             return
         if outcome.error:
-            self.steering.note_refusal(case, outcome.error.file, outcome.error.line, outcome.message)
+            self.steering.note_refusal(case, fired_sites(outcome), outcome.message)
         elif outcome.verdict == "accepted" and outcome.stage == "config":
             self.steering.learn(case, outcome.facts["settings"])
 

@@ -5,10 +5,17 @@ from __future__ import annotations
 import collections
 from typing import Any
 
+from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.engine_factors import BACKEND, CACHE_DTYPE
 from vllm_harness.strategies.option_space import OptionSpace
+
+
+def fired_sites(outcome: Outcome) -> list[tuple[str, int]]:
+    """The statement that ended the case, then those whose errors vLLM caught and turned into that one."""
+    last = [(outcome.error.file, outcome.error.line)] if outcome.error else []
+    return last + [(file, line) for file, line in outcome.facts.get("raised_first", ())]
 
 
 class Coverage:
@@ -19,15 +26,11 @@ class Coverage:
             collections.Counter
         )
         self._not_compiled: set[str] = set()
-        self.builds: collections.Counter[str] = (
-            collections.Counter()
-        )  # verdicts of cases that got past `config`
+        self.builds: collections.Counter[str] = collections.Counter()  # verdicts past `config`
 
     def add(self, trial: Trial[EngineCase]) -> None:
         case, outcome = trial.case, trial.outcome
-        if outcome.error:
-            self._fired.add((outcome.error.file, outcome.error.line))
-        self._fired.update((file, line) for file, line in outcome.facts.get("raised_first", ()))
+        self._fired.update(fired_sites(outcome))
         if outcome.stage == "config":
             return
         self.builds[outcome.verdict] += 1

@@ -79,5 +79,5 @@ def test_steering_learns_which_case_moves_a_setting():
     aimed = steering.cases(EngineCase(), random.Random(0), 40)
     assert any(case.model == "moe" and case.options == {"depth": 4} for case in aimed)
 
-    steering.note_refusal(aimed[0], guard.file, guard.line)
+    steering.note_refusal(aimed[0], [("vllm/engine/arg_utils.py", 0), (guard.file, guard.line)])
     assert steering.cases(EngineCase(), random.Random(0), 40) == []
