@@ -1,6 +1,7 @@
 """What the harness adds to vLLM's own cost. Each goal is a ratio within one run, or a generous bound."""
 
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -13,10 +14,10 @@ from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.models import PROFILES
 from vllm_harness.workers.environment import worker_environment
 
-CASES = 500
+CASES, TURNS = 100, 15
 # Real vLLM with the simulated GPU and nothing else of ours: no worker, no isolation, no reading of results.
 BARE = """
-import sys, time
+import sys
 sys.path.insert(0, sys.argv[1])
 from vllm_harness.inside.engine.simulation import import_vllm_on
 import_vllm_on({"gpu": "H100", "platform": "cuda", "plugins": "[]"})
@@ -27,17 +28,16 @@ def build(seed):
     arguments = parser.parse_args(["--model", "model", "--skip-tokenizer-init", "--seed", str(seed)])
     AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
 build(0)
-began = time.perf_counter()
-for seed in range(int(sys.argv[2])):
-    build(seed)
-with open("seconds", "w") as file:
-    file.write(str(time.perf_counter() - began))
+for line in sys.stdin:
+    for seed in range(int(line)):
+        build(seed)
+    print("done", file=sys.stderr, flush=True)
 """
 
 
 @pytest.fixture
-def bare(pinned_target, tmp_path):
-    """Runs the bare loop in a fresh process; gives the seconds of the loop, and of the whole process."""
+def start_bare(pinned_target, tmp_path):
+    """Starts a process that builds one config, and then as many as each line of its input says."""
     root = Path(__file__).parents[1]
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "config.json").write_text(json.dumps(PROFILES["dense"]))
@@ -46,26 +46,43 @@ def bare(pinned_target, tmp_path):
     for entry in (*(root / "harness").iterdir(), root / "strategies"):
         (package / entry.name).symlink_to(entry)
 
-    def run(cases):
-        began = time.perf_counter()
-        command = [pinned_target.python, "-c", BARE, package.parent, str(cases)]
-        subprocess.run(
-            command,
+    def start():
+        return subprocess.Popen(
+            [pinned_target.python, "-c", BARE, package.parent],
             cwd=tmp_path,
             env=worker_environment(WorkerSpec(""), tmp_path),
-            capture_output=True,
-            check=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
         )
-        return float((tmp_path / "seconds").read_text()), time.perf_counter() - began
 
-    run(0)  # fills the bytecode cache
-    return run
+    return start
 
 
-def test_config_cases_against_a_bare_loop(benchmark, pinned, bare):
+def seconds_of(job):
+    began = time.perf_counter()
+    job()
+    return time.perf_counter() - began
+
+
+def test_config_cases_against_a_bare_loop(benchmark, pinned, start_bare):
+    """The two take turns, since the speed of a shared machine drifts."""
     cases = [EngineCase(options={"seed": seed}, upto="config") for seed in range(CASES)]
-    benchmark.pedantic(lambda: [pinned.run(case) for case in cases], rounds=2, warmup_rounds=1)
-    ours, theirs = CASES / benchmark.stats["min"], CASES / bare(CASES)[0]
+    bare_seconds = []
+
+    def bare_turn():
+        print(CASES, file=bare.stdin, flush=True)
+        assert "done\n" in iter(bare.stderr)
+
+    with start_bare() as bare:
+        benchmark.pedantic(
+            lambda: [pinned.run(case) for case in cases],
+            setup=lambda: bare_seconds.append(seconds_of(bare_turn)),
+            rounds=TURNS,
+            warmup_rounds=1,
+        )
+    ours, theirs = CASES / benchmark.stats["median"], CASES / statistics.median(bare_seconds[1:])
     report(
         benchmark,
         f"{ours:.0f} cases a second, {ours / theirs:.0%} of the bare loop's {theirs:.0f}; goal: 60%",
@@ -78,7 +95,7 @@ def test_warm_build(benchmark, pinned):
     report(benchmark, f"{benchmark.stats['median']:.2f} s a build; goal: 1 s")
 
 
-def test_try_against_a_fresh_process(benchmark, pinned_target, bare):
+def test_try_against_a_fresh_process(benchmark, pinned_target, start_bare):
     command = [
         sys.executable,
         "-P",
@@ -89,8 +106,14 @@ def test_try_against_a_fresh_process(benchmark, pinned_target, bare):
         "--",
         "dense",
     ]
+
+    def one_config():
+        with start_bare() as bare:
+            bare.communicate()
+        assert bare.returncode == 0
+
     benchmark.pedantic(subprocess.run, (command,), {"check": True, "capture_output": True}, rounds=2)
-    ours, theirs = benchmark.stats["min"], min(bare(0)[1] for _ in range(2))
+    ours, theirs = benchmark.stats["min"], min(seconds_of(one_config) for _ in range(2))
     report(
         benchmark,
         f"try takes {ours:.1f} s, {ours / theirs:.2f} times a fresh process's {theirs:.1f} s; goal: 1.5",

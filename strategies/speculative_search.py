@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -23,6 +24,7 @@ from vllm_harness.strategies.sampler_case import DistributionCase, DraftKind, Dr
 _SEEDS = st.integers(0, 1 << 20)
 _TEMPERATURES = st.sampled_from([0.5, 1.0, 2.0])
 _MOST_DRAFTS = 5
+_BLOCKS = "num-gpu-blocks-override"
 
 
 def _sometimes(
@@ -50,7 +52,7 @@ def engine_options(draw: st.DrawFn) -> Options:
         "block-size": block,
         "max-model-len": length,
         "max-num-seqs": seqs,
-        "num-gpu-blocks-override": draw(_sometimes(few_blocks, one_in=2)) if length < 96 else None,
+        _BLOCKS: draw(_sometimes(few_blocks, one_in=2)) if length < 96 else None,
         "max-num-batched-tokens": draw(_sometimes(small_budgets, one_in=3)),
         "enable-prefix-caching": draw(st.sampled_from([True, True, False])),
         "async-scheduling": draw(st.booleans()),
@@ -79,11 +81,28 @@ def requests(draw: st.DrawFn, *, options: Options) -> Request:
     )
 
 
+@st.composite
+def _growing_request(draw: st.DrawFn, options: Options) -> Request:
+    """It is admitted with one block, drafts and all, and soon needs a second."""
+    block, drafts = (PLAIN_OPTIONS | options)["block-size"], options[DRAFT_LENGTH]
+    room = draw(st.integers(0, 2))
+    return dataclasses.replace(
+        draw(requests(options=options)),
+        prompt=block - drafts - 1 - room,
+        max_tokens=drafts + room + draw(st.integers(3, 4)),
+        arrival=draw(st.integers(0, 1)),
+        stop_at=None,
+    )
+
+
 def scenarios(*, options: Options) -> st.SearchStrategy[RunCase]:
     """Run cases that lack only a method."""
     batches = st.sampled_from([2, 1, 3, 3]).flatmap(
         lambda size: st.tuples(*[requests(options=options)] * size)
     )
+    if blocks := options.get(_BLOCKS):
+        # Too many to have two blocks each, so that one is preempted. Chance alone almost never gets there.
+        batches |= st.tuples(*[_growing_request(options)] * max(2, (blocks + 1) // 2))
     against_plain = _sometimes(st.just(True), one_in=10, otherwise=False)
     return st.builds(RunCase, batches, st.just(options), seed=_SEEDS, against_plain=against_plain)
 

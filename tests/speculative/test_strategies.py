@@ -48,8 +48,23 @@ def pairs(case):
         lambda case: any(r.prompt > case.options.get("max-num-batched-tokens", 256) for r in case.requests),
         lambda case: "num-gpu-blocks-override" in case.options and "async-scheduling" in case.options,
         lambda case: any(request.script and request.stop_at for request in case.requests),
+        lambda case: (
+            2 * len(case.requests) >= case.options.get("num-gpu-blocks-override", 64)
+            and all(
+                r.prompt + case.options[DRAFT_LENGTH] < 16 < r.prompt + r.max_tokens for r in case.requests
+            )
+        ),
     ],
-    ids=["block edge", "limit", "parting at an edge", "late arrival", "chunks", "async preemption", "stop"],
+    ids=[
+        "block edge",
+        "limit",
+        "parting",
+        "late arrival",
+        "chunks",
+        "async, few blocks",
+        "stop",
+        "preemption",
+    ],
 )
 def test_the_search_reaches(runs, edge):
     assert any(map(edge, runs))
