@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 from vllm_harness.campaigns.notes import merge_notes
 from vllm_harness.campaigns.shard import Shard
 from vllm_harness.records.finding import Finding
-from vllm_harness.records.report import GoldenResult, Report, SuiteResult
+from vllm_harness.records.report import GoldenResult, Report, SuiteResult, severity
 
 T = TypeVar("T")
 
-_BEST_FIRST = ("not applicable", "holds", "unsupported", "fails")
 _MISSING_SHARDS = "these shards are missing: "
 
 
@@ -99,7 +98,7 @@ def _goldens(results: Iterable[GoldenResult]) -> list[GoldenResult]:
     worst: dict[str, GoldenResult] = {}
     for result in results:
         kept = worst.get(result.name, result)
-        worst[result.name] = max(kept, result, key=lambda item: _BEST_FIRST.index(item.status))
+        worst[result.name] = max(kept, result, key=lambda item: severity(item.status))
     return list(worst.values())
 
 

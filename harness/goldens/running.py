@@ -12,12 +12,10 @@ from vllm_harness.goldens.golden import Check, Golden
 from vllm_harness.records.events import CaseFinished, FindingConfirmed, Listener, PhaseStarted, ignore
 from vllm_harness.records.finding import Finding, Violation
 from vllm_harness.records.outcome import Outcome
-from vllm_harness.records.report import GoldenResult, GoldenStatus, Report, SuiteResult
+from vllm_harness.records.report import GoldenResult, GoldenStatus, Report, SuiteResult, severity
 from vllm_harness.runner.saving import replay_command
 from vllm_harness.runner.search import count_outcome
 from vllm_harness.runner.session import Session
-
-_WORST_FIRST: tuple[GoldenStatus, ...] = ("fails", "unsupported", "holds", "not applicable")
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ def run_goldens(
         for result in own:
             if result.outcome:
                 count_outcome(suite, result.outcome)
-        status = min((result.status for result in own), key=_WORST_FIRST.index)
+        status = max((result.status for result in own), key=severity)
         details = tuple(result.line for result in own if result.status != "holds")
         report.goldens.append(GoldenResult(golden.name, status, details))
         if failures := [result for result in own if result.status == "fails"]:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from vllm_harness.records.finding import Finding
 
-GoldenStatus = Literal["holds", "fails", "unsupported", "not applicable"]
+GoldenStatus = Literal["fails", "unsupported", "holds", "not applicable"]  # the worst first
+
+
+def severity(status: GoldenStatus) -> int:
+    return -get_args(GoldenStatus).index(status)
 
 
 @dataclass(frozen=True)
