@@ -11,6 +11,7 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.option_context import can_be_built
+from vllm_harness.strategies.option_space import Option
 
 _WHERE = "vllm/engine/arg_utils.py:EngineArgs.create_engine_config"
 # Flags that are not spelt like the setting that they fill.
@@ -37,6 +38,8 @@ def ignored_option(trial: Trial[EngineCase]) -> Iterator[Violation]:
     for name, asked in case.options.items():
         got = _resolved(outcome, name)
         if got is _ABSENT or not _conflicts(asked, got) or _is_mentioned(name, outcome):
+            continue
+        if _is_contradicted(case, name, got):
             continue
         violation = Violation(
             "ignored-option", _WHERE, name, f"--{name} is {asked}, and vLLM silently uses {got}"
@@ -77,6 +80,17 @@ def _conflicts(asked: Any, got: Any) -> bool:
     return False
 
 
+def _is_contradicted(case: EngineCase, name: str, got: Any) -> bool:
+    """The command gives one setting twice, as a flag and inside a JSON flag. One of them has to lose."""
+    return any(
+        ("." in other) != ("." in name)
+        and "speculative" not in other + name  # a draft's settings are its own
+        and Option(other).leaf == Option(name).leaf
+        and value == got
+        for other, value in case.options.items()
+    )
+
+
 def _is_mentioned(name: str, outcome: Outcome) -> bool:
     """Generous on purpose: "CUDA graphs are off" does name cudagraph_mode."""
     words = [word for word in re.split("[-_]", name.rpartition(".")[2].lower()) if word not in _FILLER]
@@ -101,6 +115,8 @@ def _is_without_effect(trial: Trial[EngineCase], name: str, got: Any) -> bool:
         return False
     if isinstance(got, str) and _is_alias(trial, name, got):
         return False
+    if _yields_to_a_tighter_limit(trial, name, got):
+        return False
     if trial.outcome.stage == "config" and all(map(can_be_built, (*case.options, *case.env))):
         built = trial.run(case.replace(upto="build"))  # the warning, or a refusal, may yet come
         return built.verdict == "accepted" and not _is_mentioned(name, built)
@@ -112,7 +128,16 @@ def _is_alias(trial: Trial[EngineCase], name: str, got: str) -> bool:
     section = name.rpartition(".")[0]
     if section == "speculative-config":  # it cannot be given alone
         return name.endswith(".method")
-    alone = trial.run(
-        EngineCase(options={name: trial.case.options[name]}, plugins=trial.case.plugins, upto="config")
-    )
-    return alone.verdict != "accepted" or _conflicts(trial.case.options[name], _resolved(alone, name))
+    return not _holds_alone(trial, name)
+
+
+def _yields_to_a_tighter_limit(trial: Trial[EngineCase], name: str, got: Any) -> bool:
+    """A maximum is kept when another option leaves less. It is not when vLLM lowers it unasked."""
+    is_maximum = "max" in Option(name).leaf.split("_") and type(got) is int
+    return is_maximum and 0 < got < trial.case.options[name] and _holds_alone(trial, name)
+
+
+def _holds_alone(trial: Trial[EngineCase], name: str) -> bool:
+    asked = trial.case.options[name]
+    alone = trial.run(EngineCase(options={name: asked}, plugins=trial.case.plugins, upto="config"))
+    return alone.verdict == "accepted" and not _conflicts(asked, _resolved(alone, name))

@@ -33,6 +33,8 @@ def _planted(self):
         logger.warning("Using a stream interval of 1.")
     if seed == 109:
         self.cache_config.cache_dtype = "auto"
+    if self.model_config:
+        self.model_config.max_logprobs = min(self.model_config.max_logprobs, 20)
     _sound(self)
     if seed == 109:
         self.cache_config.cache_dtype = "float16"
@@ -82,6 +84,7 @@ def seeded(seed, upto="config", via="flags", **options):
         (seeded(104), "bad-advice", "the refusal is the same"),
         (seeded(105), "bad-advice", "no flag --go-slowly"),
         (seeded(107, **{"stream-interval": 4}), "ignored-option", "silently uses 1"),
+        (seeded(0, **{"max-logprobs": 64}), "ignored-option", "silently uses 20"),
         (seeded(110, via="yaml"), "inconsistent", "model_config.seed is 0, not 110"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -95,8 +98,26 @@ def test_an_oracle_fires_on_a_planted_bug_alone(planted, pinned, case, kind, wor
 
 @pytest.mark.parametrize(
     "case",
-    [seeded(103), seeded(106), seeded(108, **{"stream-interval": 4})],
-    ids=["a raise behind the assert", "advice that works", "an override with a warning"],
+    [
+        seeded(103),
+        seeded(106),
+        seeded(108, **{"stream-interval": 4}),
+        seeded(
+            0,
+            **{
+                "compilation-config.prefill_cudagraph_capture_token_sizes": [2],
+                "compilation-config.max_prefill_cudagraph_capture_tokens": 3,
+            },
+        ),
+        seeded(0, **{"kernel-config.moe_backend": "triton", "moe-backend": "deep_gemm"}),
+    ],
+    ids=[
+        "a raise behind the assert",
+        "advice that works",
+        "an override with a warning",
+        "a maximum that is not reached",
+        "a setting given twice",
+    ],
 )
 def test_sound_neighbours_of_those_bugs_are_quiet(planted, case):
     assert planted.judge("config", case) == []
