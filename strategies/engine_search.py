@@ -17,10 +17,11 @@ from vllm_harness.strategies.plain import suggestion
 
 def option_changes(options: Sequence[Option]) -> st.SearchStrategy[list[Change]]:
     """One option at one value, mostly valid, and mostly with what it needs around it."""
+    any_option = st.sampled_from(options)
 
     @st.composite
     def draw_one(draw: st.DrawFn) -> list[Change]:
-        option = draw(st.sampled_from(options))
+        option = draw(any_option)
         at_edge = bool(option.edges) and draw(st.integers(0, 7)) == 7
         value = draw(st.sampled_from(option.edges if at_edge else option.values))
         context = context_for(option.name) if draw(st.integers(0, 3)) < 3 else []
@@ -61,17 +62,17 @@ def engine_cases(
         for name, changes in factors_of(space).items()
         if name not in ("gpu", "model") and changes[1:]
     ]
+    # Made once: Hypothesis hashes every element of a new `sampled_from`.
+    any_base, any_levels = st.sampled_from(bases), st.lists(st.one_of(levels), max_size=max_factors)
+    any_options = st.lists(option_changes(options), max_size=max_options) if options else st.just([])
 
     @st.composite
     def draw_case(draw: st.DrawFn) -> EngineCase:
-        base, gpu = draw(st.sampled_from(bases)), draw(st.sampled_from(gpu_names))
-        changes: list[Change] = []
-        if options and max_options:
-            for group in draw(st.lists(option_changes(options), max_size=max_options)):
-                changes += group
+        base, gpu = draw(any_base), draw(st.sampled_from(gpu_names))
+        changes = [change for group in draw(any_options) for change in group]
         if len(bases) < len(TARGETS):  # the caller's choice of models outranks what an option asks for
             changes.append(Change(model_config=base.model_config, fields={"model": base.model}))
-        changes += draw(st.lists(st.one_of(levels), max_size=max_factors))
+        changes += draw(any_levels)
         case = changed(base, *changes).replace(gpu=gpu, upto=upto)
         if (variations := variations_of(case.model)) and draw(st.integers(0, 3)) == 3:
             case = changed(case, Change(model_config=draw(st.sampled_from(variations))))

@@ -14,6 +14,7 @@ from typing import Any
 
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.engine_factors import METHOD, Change, speculation
+from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.strategies.option_context import context_for
 from vllm_harness.strategies.option_space import MADE_UP, GuardSite, Option, OptionSpace
 
@@ -42,7 +43,7 @@ _COMMON_NAMES = {"config", "value", "name", "model", "size", "len", "key", "type
 
 
 def size_of(case: EngineCase) -> int:
-    return len(case.features()) + len(case.draft_config) + (case.gpu != EngineCase().gpu)
+    return len(case.features()) + len(case.draft_config) + (case.gpu != DEFAULT_GPU)
 
 
 class Levers:
@@ -52,22 +53,24 @@ class Levers:
         for option in space.options:
             for name in {option.leaf, option.name.partition(".")[0].replace("-", "_")}:
                 self._options[name].append(option)
-        self._cases: dict[str, dict[str, EngineCase]] = collections.defaultdict(dict)
+        self._cases: dict[str, dict[str, tuple[int, EngineCase]]] = collections.defaultdict(dict)
 
     def learn(self, case: EngineCase, settings: Mapping[str, Any]) -> None:
-        if size_of(case) > _LARGEST_LEVER:
+        if (size := size_of(case)) > _LARGEST_LEVER:
             return
         for path, value in settings.items():
             if self._plain.get(path) != value:
                 section, _, name = path.rpartition(".")
-                self._keep(name, repr(value), case)
+                self._keep(name, repr(value), size, case)
                 if self._plain.get(section, True) is None:  # a section that the plainest case lacks
-                    self._keep(section.rpartition(".")[2], repr(settings.get(f"{section}.method")), case)
+                    self._keep(
+                        section.rpartition(".")[2], repr(settings.get(f"{section}.method")), size, case
+                    )
 
-    def _keep(self, name: str, value: str, case: EngineCase) -> None:
+    def _keep(self, name: str, value: str, size: int, case: EngineCase) -> None:
         known = self._cases[name]
-        if size_of(case) < size_of(known[value]) if value in known else len(known) < _VALUES_KEPT:
-            known[value] = case
+        if size < known[value][0] if value in known else len(known) < _VALUES_KEPT:
+            known[value] = size, case
 
     def can_move(self, name: str) -> bool:
         return name not in _COMMON_NAMES and bool(self._options.get(name) or self._cases.get(name))
@@ -75,7 +78,7 @@ class Levers:
     def moves(self, name: str, guard: GuardSite, rng: random.Random) -> list[Change]:
         options, levers = self._options.get(name, []), self._cases.get(name)
         if levers and (not options or rng.random() < (0.7 if len(options) > 3 else 0.2)):
-            return [Change.to(rng.choice(list(levers.values())))]
+            return [Change.to(rng.choice(list(levers.values()))[1])]
         option = rng.choice(options)
         mentioned = [value for value in option.values if value in guard.constants]
         pools = (
