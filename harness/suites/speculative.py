@@ -169,6 +169,7 @@ class SpeculativeSuite(Suite):
             mode = modes[round_number % len(modes)]
             cases += _draw(speculative_search.distribution_cases(modes=[mode]), 1, chance)
         if round_number == 0:
+            cases += [case for mode in modes for case in corpus.exact_cases(mode)]
             cases += [subject.setup.engine_case() for subject in self._subjects]
             cases += map(corpus.control_case, self._modes(lossy=True))
         return cases
