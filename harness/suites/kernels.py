@@ -92,10 +92,11 @@ class KernelsSuite(Suite):
     def notes(self) -> dict[str, Any]:
         where = "the GPU" if self.options.device == "cuda" else "Triton's interpreter"
         nearest_miss = max(self._passing.values(), default=0.0)
-        lines = [
-            f"{len(+self._ran)} kernels ran on {where}; "
-            f"no passing case used over {nearest_miss:.0%} of its allowed error"
-        ]
+        count = len(+self._ran)
+        margin = (
+            f"; no passing case used over {nearest_miss:.0%} of its allowed error" if self._passing else ""
+        )
+        lines = [f"{count} kernel{'' if count == 1 else 's'} ran on {where}{margin}"]
         return {
             "lines": lines,
             "cases_by_kernel": dict(self._ran),

@@ -20,7 +20,8 @@ class Target:
     def describe(self) -> str:
         if self.base:
             commit = f" at {self.commit[:12]}" if self.commit else ""
-            return f"the source tree {self.name}{commit}, on {self.base.describe()}"
+            path = self.name.removesuffix(f"@{self.commit}")
+            return f"the source tree {path}{commit}, on {self.base.describe()}"
         return f"vLLM {self.version}" + ("" if self.name == self.version else f" in {self.name}")
 
     def arguments(self) -> list[str]:
