@@ -155,3 +155,9 @@ def test_open_defects_are_seen_by_their_oracles(pinned):
         "config", EngineCase(model="mla", options={"speculative-config.method": "mtp"})
     )
     assert (violation.kind, violation.message.split(":")[0]) == ("crash", "TypeError")
+
+
+def test_one_word_for_a_list_flag_is_a_list_in_python_too(pinned):
+    case = EngineCase(options={"ignore-patterns": "original"}, upto="config", via="python")
+    trial, violations = pinned.examine("config", case)
+    assert (trial.outcome.facts["settings"]["load_config.ignore_patterns"], violations) == (["original"], [])

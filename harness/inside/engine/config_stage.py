@@ -101,6 +101,8 @@ class ServeCommand:
             action = self.parser._option_string_actions.get(f"--{flag}")
             if action is None or action.dest not in fields:
                 raise Unsupported("an option has no counterpart in the Python API")
+            if action.nargs in ("+", "*") and not isinstance(value, list | dict):
+                value = [value]  # as the flag would have it
             # A JSON flag stands for a config object, which Python callers build with the same keys.
             keywords[action.dest] = action.type(json.dumps(value)) if isinstance(value, dict) else value
         return keywords
