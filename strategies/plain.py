@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
+import sys
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -83,6 +84,8 @@ def _decode(kind: Any, data: Any, place: str) -> Any:
     if dataclasses.is_dataclass(kind):
         return _decode_dataclass(kind, data, place)
     _expect(data, int | float if kind is float else kind, _SCALAR_NAMES[kind], place)
+    if kind is float and not abs(data) <= sys.float_info.max:
+        raise _fail(place, f"expected a finite number, got {data!r:.60}")
     return kind(data)
 
 

@@ -120,7 +120,7 @@ def read_goldens(folders: Iterable[Path] = ()) -> list[Golden]:
     for folder in dict.fromkeys(path.resolve() for path in (built_in_folder(), *folders)):
         if not folder.is_dir():
             raise HarnessError(f"{folder} is not a folder of goldens")
-        for path in sorted(folder.glob("*.toml")):
+        for path in sorted(folder.glob("*.[tT][oO][mM][lL]")):
             if path.stem in goldens:
                 raise HarnessError(f"{path} has the same name as {goldens[path.stem].path}; rename it")
             if path.name != "known.toml":

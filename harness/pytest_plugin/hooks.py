@@ -61,7 +61,7 @@ def vllm_check(pytestconfig: pytest.Config) -> Callable[[Case], Outcome]:
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     # The cheap tests keep a repository's other TOML files from loading the harness.
     if not (
-        file_path.suffix == ".toml"
+        file_path.suffix.lower() == ".toml"
         and b"check" in file_path.read_bytes()
         and file_path.name != "pyproject.toml"
         and _context(parent.config).is_golden(file_path)

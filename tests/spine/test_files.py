@@ -16,7 +16,7 @@ from vllm_harness.files import reading
 from vllm_harness.files.findings import read_findings, write_finding
 from vllm_harness.files.known import read_known
 from vllm_harness.files.reports import read_report
-from vllm_harness.goldens.golden import read_golden
+from vllm_harness.goldens.golden import built_in_folder, read_golden, read_goldens
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.report import GoldenResult, Report, SuiteResult
 from vllm_harness.reports.json_report import render_json, report_to_json
@@ -208,3 +208,16 @@ def test_try_reads_a_config_and_a_model_saved_on_windows(tmp_path):
     with contextlib.chdir(tmp_path):
         case = serve_case(["--config", "serve.yaml"])
     assert (case.model_config, case.yaml) == ({"hidden_size": 64}, "model: .\nmax-model-len: 8\n")
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "1" + "0" * 400])
+def test_a_number_that_is_not_finite_is_refused(tmp_path, number):
+    report = Report("check", {"description": "vLLM"}, {"config": SuiteResult(seconds=12.5)})
+    (path := tmp_path / "report.json").write_text(render_json(report).replace("12.5", number))
+    with pytest.raises(HarnessError, match=r"suites\.config\.seconds: expected a finite number"):
+        read_report(path)
+
+
+def test_a_golden_is_not_passed_over_for_the_case_of_its_suffix(tmp_path):
+    (tmp_path / "OURS.TOML").write_text((built_in_folder() / "soft-cap-saturates.toml").read_text())
+    assert "OURS" in [golden.name for golden in read_goldens([tmp_path])]
