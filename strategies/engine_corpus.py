@@ -54,6 +54,15 @@ def single_changes(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]
         yield from (changed(base, change).replace(upto="build") for change in levels if change.env)
 
 
+def target_levels(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
+    """The backends and cache dtypes that FACTORS lacks, built, since `config` lets nearly all through."""
+    models = [base, base.replace(model="mla")] if base.model == "dense" else [base]
+    levels = factors_of(space)
+    for factor in ("backend", "cache"):
+        for model, change in itertools.product(models, levels[factor][len(FACTORS[factor]) :]):
+            yield changed(model, change).replace(upto="build")
+
+
 def config_pairs(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
     """Each pair of levels by itself, through `config`, where that is cheap."""
     skipped = ("gpu",) if base.model == "dense" else ("gpu", "model")

@@ -39,7 +39,7 @@ _STEERED, _RANDOM, _BUILT = 1500, 300, 40
 
 class ConfigSuite(Suite):
     NAME = "config"
-    FIXED_ROUNDS = 3
+    FIXED_ROUNDS = 4
     SHRINK_STEPS = 60
 
     def worker(self, case: EngineCase | Survey) -> WorkerSpec:
@@ -95,6 +95,9 @@ class ConfigSuite(Suite):
             return _distinct(self.first_configs())
         if round_number == 2 and not self.options.focus:
             return _distinct(case for base in self.bases for case in corpus.triton_grid(base))
+        if round_number == 3 and not self.options.focus:
+            own = _distinct(case for base in self.bases for case in corpus.target_levels(base, self.space))
+            return own or self.bases  # an empty round would end the search
         steered = self.steering.cases(rng.choice(self.bases), rng, _STEERED, self.options.focus)
         return _distinct([*steered, *self._random_cases(rng)])
 

@@ -7,6 +7,7 @@ from hypothesis import find, given, settings
 
 from vllm_harness.runner.shrinking import shrink
 from vllm_harness.strategies import EngineCase, engine_cases, engine_corpus
+from vllm_harness.strategies.engine_corpus import target_levels
 from vllm_harness.strategies.engine_factors import CACHE_DTYPE, DCP, FACTORS, METHOD, TP
 from vllm_harness.strategies.option_space import GuardSite, Option, OptionSpace
 from vllm_harness.strategies.steering import Steering
@@ -81,3 +82,9 @@ def test_steering_learns_which_case_moves_a_setting():
 
     steering.note_refusal(aimed[0], [("vllm/engine/arg_utils.py", 0), (guard.file, guard.line)])
     assert steering.cases(EngineCase(), random.Random(0), 40) == []
+
+
+def test_a_backend_that_only_the_target_has_is_built_on_both_kinds_of_model():
+    space = OptionSpace(options=(Option("attention-backend", ("TRITON_ATTN", "TOMORROW")),))
+    built = [(case.model, case.options, case.upto) for case in target_levels(EngineCase(), space)]
+    assert built == [(model, {"attention-backend": "TOMORROW"}, "build") for model in ("dense", "mla")]
