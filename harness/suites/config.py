@@ -23,7 +23,7 @@ from vllm_harness.strategies import engine_corpus as corpus
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.engine_factors import deepest_stage
-from vllm_harness.strategies.gpus import DEFAULT_GPU
+from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.strategies.models import TARGETS
 from vllm_harness.strategies.option_space import OptionSpace, Survey
 from vllm_harness.strategies.plain import from_plain
@@ -84,20 +84,8 @@ class ConfigSuite(Suite):
 
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         rng = random.Random(seed)
-        if round_number == 0 and not self.options.focus:
-            return _distinct(
-                case
-                for base in self.bases
-                for case in corpus.single_changes(base, self.space)
-                if case.gpu == DEFAULT_GPU
-            )
-        if round_number == 1 and not self.options.focus:
-            return _distinct(self.first_configs())
-        if round_number == 2 and not self.options.focus:
-            return _distinct(case for base in self.bases for case in corpus.triton_grid(base))
-        if round_number == 3 and not self.options.focus:
-            own = _distinct(case for base in self.bases for case in corpus.target_levels(base, self.space))
-            return own or self.bases  # an empty round would end the search
+        if round_number < self.FIXED_ROUNDS and not self.options.focus:
+            return _distinct(self._fixed_round(round_number)) or self.bases  # no cases would end the search
         steered = self.steering.cases(rng.choice(self.bases), rng, _STEERED, self.options.focus)
         return _distinct([*steered, *self._random_cases(rng)])
 
@@ -128,6 +116,22 @@ class ConfigSuite(Suite):
     @functools.cached_property
     def steering(self) -> Steering:
         return Steering(self.space, self.run(self.bases[0].replace(upto="config")).facts.get("settings", {}))
+
+    def _fixed_round(self, number: int) -> Iterable[EngineCase]:
+        """Each GPU costs a worker, so only the one that can do least comes before the cheap cases."""
+        if number == 1:
+            yield from self.first_configs()
+        oldest = min(GPUS.values(), key=lambda gpu: gpu.sm).name
+        for base in self.bases:
+            if number == 0:
+                yield from (
+                    case for case in corpus.single_changes(base, self.space) if case.gpu == DEFAULT_GPU
+                )
+                yield from (case for case in corpus.triton_grid(base) if case.gpu == oldest)
+            elif number == 2:
+                yield from (case for case in corpus.triton_grid(base) if case.gpu != oldest)
+            elif number == 3:
+                yield from corpus.target_levels(base, self.space)
 
     def _first_builds(self) -> Iterable[EngineCase]:
         for base in self.bases:
