@@ -28,6 +28,20 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       - run: bash .ci/run
 
+  gate:
+    if: github.event_name != 'schedule'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Make room for vLLM
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - run: pip install .
+      - run: vllm-harness check --markdown "$GITHUB_STEP_SUMMARY"
+
   fuzz:
     if: github.event_name == 'schedule'
     runs-on: ubuntu-24.04
