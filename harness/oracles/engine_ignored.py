@@ -128,16 +128,21 @@ def _is_alias(trial: Trial[EngineCase], name: str, got: str) -> bool:
     section = name.rpartition(".")[0]
     if section == "speculative-config":  # it cannot be given alone
         return name.endswith(".method")
-    return not _holds_alone(trial, name)
+    alone = _resolved_alone(trial, name)
+    return alone is None or _conflicts(trial.case.options[name], alone)
 
 
 def _yields_to_a_tighter_limit(trial: Trial[EngineCase], name: str, got: Any) -> bool:
     """A maximum is kept when another option leaves less. It is not when vLLM lowers it unasked."""
     is_maximum = "max" in Option(name).leaf.split("_") and type(got) is int
-    return is_maximum and 0 < got < trial.case.options[name] and _holds_alone(trial, name)
+    if not (is_maximum and 0 < got < trial.case.options[name]):
+        return False
+    alone = _resolved_alone(trial, name)
+    return alone is _ABSENT or (type(alone) is int and alone > got)
 
 
-def _holds_alone(trial: Trial[EngineCase], name: str) -> bool:
+def _resolved_alone(trial: Trial[EngineCase], name: str) -> Any:
+    """What the option becomes with no other beside it; None if it is not accepted so."""
     asked = trial.case.options[name]
     alone = trial.run(EngineCase(options={name: asked}, plugins=trial.case.plugins, upto="config"))
-    return alone.verdict == "accepted" and not _conflicts(asked, _resolved(alone, name))
+    return _resolved(alone, name) if alone.verdict == "accepted" else None

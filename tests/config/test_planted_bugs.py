@@ -109,6 +109,10 @@ def test_an_oracle_fires_on_a_planted_bug_alone(planted, pinned, case, kind, wor
                 "compilation-config.max_prefill_cudagraph_capture_tokens": 3,
             },
         ),
+        seeded(
+            0,
+            **{"max-num-batched-tokens": 1, "compilation-config.max_prefill_cudagraph_capture_tokens": 12500},
+        ),
         seeded(0, **{"kernel-config.moe_backend": "triton", "moe-backend": "deep_gemm"}),
     ],
     ids=[
@@ -116,6 +120,7 @@ def test_an_oracle_fires_on_a_planted_bug_alone(planted, pinned, case, kind, wor
         "advice that works",
         "an override with a warning",
         "a maximum that is not reached",
+        "a maximum that is not reached alone either",
         "a setting given twice",
     ],
 )

@@ -145,6 +145,19 @@ def test_one_cause_has_one_id_whatever_the_value(pinned):
     assert first == second
 
 
+def test_one_cause_has_one_id_whatever_the_model(pinned):
+    options = {"attention-backend": "FLASHINFER_MLA_SPARSE"}
+    cases = [EngineCase(model=model, options=options) for model in ("dense", "qwen3")]
+    first, second = (pinned.judge("config", case)[0].id_for(case) for case in cases)
+    assert first == second
+
+
+def test_what_the_simulation_overrides_is_not_blamed_on_vllm(pinned):
+    trial, violations = pinned.examine("config", EngineCase(options={"load-format": "sharded_state"}))
+    assert (trial.outcome.stage, violations) == ("build", [])
+    assert trial.outcome.facts["settings"]["load_config.load_format"] == "sharded_state"
+
+
 def test_a_warning_about_a_feature_covers_its_options(pinned):
     options = {"enforce-eager": True, "compilation-config.max_cudagraph_capture_size": 8}
     assert pinned.judge("config", EngineCase(options=options, upto="config")) == []
@@ -161,3 +174,18 @@ def test_one_word_for_a_list_flag_is_a_list_in_python_too(pinned):
     case = EngineCase(options={"ignore-patterns": "original"}, upto="config", via="python")
     trial, violations = pinned.examine("config", case)
     assert (trial.outcome.facts["settings"]["load_config.ignore_patterns"], violations) == (["original"], [])
+
+
+@pytest.mark.parametrize(
+    ("model", "stages", "options", "verdict"),
+    [
+        ("sliding", 8, {}, "unsupported"),  # the last stage has no layer
+        ("interleaved", 4, {"kv-cache-memory-bytes": 1}, "unsupported"),  # it has no sliding layer
+        ("interleaved", 2, {"kv-cache-memory-bytes": 1}, "refused"),  # it is like the first
+        ("hybrid", 2, {}, "refused"),  # its worker objects to its own layers
+    ],
+)
+def test_a_stage_answers_for_the_others_only_if_it_is_like_them(pinned, model, stages, options, verdict):
+    outcome = pinned.run(EngineCase(model=model, options=options | {"pipeline-parallel-size": stages}))
+    assert (outcome.verdict, outcome.stage) == (verdict, "build")
+    assert ("stages that are not built" in outcome.message) == (verdict == "unsupported")

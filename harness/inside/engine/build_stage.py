@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +14,7 @@ from vllm_harness.inside.engine.device_tensors import simulate_gpu_tensors
 from vllm_harness.inside.engine.device_work import simulate_device_work
 from vllm_harness.inside.engine.forward_passes import skip_forward_passes
 from vllm_harness.inside.engine.patching import replace, returning
+from vllm_harness.inside.engine.pipeline import UNLIKE_STAGES, rests_on_other_stages
 from vllm_harness.inside.engine.ranks import simulate_other_ranks
 from vllm_harness.inside.engine.triton_launches import skip_triton_launches
 from vllm_harness.inside.handler import Unsupported
@@ -22,6 +25,7 @@ class StartUp:
     """Filled in as the engine starts, so that a refused start still says what had been chosen."""
 
     executor: Any = None
+    model_loaded: bool = False
     captured: list[str] = field(default_factory=list)  # the graph modes whose capture began
 
     @property
@@ -47,7 +51,6 @@ def start_engine(config: Any, node: Node, start_up: StartUp, *, graph_fallback: 
     skip_forward_passes(start_up.captured)
     if not graph_fallback:
         _keep_configured_graph_mode(config)
-    _load_no_weights(config)
     simulate_gpu_tensors()
     simulate_device_work(node.gpu)
 
@@ -59,16 +62,29 @@ def start_engine(config: Any, node: Node, start_up: StartUp, *, graph_fallback: 
         replace(process, "__init__", start_without_sockets)
     replace(signal, "signal", returning())  # vLLM's handlers would hide a kill from outside
     try:
-        core.EngineCoreProc.run_engine_core(vllm_config=config)
+        with _loading_no_weights(config):
+            core.EngineCoreProc.run_engine_core(vllm_config=config)
     except _EngineIsUp:
         return
+    except Exception as error:
+        if start_up.model_loaded and rests_on_other_stages(config, error):
+            raise Unsupported(UNLIKE_STAGES) from None
+        raise
     raise Unsupported("the engine process ended without building an engine")
 
 
-def _load_no_weights(config: Any) -> None:
-    for load_config in (config.load_config, getattr(config.speculative_config, "draft_load_config", None)):
-        if load_config is not None:
-            load_config.load_format, load_config.model_loader_extra_config = "dummy", {}
+@contextlib.contextmanager
+def _loading_no_weights(config: Any) -> Iterator[None]:
+    """The case's own values are put back, or an oracle would blame vLLM for overriding them."""
+    loads = (config.load_config, getattr(config.speculative_config, "draft_load_config", None))
+    asked = [(load, load.load_format, load.model_loader_extra_config) for load in loads if load is not None]
+    for load, _, _ in asked:
+        load.load_format, load.model_loader_extra_config = "dummy", {}
+    try:
+        yield
+    finally:
+        for load, load_format, extra in asked:
+            load.load_format, load.model_loader_extra_config = load_format, extra
 
 
 def _keep_configured_graph_mode(config: Any) -> None:
@@ -86,6 +102,7 @@ def _one_rank_executor(node: Node, start_up: StartUp) -> type:
         def _init_executor(self) -> None:
             start_up.executor = self
             super()._init_executor()
+            start_up.model_loaded = True
 
         def _distributed_args(self) -> tuple[str, int, int]:
             parallel = self.parallel_config
