@@ -158,6 +158,20 @@ def test_what_the_simulation_overrides_is_not_blamed_on_vllm(pinned):
     assert trial.outcome.facts["settings"]["load_config.load_format"] == "sharded_state"
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, ""),
+        ({"data-parallel-size-local": 0}, "must be > 0 in headless mode"),
+        ({"data-parallel-size-local": 0, "data-parallel-hybrid-lb": True}, "not applicable in headless mode"),
+    ],
+)
+def test_a_headless_start_runs_its_own_checks(pinned, options, message):
+    trial, violations = pinned.examine("config", EngineCase(options={"headless": True, **options}))
+    assert (trial.outcome.verdict, violations) == ("refused" if message else "accepted", [])
+    assert message in trial.outcome.message
+
+
 def test_a_warning_about_a_feature_covers_its_options(pinned):
     options = {"enforce-eager": True, "compilation-config.max_cudagraph_capture_size": 8}
     assert pinned.judge("config", EngineCase(options=options, upto="config")) == []

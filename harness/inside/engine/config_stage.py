@@ -7,7 +7,10 @@ import dataclasses
 import enum
 import json
 import pickle
+import signal
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from vllm_harness.inside.engine.model_folders import model_folder, needs_tokenizer
@@ -22,11 +25,19 @@ class UsageError(Exception):
 
 
 class _ServerWouldStart(BaseException):
-    pass
+    def __init__(self, config: Any = None) -> None:
+        self.config = config  # if the command has built it by then
 
 
 def _stop_before_serving(*_: Any, **__: Any) -> NoReturn:
     raise _ServerWouldStart
+
+
+def _stop_before_headless_engines(*_: Any, **__: Any) -> NoReturn:
+    from vllm.config import VllmConfig
+
+    callers_values = sys._getframe(1).f_locals.values()
+    raise _ServerWouldStart(next((value for value in callers_values if isinstance(value, VllmConfig)), None))
 
 
 def _raise_usage_error(message: str) -> NoReturn:
@@ -53,9 +64,13 @@ class ServeCommand:
             for action in self.parser._actions
             if not isinstance(action.default, str | int | float | enum.Enum | type | None)
         }
-        servers = ("run_server", "run_headless", "run_multi_api_server", "run_dp_supervisor")
+        servers = ("run_server", "run_multi_api_server", "run_dp_supervisor")
         replace_present(serve, dict.fromkeys(servers, _stop_before_serving))
         replace(serve.uvloop, "run", _stop_before_serving)
+        # A headless start builds and checks its own config, then sets signal handlers and starts processes.
+        replace(serve, "signal", SimpleNamespace(**vars(signal) | {"signal": _stop_before_headless_engines}))
+        launchers = ("CoreEngineProcManager", "MultiprocExecutor")
+        replace_present(serve, dict.fromkeys(launchers, _stop_before_headless_engines))
 
     def engine_config(self, case: EngineCase) -> Any:
         from vllm.engine.arg_utils import AsyncEngineArgs
@@ -69,6 +84,8 @@ class ServeCommand:
             arguments, headless = AsyncEngineArgs(model=model, **self._keywords(case, draft)), False
         else:
             parsed = self._parse(case, model, draft)
+            if (config := self._run_command(parsed)) is not None:
+                return config
             arguments, headless = AsyncEngineArgs.from_cli_args(parsed), parsed.headless
         return arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER, headless=headless)
 
@@ -85,11 +102,15 @@ class ServeCommand:
         for name, (default, pickled) in self._mutable_defaults.items():
             if getattr(parsed, name, None) is default:
                 setattr(parsed, name, pickle.loads(pickled))
+        return parsed
+
+    def _run_command(self, parsed: argparse.Namespace) -> Any:
+        """The engine config, if the command builds one before it starts any process."""
         self._command.validate(parsed)
         try:
             self._command.cmd(parsed)
-        except _ServerWouldStart:
-            return parsed
+        except _ServerWouldStart as start:
+            return start.config
         raise Unsupported("`vllm serve` returned without starting a server")
 
     def _keywords(self, case: EngineCase, draft: str) -> dict[str, Any]:
