@@ -21,8 +21,8 @@ class Guard:
 
 def without_values(message: str) -> str:
     """A message with paths, numbers, lists and config classes blanked, where no source gives a template."""
-    message = re.sub(r"'\w+Config' object", "{} object", message)  # the class is the case's model's
     message = re.sub(r"(?<![\w.])/[\w./-]+|0x[0-9a-f]+|\[[^\[\]]*\]", "{}", message.strip().split("\n")[0])
+    message = re.sub(r"'\w+Config' object", "{} object", message)  # the class is the case's model's
     return re.sub(r"(?<![\w.])-?\d[\d.e+-]*", "{}", message)[:200]
 
 

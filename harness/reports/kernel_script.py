@@ -162,11 +162,13 @@ def _batch_attributes(code: list[ast.stmt]) -> set[str]:
 
 
 def _heading(case: KernelCase) -> str:
-    paragraphs = (
+    paragraphs = [
         case.describe(),
         "Compares the kernel with float64 attention. To see an access out of bounds, run this under "
         "compute-sanitizer with PYTORCH_NO_CUDA_MEMORY_CACHING=1.",
-    )
+    ]
+    if case.relation == "program_order":
+        paragraphs.append("The result depends on the order of the programs, so a run may pass by luck.")
     return (
         '"""'
         + "\n\n".join(

@@ -101,6 +101,7 @@ def test_a_script_fails_on_each_known_finding_and_passes_on_sound_cases(pinned, 
         for case in known + sound:
             script = kernel_script(case)
             assert "vllm_harness" not in script
+            assert ("by luck" in script) == (case.relation == "program_order")
             outcome = pool.run(spec, case, timeout=60)
             assert outcome.facts["raised"] in (
                 ("AssertionError", "ValueError") if case in known else (None,)
