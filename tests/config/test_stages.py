@@ -152,6 +152,16 @@ def test_one_cause_has_one_id_whatever_the_model(pinned):
     assert first == second
 
 
+def test_an_overflow_in_float32_cannot_hide_one_in_float16(pinned):
+    cases = [
+        EngineCase(model_config={"head_dim": 512}, gpu="T4", options={"dtype": dtype}, upto="compile")
+        for dtype in ("float16", "float32")
+    ]
+    (narrow,), (wide,) = (pinned.judge("config", case) for case in cases)
+    assert "shared memory" in narrow.message and "shared memory" in wide.message
+    assert narrow.id_for(cases[0]) != wide.id_for(cases[1])
+
+
 def test_what_the_simulation_overrides_is_not_blamed_on_vllm(pinned):
     trial, violations = pinned.examine("config", EngineCase(options={"load-format": "sharded_state"}))
     assert (trial.outcome.stage, violations) == ("build", [])

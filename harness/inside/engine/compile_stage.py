@@ -26,8 +26,8 @@ _BATCHES = (((1, 40),), ((1, 40), (24, 24)))
 
 
 class _Compiler:
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
+    def __init__(self, gpu: Gpu, value_bytes: int) -> None:
+        self.gpu, self.value_bytes = gpu, value_bytes
         self.shared: dict[str, int] = {}
         self.failures: list[dict[str, str]] = []
 
@@ -46,7 +46,9 @@ class _Compiler:
         self.shared[name] = max(shared, self.shared.get(name, 0))
         if shared > self.gpu.shared_memory:
             need = f"{name} needs {shared:,} bytes of shared memory, and {gpu} has {self.gpu.shared_memory:,}"
-            self._fail(kernel, f"does not fit {self.gpu.shared_memory} bytes of shared memory", need)
+            # The width is part of the cause, or a known overflow in float32 would hide a new one in bfloat16.
+            room = f"{self.gpu.shared_memory} bytes of shared memory"
+            self._fail(kernel, f"{self.value_bytes}-byte values do not fit {room}", need)
 
     def _fail(self, kernel: Any, cause: str, message: str) -> None:
         file = vllm_path(kernel.fn.__code__.co_filename) or kernel.fn.__module__
@@ -56,7 +58,7 @@ class _Compiler:
 
 
 def compile_attention(config: Any, runner: Any, gpu: Gpu) -> dict[str, Any]:
-    compiler, layers = _Compiler(gpu), attention_layers(config)
+    compiler, layers = _Compiler(gpu, config.model_config.dtype.itemsize), attention_layers(config)
     not_compiled = {name for layer in layers.values() if (name := backend_name(layer)) not in TRITON_BACKENDS}
     _stop_before_assembly()
     for group in itertools.chain.from_iterable(runner.attn_groups):
