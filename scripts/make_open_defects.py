@@ -6,9 +6,10 @@ from pathlib import Path
 import tomli_w
 
 from vllm_harness.files.known import built_in_list, read_known
+from vllm_harness.records.finding import Finding, FindingId
+from vllm_harness.reports.findings import groups, is_minor
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.models import PROFILES
-from vllm_harness.suites.registry import SEARCH_SUITES
 from vllm_harness.targets.target import PINNED_RELEASE
 
 PAGE = Path(__file__).parents[1] / "docs" / "open-defects.md"
@@ -58,13 +59,37 @@ def section(finding):
     )
 
 
-def render(findings):
+def row(finding):
+    command = try_command(finding.case)
+    links = " ".join(f"[#{number}]({UPSTREAM}/{number})" for number in finding.upstream)
+    case = f"`{command.removeprefix('vllm-harness ')}`" if command and len(command) < 200 else "See the list"
+    cells = [f"`{finding.id}`", f"{finding.reason} {links}".strip(), finding.affects, case]
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def render(known):
+    entries = {entry.id: entry for entry in known}
+    findings = [
+        Finding(
+            item.id,
+            FindingId.parse(item.id).kind,
+            item.suite,
+            "",
+            "",
+            True,
+            item.case,
+            severity=item.severity,
+            reachable=item.reachable,
+        )
+        for item in known
+    ]
     parts = [INTRODUCTION.strip()]
-    for suite in SEARCH_SUITES:
-        if own := sorted((item for item in findings if item.suite == suite), key=lambda item: item.id):
-            parts += [f"## The `{suite}` suite ({len(own)})", *map(section, own)]
+    for title, members in groups(findings):
+        own = [entries[finding.id] for finding in members]
+        table = "\n".join(["| Id | What | Who can be hit | Case |", "|---|---|---|---|", *map(row, own)])
+        parts += [f"## {title}", *([table] if is_minor(members[0]) else map(section, own))]
     return "\n\n".join(parts) + "\n"
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(read_known(built_in_list())))
+    PAGE.write_text(render(read_known(built_in_list()).finding))

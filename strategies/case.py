@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -58,6 +59,14 @@ class Case:
     def features(self) -> frozenset[str]:
         """What the case turns on, by name and without sizes. Those that survive shrinking name a cause."""
         return frozenset()
+
+    def traits(self) -> frozenset[str]:
+        """Its features, and whatever else of it a defect may depend on, such as "gpu=T4"."""
+        return self.features()
+
+    def needs(self) -> frozenset[str]:
+        """Patterns of traits, one for each thing that a case must have to be of this one's sort."""
+        return frozenset(map(re.escape, self.features()))
 
     def describe(self) -> str:
         """One line for a person: the options or sizes that differ from the simplest case."""

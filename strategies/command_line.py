@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
 Options = dict[str, Any]
 
 _NUMBER = re.compile(r"-?\d*\.?\d+([eE][-+]?\d+)?")
+_CONTINUATION = re.compile(r"\\[ \t]*\r?\n|\\ (?= *-)")
 # Only so that oracles meet one spelling; vLLM's own parser still reads whatever is not listed.
 _SHORT_FLAGS = {
     "-tp": "tensor-parallel-size",
@@ -50,6 +52,26 @@ def to_words(options: Options) -> list[str]:
         else:
             words += [f"--{name}", _word(value)]
     return words
+
+
+def pasted_command(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The leading NAME=VALUE words, and those after `vllm serve`, with no trace of line continuations."""
+    if len(words) == 1 and re.search(r"\bvllm\s+serve\s", words[0]):
+        words = shlex.split(_CONTINUATION.sub(" ", words[0]))
+    rest = [part for word in words for part in _continued(word)]
+    assignments = []
+    while rest and (re.match(r"[A-Za-z_]\w*=", rest[0]) or rest[0] in ("env", "export", "&&", ";")):
+        assignments += [word.removesuffix(";")] if "=" in (word := rest.pop(0)) else []
+    return assignments, rest[2:] if [word.rpartition("/")[2] for word in rest[:2]] == [
+        "vllm",
+        "serve",
+    ] else rest
+
+
+def _continued(word: str) -> list[str]:
+    """A shell leaves blanks before a flag, or as a word, where a backslash did not end its line."""
+    parts = re.split(r"(?:^[\s\\]+|\\[ \t]*\r?\n\s*)(?=-|$)", word)
+    return [part for part in parts if part] if len(parts) > 1 else parts
 
 
 def from_words(words: Sequence[str]) -> tuple[Options, list[str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,12 +16,13 @@ from vllm_harness.strategies.command_line import Options, nested, to_words
 from vllm_harness.strategies.credentials import redacted, redacted_variables, redacted_words
 from vllm_harness.strategies.gpus import DEFAULT_GPU, find_gpu
 from vllm_harness.strategies.models import PROFILES, Config
-from vllm_harness.strategies.plain import suggestion
+from vllm_harness.strategies.plain import suggestion, to_plain
 
 Stage = Literal["config", "build", "compile"]
 STAGES: tuple[Stage, ...] = ("config", "build", "compile")
 DEFAULT_GPUS = 8
 DRAFT_OPTION = "speculative-config.model"
+_PLAIN_FIELDS = ("model", "draft", "gpu", "gpus", "platform", "via")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class EngineCase(Case):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "gpu", find_gpu(self.gpu).name)
-        for name in ("options", "model_config", "draft_config", "yaml"):
+        for name in ("options", "defaults", "model_config", "draft_config", "yaml"):
             object.__setattr__(self, name, redacted(getattr(self, name)))
         object.__setattr__(self, "env", redacted_variables(self.env))
         object.__setattr__(self, "arguments", tuple(redacted_words(self.arguments)))
@@ -103,6 +105,21 @@ class EngineCase(Case):
             )
         model = [] if self.model == "dense" else [f"model {self.model}"]
         return frozenset((*self.options, *self.defaults, *self.env, *self.model_config, *model))
+
+    def traits(self) -> frozenset[str]:
+        return self.features() | {f"{name}={_word(value)}" for name, value in self._departures().items()}
+
+    def needs(self) -> frozenset[str]:
+        return frozenset(f"{re.escape(name)}={_like(value)}" for name, value in self._departures().items())
+
+    def _departures(self) -> Options:
+        """All that sets it apart from the plainest case, but for its stage."""
+        fields = to_plain(self)
+        named = {name: fields[name] for name in _PLAIN_FIELDS if name in fields}
+        for name, profile in (("model_config", self.model), ("draft_config", self.draft)):
+            if profile in PROFILES:
+                named |= {f"{name}.{key}": value for key, value in getattr(self, name).items()}
+        return named | self.defaults | self.options | self.env
 
     def loads_code(self) -> tuple[str, ...]:
         configs = (self.target_json, self.draft_json)
@@ -162,3 +179,14 @@ class EngineCase(Case):
 
 def _without(table: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key not in keys}
+
+
+def _word(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _like(value: object) -> str:
+    """A pattern for a word itself, for any number of the same sign, and for any list or table."""
+    if type(value) in (int, float):
+        return r"(-.*|0|0\.0)" if float(_word(value)) <= 0 else r"[0.]*[1-9].*"
+    return ".*" if value and isinstance(value, list | dict) else re.escape(_word(value))

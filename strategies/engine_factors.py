@@ -145,3 +145,9 @@ def factors_of(space: OptionSpace, models: tuple[Change, ...] = ()) -> dict[str,
     switch = "VLLM_USE_V2_MODEL_RUNNER"
     levels["runner"] = [Change(), *(Change(env={switch: value}) for value in space.values(switch))]
     return levels | ({"model": list(models)} if models else {})
+
+
+def is_ordinary(case: EngineCase) -> bool:
+    """Whether it sets only what the main factors do, as many users' commands do."""
+    levels = [change.options for factor in FACTORS.values() for change in factor.values()]
+    return all(any(level.get(name) == value for level in levels) for name, value in case.options.items())

@@ -115,7 +115,8 @@ class _Builder:
 
     def _changed(self, changes: dict[str, Any]) -> KernelCase | None:
         case = self.case.but(**changes)
-        return case if case and (case.spec or not self.spec.objection(case)) else None
+        taken = case and (case.spec or not self.spec.objection(case)) and self.spec.is_reachable(case)
+        return case if taken else None
 
     def _head_sizes(self) -> list[tuple[int, int]]:
         """Wide heads are slow to interpret, so they come up less often."""
@@ -158,6 +159,8 @@ class _Builder:
         if self._takes(Request(), Request(0)) and (position := self.choose(positions)) is not None:
             requests.insert(position, Request(0))
         self.case = dataclasses.replace(self.case, requests=tuple(requests))
+        if not self.spec.is_reachable(self.case):
+            self.case = self._changed({"causal": True}) or self.case
 
     def _request(self, kind: str, work: int) -> Request:
         if kind == "prefill" and self._takes(Request(9)):

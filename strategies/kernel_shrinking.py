@@ -51,9 +51,13 @@ _LADDERS: dict[str, tuple[Any, ...]] = {
 def simpler_cases(case: C) -> Iterator[C]:
     seen = {case}
     for candidate in _candidates(case):
-        if candidate not in seen:
+        if candidate not in seen and (is_reachable(candidate) or not is_reachable(case)):
             seen.add(candidate)
             yield candidate
+
+
+def is_reachable(case: KernelCase) -> bool:
+    return case.spec is None or case.spec.is_reachable(case)
 
 
 def _candidates(case: C) -> Iterator[C]:

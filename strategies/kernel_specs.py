@@ -42,12 +42,13 @@ class KernelSpec:
     requires: frozenset[str] = frozenset()
     conflicts: tuple[frozenset[str], ...] = ()  # features that it does not take all at once
     preconditions: Mapping[str, Callable[[KernelCase], bool]] = field(default_factory=dict)
+    # What all its callers in vLLM keep to besides. A case that does not is valid, and is never generated.
+    callers_keep: Mapping[str, Callable[[KernelCase], bool]] = field(default_factory=dict)
     head_sizes: tuple[tuple[int, int], ...] = HEAD_SIZES
     block_sizes: tuple[int, ...] = BLOCK_SIZES
     # Kernels that it calls, with the fields to change: a fault that one of them shows too is that one's.
     calls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     writes_cache: bool = False  # and computes no attention
-    optional: bool = False  # some supported targets lack it
     gpu_only: bool = False
 
     def __post_init__(self) -> None:
@@ -69,6 +70,9 @@ class KernelSpec:
             (f"{self.name} needs {need}" for need, holds in self.preconditions.items() if not holds(case)),
             None,
         )
+
+    def is_reachable(self, case: KernelCase) -> bool:
+        return all(holds(case) for holds in self.callers_keep.values())
 
     def simplest_fields(self) -> dict[str, Any]:
         head_size, value_size = self.head_sizes[0]
@@ -108,22 +112,45 @@ _NO_CONTEXT = {"requests with no context": lambda case: not any(request.context 
 _UNIFORM = {"one query length": lambda case: len({request.query for request in case.requests}) == 1}
 _SHORT = {"at most 8 queries a request": lambda case: all(request.query <= 8 for request in case.requests)}
 
+_ALIBI_MODELS = {
+    "no model with ALiBi has sinks": lambda case: case.alibi == "none" or not case.sinks,
+}
+_UNIFIED_CALLERS = _ALIBI_MODELS | {
+    "a span longer than the window is dropped, unless the model clamps it": lambda case: (
+        not case.window
+        or case.clamp_spans
+        or all(last - first < case.window for request in case.requests for first, last in request.spans)
+    ),
+    "a block of non-causal queries fits its window": lambda case: (
+        not case.window or all(case.is_causal(item) or item.query <= case.window for item in case.requests)
+    ),
+}
+_PREFIX_CALLERS = {"no model with ALiBi has a window": lambda case: case.alibi == "none" or not case.window}
+_ENCODER_CALLERS = {"a window reaches past the token itself": lambda case: case.window != 1}
+
 _ALL = (
     KernelSpec(
         "unified",
         f"{_OPS}/triton_unified_attention.py:unified_attention",
         _UNIFIED | features("e5m2 split head_strides fused_cache"),
+        callers_keep=_UNIFIED_CALLERS,
     ),
     KernelSpec(
         "unified_diffkv",
         f"{_OPS}/triton_unified_attention_diffkv.py:unified_attention_diffkv",
         (_SHAPES | _MIXED | _PAGES | _WINDOWS) | features("softcap alibi alibi_sqrt sinks split fused_cache"),
+        callers_keep=_ALIBI_MODELS,
         head_sizes=_UNEQUAL_SIZES,
     ),
     KernelSpec(
         "decode",
         f"{_OPS}/triton_decode_attention.py:decode_attention_fwd",
         (_MLA | _WINDOWS) | features("e5m2 softcap head_strides head_major_cache fused_cache"),
+        callers_keep={
+            "only MLA has groups of over 16, and it has one KV head": lambda case: (
+                case.kv_heads == 1 or case.group <= 16 or case.group % 16 == 0
+            )
+        },
     ),
     KernelSpec(
         "mla_decode",
@@ -140,13 +167,13 @@ _ALL = (
         requires=features("latent_cache"),
         preconditions=_UNIFORM | _SHORT,
         head_sizes=_LATENT_SIZES,
-        optional=True,
     ),
     KernelSpec(
         "prefill",
         f"{_OPS}/triton_prefill_attention.py:context_attention_fwd",
         _PER_HEAD | _MIXED | features("non_causal window unit_window sinks head_strides"),
         preconditions=_NO_CONTEXT,
+        callers_keep=_ENCODER_CALLERS,
     ),
     KernelSpec(
         "prefix_prefill",
@@ -154,6 +181,7 @@ _ALL = (
         _PREFIX,
         requires=features("packed_cache"),
         conflicts=_PREFIX_CONFLICTS,
+        callers_keep=_PREFIX_CALLERS,
     ),
     KernelSpec(
         "chunked_prefill",
@@ -161,6 +189,7 @@ _ALL = (
         _PREFIX,
         requires=features("packed_cache"),
         conflicts=_PREFIX_CONFLICTS,
+        callers_keep=_PREFIX_CALLERS,
         calls={"prefix_prefill": {}},
     ),
     KernelSpec(
@@ -191,6 +220,7 @@ _ALL = (
         _UNIFIED,
         # Some releases fill the scales of every page, which would touch all of a sparse cache.
         conflicts=(features("per_token_scales high_pages"),),
+        callers_keep=_UNIFIED_CALLERS,
         calls={"unified": {"splits": 16}},
     ),
     KernelSpec(
@@ -199,6 +229,7 @@ _ALL = (
         _PER_HEAD | _MIXED | features("window unit_window sinks"),
         requires=features("non_causal"),
         preconditions=_NO_CONTEXT,
+        callers_keep=_ENCODER_CALLERS,
         calls={"prefill": {}},
     ),
     KernelSpec(
@@ -217,7 +248,6 @@ _ALL = (
         (_SHAPES | _MIXED | _PAGES)
         | features("non_causal window unit_window softcap head_major_cache fused_cache"),
         requires=features("half_precision"),
-        optional=True,
         gpu_only=True,
     ),
     KernelSpec(
@@ -226,7 +256,6 @@ _ALL = (
         _SHAPES - features("padding odd_head_size")
         | features("several_queries shuffled_pages shared_pages window unit_window softcap head_major_cache"),
         requires=features("half_precision"),
-        optional=True,
         gpu_only=True,
     ),
 )

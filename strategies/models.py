@@ -239,3 +239,18 @@ METHOD_DRAFTS = {
     "dspark": "dspark",
 }
 MTP_TARGETS = ("mla", "dense-mtp", "hybrid")
+
+
+_REAL_DEPTH = 16
+
+
+def deepened(config: Config) -> Config:
+    """The changes that give a model as many layers as a small real one has, in the same pattern."""
+    if not 0 < config.get("num_hidden_layers", 0) < _REAL_DEPTH:
+        return {}
+    kinds = (
+        {"layer_types": (config["layer_types"] * _REAL_DEPTH)[:_REAL_DEPTH]}
+        if "layer_types" in config
+        else {}
+    )
+    return {"num_hidden_layers": _REAL_DEPTH, **kinds}

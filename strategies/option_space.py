@@ -34,6 +34,7 @@ class Option:
     oddities: tuple[Any, ...] = ()  # meaningless, and so tried only as far as `config`
     default: Any = None
     is_variable: bool = False
+    documentation: str = ""
 
     @property
     def leaf(self) -> str:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.code_options import code_loading_parts
+from vllm_harness.strategies.credentials import redacted
 from vllm_harness.strategies.tiny_models import TARGET
 
 METHOD = "speculative-config.method"
@@ -100,6 +101,8 @@ class RunCase(Case):
     against_plain: bool = False  # also serve the requests with no speculation, and compare
 
     def __post_init__(self) -> None:
+        for name in ("options", "model", "draft"):
+            object.__setattr__(self, name, redacted(getattr(self, name)))
         if not self.requests:
             raise ValueError("a run needs at least one request")
 

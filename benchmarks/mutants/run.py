@@ -7,7 +7,7 @@ import sys
 
 from mutation import mutants_of
 
-from vllm_harness.files.known import built_in_list, read_known
+from vllm_harness.files.known import KnownList, built_in_list, read_known
 from vllm_harness.records.report import Report
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
@@ -45,12 +45,11 @@ def sample(sources, count, seed):
 def first_new_finding(mutated, original, cases, known):
     """As `check` would report it, known list and all; a case that fails unmutated is no evidence."""
     report = Report("check", mutated.target.to_json())
-    search = Search(mutated, "kernels", report)
+    search = Search(mutated, "kernels", report, known=KnownList(tuple(known)))
     search.suite.SHRINK_STEPS = 0
     for case in cases:
         if (sightings := search.run([case])) and not original.judge("kernels", case):
-            search.replay_known(known)
-            known = ()
+            search.replay_known()
             search.triage.process(sightings)
             if report.new_findings:
                 return report.new_findings[0]
@@ -67,7 +66,11 @@ def first_difference(mutated, original, cases):
 
 def judge(mutant, source, original, search_cases):
     kernels = REACHED_BY[mutant.file.rpartition("/")[2]]
-    known = [entry for entry in read_known(built_in_list()) if getattr(entry.case, "kernel", None) in kernels]
+    known = [
+        entry
+        for entry in read_known(built_in_list()).finding
+        if getattr(entry.case, "kernel", None) in kernels
+    ]
     corpus = [case for case in original.suite("kernels").check_cases() if case.kernel in kernels]
     random.Random(0).shuffle(corpus)  # so that each kernel's turn comes soon
     with Session(edited_target(original.target, {mutant.file: mutant.apply(source)}), jobs=1) as mutated:

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from vllm_harness.suites.registry import SEARCH_SUITES
+from vllm_harness.records.suite_names import SEARCH_SUITES
 from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import re
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +19,7 @@ from vllm_harness.files.findings import read_findings
 from vllm_harness.files.reading import FORMAT, decode, read_json, versioned
 from vllm_harness.files.reports import read_report
 from vllm_harness.files.writing import write_atomically
-from vllm_harness.records.finding import Finding, is_finding_id
+from vllm_harness.records.finding import Finding, FindingId
 from vllm_harness.records.report import Report
 from vllm_harness.reports.json_report import report_to_json
 from vllm_harness.strategies.case import Case
@@ -90,7 +88,7 @@ class Campaign:
         return report
 
     def findings(self) -> list[Finding]:
-        return list(map(self._replayable_here, _findings_in(self.findings_folder)))
+        return _findings_in(self.findings_folder)
 
     def fixed_findings(self) -> list[Finding]:
         return _findings_in(self._fixed_folder)
@@ -126,12 +124,6 @@ class Campaign:
         saved = [item.case for item in (*self.findings(), *self.fixed_findings()) if item.suite in suites]
         return saved + [case for suite in suites for case in self.sightings(suite)]
 
-    def _replayable_here(self, finding: Finding) -> Finding:
-        """The folder may have moved since the finding was saved, as one from CI has."""
-        path = shlex.quote(str(self.findings_folder / f"{finding.id}.json"))
-        replay = re.sub(r"(?<=^vllm-harness replay ).*?\.json'?(?= |$)", lambda _: path, finding.replay)
-        return dataclasses.replace(finding, replay=replay)
-
     def _sighting_path(self, suite: str, case: Case) -> Path:
         return self.folder / "sightings" / suite / f"{case_digest(case)}.json"
 
@@ -144,7 +136,7 @@ def _findings_in(folder: Path) -> list[Finding]:
     findings = []
     for path in _files(folder):
         findings += (own := read_findings(path))
-        if [finding.id for finding in own] != [path.stem] or not is_finding_id(path.stem):
+        if [finding.id for finding in own] != [path.stem] or not FindingId.parse(path.stem):
             raise HarnessError(f"{path}: expected one finding, whose id is the name of the file")
     return findings
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from vllm_harness.campaigns.notes import merge_notes
 from vllm_harness.campaigns.shard import Shard
-from vllm_harness.records.finding import Finding
-from vllm_harness.records.report import GoldenResult, Report, SuiteResult, severity
+from vllm_harness.records.finding import SEVERITIES, Finding
+from vllm_harness.records.report import GoldenResult, Report, SuiteResult, badness
 
 T = TypeVar("T")
 
@@ -40,7 +40,9 @@ def merge_reports(named: Mapping[str, Report]) -> Report:
         problems=_distinct(report.problems for report in reports),
         seed=_common([report.seed for report in reports], None),
         failed=any(report.failed for report in reports),
+        fail_on=max((report.fail_on for report in reports), key=SEVERITIES.index),
     )
+    merged.problems += [f"{label} was interrupted" for label, run in runs.items() if run.interrupted]
     _add_extras(merged, reports)
     _check_shards(merged)
     return merged
@@ -98,7 +100,7 @@ def _goldens(results: Iterable[GoldenResult]) -> list[GoldenResult]:
     worst: dict[str, GoldenResult] = {}
     for result in results:
         kept = worst.get(result.name, result)
-        worst[result.name] = max(kept, result, key=lambda item: severity(item.status))
+        worst[result.name] = max(kept, result, key=lambda item: badness(item.status))
     return list(worst.values())
 
 

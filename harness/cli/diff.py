@@ -14,9 +14,10 @@ from vllm_harness.diff.source import changed_source
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.acknowledged import read_acknowledged
 from vllm_harness.files.saved import read_saved
+from vllm_harness.records.report import interruptible
+from vllm_harness.records.suite_names import ALL_SUITES, SEARCH_SUITES
 from vllm_harness.reports.progress import Progress
 from vllm_harness.reports.text import plural
-from vllm_harness.suites.registry import ALL_SUITES, SEARCH_SUITES
 from vllm_harness.targets.resolve import resolve_target
 
 _FILE = click.Path(path_type=Path)
@@ -32,7 +33,7 @@ _FILE = click.Path(path_type=Path)
 )
 @click.option("--acknowledged", multiple=True, type=_FILE, help="A file of the changes that were meant.")
 @click.option("--cases", type=_FILE, help="Compare only the cases in this JSON file.")
-@shared_options("base", "jobs", "device", "plugin", "model", "trust")
+@shared_options("base", "jobs", "device", "plugin", "model", "known", "trust")
 def command(
     shared: Shared,
     old: str,
@@ -48,6 +49,7 @@ def command(
     if not (suites := [name for name in parse_suites(only, ALL_SUITES) if name in SEARCH_SUITES]):
         raise HarnessError("diff runs no goldens; `check --only golden --since BASE` compares those")
     seconds, reasons = parse_duration(budget), read_acknowledged(acknowledged)
+    expected = shared.known_list().unsupported
     saved = [item.case for item in read_saved(cases)] if cases else []
     if cases:
         shared.require_trust(cases, (part for case in saved for part in case.loads_code()))
@@ -58,8 +60,9 @@ def command(
         left_out = suites[1:] if only is None and not saved and source.is_only_validation else []
         suites = [name for name in suites if name not in left_out]
         with Pair(base, head, shared.suite_options(focus=tuple(sorted(source.words))), shared.jobs) as pair:
-            diff = Diff(pair, seconds, progress)
-            changes = diff.compare(saved) if saved else diff.search(suites, source, seed)
+            diff = Diff(pair, seconds, progress, expected)
+            with interruptible(diff.report):
+                changes = diff.compare(saved) if saved else diff.search(suites, source, seed)
             add_changes(diff.report, pair, changes, reasons)
     if left_out:
         diff.report.remarks.append(

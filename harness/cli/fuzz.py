@@ -13,9 +13,10 @@ from vllm_harness.campaigns.folder import Campaign
 from vllm_harness.campaigns.shard import Shard
 from vllm_harness.cli.shared import Shared, parse_duration, shared_options
 from vllm_harness.errors import HarnessError
-from vllm_harness.runner.fuzz import Interrupted, run_fuzz
+from vllm_harness.records.suite_names import SEARCH_SUITES
+from vllm_harness.runner.fuzz import run_fuzz
 from vllm_harness.strategies.case import Case
-from vllm_harness.suites.registry import SEARCH_SUITES, check_suite_name
+from vllm_harness.suites.registry import check_suite_name
 
 
 @click.command("fuzz")
@@ -33,7 +34,18 @@ from vllm_harness.suites.registry import SEARCH_SUITES, check_suite_name
     "--stop-at", metavar="REGEX", help="End at the first new finding whose id, place or summary matches."
 )
 @shared_options(
-    "vllm", "base", "jobs", "device", "known", "plugin", "oracles", "model", "method", "kernel", "trust"
+    "vllm",
+    "base",
+    "jobs",
+    "device",
+    "known",
+    "plugin",
+    "oracles",
+    "model",
+    "method",
+    "kernel",
+    "trust",
+    "fail_on",
 )
 def command(
     shared: Shared,
@@ -52,7 +64,7 @@ def command(
         pattern = re.compile(stop_at) if stop_at else None
     except re.error as error:
         raise HarnessError(f"--stop-at is not a regular expression: {error}") from None
-    seconds, part, known = parse_duration(budget), Shard.parse(shard), shared.known_findings()
+    seconds, part, known = parse_duration(budget), Shard.parse(shard), shared.known_list()
     seed = secrets.randbelow(2**32) if seed is None else seed
 
     def trusted(case: Case) -> bool:
@@ -62,14 +74,10 @@ def command(
         if campaign:
             saved = campaign.failing_cases(suites)
             shared.require_trust(campaign.folder, (code for case in saved for code in case.loads_code()))
-        try:
-            with shared.session(ray=ray) as (session, progress):
-                report = run_fuzz(
-                    session, suites, seconds, seed, known, progress, campaign, pattern, part, trusted
-                )
-        except Interrupted as interruption:
-            shared.finish(interruption.report)
-            raise
+        with shared.session(ray=ray) as (session, progress):
+            report = run_fuzz(
+                session, suites, seconds, seed, known, progress, campaign, pattern, part, trusted
+            )
     return shared.finish(report)
 
 

@@ -12,7 +12,7 @@ from vllm_harness.cli.shared import Shared, shared_options
 from vllm_harness.cli.user_goldens import all_goldens, goldens_option, is_built_in
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.saved import read_releases, read_saved
-from vllm_harness.files.writing import write_atomically
+from vllm_harness.files.writing import require_writable, write_atomically
 from vllm_harness.goldens.adding import Right, check_for, name_for, proof_for, summary_for, write_golden
 from vllm_harness.goldens.exporting import export_golden
 from vllm_harness.goldens.golden import USER_FOLDER, Golden, Proof, built_in_folder, read_golden, user_folders
@@ -92,6 +92,8 @@ def prove(
 ) -> int:
     """Show that each golden fails on its bad releases and under its reverts, and holds on its good one."""
     chosen = _chosen(names, goldens)
+    if table:
+        require_writable(table)
     for golden in (golden for golden in chosen if not is_built_in(golden)):
         reverts = ["a revert's edits"] if golden.proof.revert and by != "releases" else []
         releases = [*golden.proof.bad, golden.proof.good] if by != "reverts" else []

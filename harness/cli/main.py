@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import importlib
+import io
 import signal
 import sys
 import traceback
@@ -15,6 +17,7 @@ import click
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.settings import read_settings
 from vllm_harness.reports.text import printable
+from vllm_harness.strategies.credentials import redacted_text
 
 # Each module has a `command`, and is imported only when it is needed.
 _COMMANDS = {
@@ -58,7 +61,8 @@ def cli(context: click.Context) -> None:
 
 
 def _fail(message: str) -> NoReturn:
-    click.echo(f"vllm-harness: {printable(message)}", err=True)
+    with contextlib.suppress(BrokenPipeError):
+        click.echo(f"vllm-harness: {printable(redacted_text(message))}", err=True)
     sys.exit(2)
 
 
@@ -67,7 +71,8 @@ def main() -> NoReturn:
     try:
         sys.exit(cli.main(prog_name="vllm-harness", standalone_mode=False) or 0)
     except click.ClickException as error:
-        error.show()
+        error.show(shown := io.StringIO())
+        click.echo(redacted_text(shown.getvalue()), err=True, nl=False)
         sys.exit(2)
     except (click.Abort, KeyboardInterrupt):
         click.echo("vllm-harness: interrupted", err=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -14,7 +15,7 @@ from vllm_harness.goldens.golden import Golden, read_golden, read_goldens
 from vllm_harness.records.finding import Finding
 
 
-def read_saved_cases(shared: Shared, file: Path) -> tuple[list[Finding], list[Golden]]:
+def read_saved_cases(shared: Shared, file: Path, ids: Sequence[str]) -> tuple[list[Finding], list[Golden]]:
     """The findings and goldens that a file stands for, once they are known to be safe to run."""
     if file.suffix.lower() == ".toml":
         golden = read_golden(file)
@@ -23,6 +24,9 @@ def read_saved_cases(shared: Shared, file: Path) -> tuple[list[Finding], list[Go
     saved = read_findings(file)
     if not saved:
         raise HarnessError(f"{file} holds no findings, so there is nothing to run")
+    for unknown in set(ids) - {finding.id for finding in saved}:
+        raise HarnessError(f"{file} has no finding with the id {unknown!r}")
+    saved = [finding for finding in saved if not ids or finding.id in ids]
     findings = [finding for finding in saved if finding.suite != "golden"]
     shared.require_trust(file, (part for finding in findings for part in finding.case.loads_code()))
     return findings, [golden_of(finding, read_goldens()) for finding in saved if finding.suite == "golden"]
@@ -30,10 +34,11 @@ def read_saved_cases(shared: Shared, file: Path) -> tuple[list[Finding], list[Go
 
 @click.command("replay")
 @click.argument("file", type=click.Path(path_type=Path))
-@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles", "trust")
-def command(shared: Shared, file: Path) -> int:
+@click.option("--id", "ids", multiple=True, help="Only this finding of the file.")
+@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles", "trust", "fail_on")
+def command(shared: Shared, file: Path, ids: tuple[str, ...]) -> int:
     """Run a golden, or the findings in a JSON file, again. Exits 1 while any reproduces, known or not."""
-    findings, goldens = read_saved_cases(shared, file)
+    findings, goldens = read_saved_cases(shared, file, ids)
     with shared.session() as (session, progress):
         report = run_replay(session, findings, goldens, progress)
     return shared.finish(report)

@@ -14,15 +14,17 @@ from typing import Any, Literal
 import click
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.known import KnownFinding, built_in_list, known_lists, read_known
-from vllm_harness.files.writing import write_atomically
-from vllm_harness.records.report import Report
+from vllm_harness.files.known import NOTHING_KNOWN, KnownList, built_in_list, known_lists, read_known
+from vllm_harness.files.writing import require_writable, write_atomically
+from vllm_harness.records.finding import SEVERITIES, Severity
+from vllm_harness.records.report import Interrupted, Report
+from vllm_harness.records.suite_names import ALL_SUITES
 from vllm_harness.reports.formats import RENDERERS
 from vllm_harness.reports.progress import Progress
 from vllm_harness.reports.terminal import Line, print_lines, report_lines
 from vllm_harness.runner.session import Session
 from vllm_harness.suites.base import SuiteOptions
-from vllm_harness.suites.registry import ALL_SUITES, check_suite_name
+from vllm_harness.suites.registry import check_suite_name
 from vllm_harness.targets.resolve import resolve_target
 
 _OPTIONS = {
@@ -60,6 +62,11 @@ _OPTIONS = {
     "oracles": click.option(
         "--oracles", metavar="MODULE", multiple=True, help="A module or .py file with your own ORACLES."
     ),
+    "fail_on": click.option(
+        "--fail-on",
+        type=click.Choice(SEVERITIES),
+        help="The mildest severity of a finding that fails the run. Default: all do.",
+    ),
     "trust": click.option("--trust", is_flag=True, help="Let cases from files load the code that they name."),
 }
 
@@ -77,6 +84,7 @@ class Shared:
     kernel: str | None = None
     oracles: Sequence[str] = ()
     trust: bool = False
+    fail_on: Severity | None = None
     outputs: dict[str, Path] = field(default_factory=dict)
 
     def suite_options(self, focus: tuple[str, ...] = ()) -> SuiteOptions:
@@ -100,14 +108,13 @@ class Shared:
             with Session(target, self.suite_options(), self.jobs, ray) as session:
                 yield session, progress
 
-    def known_findings(self) -> list[KnownFinding]:
-        entries: list[KnownFinding] = []
+    def known_list(self) -> KnownList:
+        known = NOTHING_KNOWN
         for path in known_lists(self.known):
-            own = read_known(path)
+            known += (own := read_known(path))
             if path != built_in_list():
-                self.require_trust(path, (part for entry in own for part in entry.case.loads_code()))
-            entries += own
-        return entries
+                self.require_trust(path, (part for entry in own.finding for part in entry.case.loads_code()))
+        return known
 
     def untrusted(self, code: Iterable[str]) -> list[str]:
         """What the user has asked to load on this command line is trusted already."""
@@ -124,14 +131,15 @@ class Shared:
             )
 
     def finish(self, report: Report, lines: Iterable[Line] | None = None) -> int:
-        """Show the report, write each file that was asked for, and give the exit status."""
-        print_lines(report_lines(report) if lines is None else lines)
+        """Write each file that was asked for, show the report, and give the exit status."""
+        report.fail_on = self.fail_on or report.fail_on
         failures = []
         for name, path in self.outputs.items():
             try:
                 write_atomically(path, RENDERERS[name](report))
             except HarnessError as error:
                 failures.append(str(error))
+        print_lines(report_lines(report) if lines is None else lines)
         if failures:
             raise HarnessError("; ".join(failures))
         return report.exit_status
@@ -146,7 +154,17 @@ def shared_options(*names: str, reports: bool = True) -> Callable[[Callable[...,
             paths = {name: arguments.pop(name, None) for name in RENDERERS}
             shared = Shared(**{name: arguments.pop(name) for name in names})
             outputs = {name: path for name, path in paths.items() if path}
-            return function(dataclasses.replace(shared, outputs=outputs), **arguments)
+            for path in outputs.values():
+                require_writable(path)
+            shared = dataclasses.replace(shared, outputs=outputs)
+            try:
+                return function(shared, **arguments)
+            except KeyboardInterrupt as stop:
+                # Even with nothing to tell, or an earlier run's files would pass for this one's.
+                name = click.get_current_context().info_name or ""
+                empty = Report(name, {"description": shared.vllm or "not yet known"}, interrupted=True)
+                shared.finish(stop.report if isinstance(stop, Interrupted) else empty)
+                raise
 
         file = click.Path(dir_okay=False, writable=True, path_type=Path)
         for name in reversed(RENDERERS if reports else {}):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from vllm_harness.files.models import read_model
 from vllm_harness.files.reading import read_yaml
 from vllm_harness.reports.verdict import verdict_lines
 from vllm_harness.runner.trying import run_try
-from vllm_harness.strategies.command_line import from_words
+from vllm_harness.strategies.command_line import from_words, pasted_command
 from vllm_harness.strategies.credentials import redacted
 from vllm_harness.strategies.engine_case import DEFAULT_GPUS, DRAFT_OPTION, STAGES, EngineCase
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
@@ -25,7 +24,11 @@ from vllm_harness.strategies.models import PROFILES
 
 def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> EngineCase:
     """The case for what follows `vllm serve`. It holds the files that it names, and so replays alone."""
-    words = words[2:] if list(words[:2]) == ["vllm", "serve"] else words
+    try:
+        assignments, words = pasted_command(words)
+    except ValueError as error:
+        raise HarnessError(f"the command cannot be split into words: {error}") from None
+    env = [*assignments, *env]
     model, flags = (words[0], words[1:]) if words and not words[0].startswith("-") else (None, words)
     options, arguments = from_words(flags)
     in_file = {}
@@ -42,8 +45,8 @@ def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> 
         # "ngram" and its like stand here too, and are no models.
         if isinstance(draft, str) and ("/" in draft or draft in PROFILES or Path(draft).exists()):
             fields["draft"], fields["draft_config"] = read_model(options.pop(name))
-    if bad := [pair for pair in env if "=" not in pair]:
-        raise HarnessError(f"--env takes NAME=VALUE, not {bad[0]!r}")
+    if any("=" not in pair for pair in env):  # it is not echoed, since it may be a token by itself
+        raise HarnessError("--env takes NAME=VALUE, and one has no =")
     variables = {name: value for name, _, value in (pair.partition("=") for pair in env)}
     try:
         return EngineCase(options=options, arguments=tuple(arguments), env=variables, **fields)
@@ -66,7 +69,7 @@ def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> 
     help="The last stage.",
 )
 @click.option("--env", metavar="K=V", multiple=True, help="An environment variable for vLLM.")
-@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles")
+@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles", "fail_on")
 @click.argument("words", metavar="-- MODEL [VLLM SERVE FLAGS]", nargs=-1, type=click.UNPROCESSED)
 def command(
     shared: Shared, gpu: str, gpus: int, upto: str, env: tuple[str, ...], words: tuple[str, ...]
@@ -79,13 +82,7 @@ def command(
     case = serve_case(
         words, env, gpu=gpu, gpus=gpus, upto="compile" if upto == "run" else upto, plugins=plugins
     )
-    known = {entry.id: entry.reason for entry in shared.known_findings()}
+    known = shared.known_list()
     with shared.session() as (session, progress):
-        report, outcome = run_try(session, case, generate=upto == "run", listener=progress)
-    # A known defect is named as such, and is still no clean verdict.
-    report.failed |= bool(report.findings)
-    report.findings = [
-        dataclasses.replace(finding, known=finding.id in known, reason=known.get(finding.id, ""))
-        for finding in report.findings
-    ]
+        report, outcome = run_try(session, case, generate=upto == "run", known=known, listener=progress)
     return shared.finish(report, verdict_lines(report, case, outcome))

@@ -99,7 +99,7 @@ def _of_results(base: Behaviour, head: Behaviour) -> Iterator[Difference]:
         shared = {(violation.kind, violation.signature) for violation in other.violations}
         for violation in own.violations:
             if (violation.kind, violation.signature) not in shared:
-                yield Difference("result", (side, *violation.cause), by_features=violation.by_features)
+                yield Difference("result", (side, *violation.cause[:3]), by_features=violation.by_features)
 
 
 def _of_values(base: Behaviour, head: Behaviour) -> Iterator[Difference]:

@@ -64,7 +64,7 @@ def result_streams(pair: Pair, name: str, source: ChangedSource, seed: int) -> l
         yield sorted(suite.check_cases(), key=urgency)
 
     rng = random.Random(seed)
-    drawn = (suite.fuzz_cases(rng.getrandbits(48), number) for number in itertools.count(suite.FIXED_ROUNDS))
+    drawn = (suite.fuzz_cases(rng.getrandbits(48), number) for number in itertools.count())
     weight = 12 if source.touches(_SUITE_SOURCE[name]) and len(source.files) < _A_RELEASES_FILES else 3
     return [
         Stream(name, "the fixed cases", fixed(), weight, 50),

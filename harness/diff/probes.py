@@ -11,7 +11,8 @@ from vllm_harness.files.saved import Saved
 from vllm_harness.goldens.golden import Golden
 from vllm_harness.goldens.running import run_golden_check
 from vllm_harness.records.change import Change
-from vllm_harness.records.finding import Finding, same_defect
+from vllm_harness.records.finding import Finding
+from vllm_harness.runner.recognising import recognise
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.engine_case import EngineCase
 
@@ -57,7 +58,7 @@ def case_probe(saved: Saved) -> Probe:
             for name, value in table.items()
         }
         if isinstance(saved, Finding):
-            present = any(same_defect(violation.id_for(saved.case), saved.id) for violation in violations)
+            present = recognise(saved.id, saved.case, violations, session.target)
             return [{"finding": "reproduces" if present else "does not reproduce"}, faults, ending]
         if isinstance(saved, Change) and (names := saved.base.values | saved.head.values):
             return [{name: values.get(name, "absent") for name in names}, ending]

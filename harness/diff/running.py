@@ -10,10 +10,12 @@ from vllm_harness.diff.grouping import Grouping
 from vllm_harness.diff.pair import Comparison, Pair
 from vllm_harness.diff.plan import EnginePlan, Stream, result_streams
 from vllm_harness.diff.source import ChangedSource
+from vllm_harness.files.known import ExpectedGap
 from vllm_harness.records.change import Change
 from vllm_harness.records.events import CaseFinished, Listener, PhaseStarted, ignore
 from vllm_harness.records.report import Report, SuiteResult
-from vllm_harness.reports.text import plural
+from vllm_harness.records.suite_names import SEARCH_SUITES
+from vllm_harness.runner.gaps import Gaps
 from vllm_harness.runner.search import count_outcome
 from vllm_harness.strategies.case import Case
 
@@ -21,15 +23,16 @@ _SEARCH_SHARE = 0.85  # of the budget; the rest is for the last case, and for sh
 
 
 class Diff:
-    def __init__(self, pair: Pair, budget: float, listener: Listener = ignore) -> None:
+    def __init__(
+        self, pair: Pair, budget: float, listener: Listener = ignore, expected: Sequence[ExpectedGap] = ()
+    ) -> None:
         began = time.monotonic()
         self._pair, self._listener = pair, listener
         self._search_ends = began + _SEARCH_SHARE * budget
         self._grouping = Grouping(pair, overdue=lambda: time.monotonic() > began + budget)
         self._engines: EnginePlan | None = None
-        # By suite and depth, since cheap cases would hide a head on which no engine can be built.
         self._runnable: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._lost: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._gaps = {name: Gaps(pair.head, name, expected, pair.base) for name in SEARCH_SUITES}
         self.report = Report("diff", pair.head.target.to_json(), extra={"base": pair.base.target.to_json()})
 
     def search(self, suites: Sequence[str], source: ChangedSource, seed: int) -> list[Change]:
@@ -101,7 +104,8 @@ class Diff:
             self._listener(CaseFinished(suite, outcome.verdict))
             depth = suite, getattr(comparison.case, "upto", comparison.case.TYPE)
             self._runnable[depth] += base.verdict != "unsupported"
-            self._lost[depth] += base.verdict != "unsupported" and head.verdict == "unsupported"
+            if head.verdict == "unsupported":
+                self._gaps[suite].note(comparison.case, head.message)
             if suite == "config" and self._engines:
                 self._engines.observe(comparison)
                 self._pair.base.suite(suite).observe(comparison.base.trial)
@@ -124,12 +128,7 @@ class Diff:
             result = self.report.suites[name]
             if result.cases == result.verdicts.get("unsupported", 0):
                 self.report.problems.append(f"the {name} suite compared nothing")
-        for (name, depth), lost in self._lost.items():
-            if lost > max(2, self._pair.head.suite(name).MAX_UNSUPPORTED * self._runnable[name, depth]):
-                self.report.problems.append(
-                    f"{lost} of {plural(self._runnable[name, depth], f'{depth} case')} that the base can run "
-                    "are unsupported on the head"
-                )
+            self.report.problems += self._gaps[name].problems()
         self.report.remarks += [
             f"not reported, since a fresh process did not repeat it: {summary}"
             for summary in self._grouping.unsteady.values()

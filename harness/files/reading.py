@@ -16,6 +16,7 @@ from vllm_harness.strategies.plain import DataError, from_plain
 T = TypeVar("T")
 
 FORMAT = 1
+FINDINGS_FORMAT = 2  # of files that hold ids of findings, which format 1 had only in three parts
 MAX_BYTES = 32 << 20
 MAX_YAML_BYTES = 256 << 10  # its parser is a hundred times slower
 MAX_DEPTH = 40
@@ -82,15 +83,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return _read_table(path, "YAML", parse, MAX_YAML_BYTES)
 
 
-def versioned(path: Path, data: dict[str, Any]) -> dict[str, Any]:
+def versioned(path: Path, data: dict[str, Any], newest: int = FORMAT) -> dict[str, Any]:
     """`data` without its `format` key, once that is known to be one that this release reads."""
     version = data.get("format")
     if isinstance(version, bool) or not isinstance(version, int) or version < 1:
         found = "is missing" if version is None else f"is {version!r:.40}"
-        raise HarnessError(f"{path}: the key 'format' {found}; it should be the number {FORMAT}")
-    if version > FORMAT:
+        raise HarnessError(f"{path}: the key 'format' {found}; it should be the number {newest}")
+    if version > newest:
         raise HarnessError(
-            f"{path}: format {version} is newer than {FORMAT}; upgrade vllm-harness to read it"
+            f"{path}: format {version} is newer than {newest}; upgrade vllm-harness to read it"
         )
     return {key: value for key, value in data.items() if key != "format"}
 

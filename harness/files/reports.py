@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import shlex
 from pathlib import Path
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.reading import decode, read_json, versioned
+from vllm_harness.files.findings import with_own_command
+from vllm_harness.files.reading import FINDINGS_FORMAT, decode, read_json, versioned
+from vllm_harness.records.change import Change
 from vllm_harness.records.report import Report
 
 _OWN_KEYS = {field.name for field in dataclasses.fields(Report)} - {"extra", "failed"}
@@ -15,14 +18,33 @@ _DERIVED_KEYS = {"counts", "exit_status"}
 
 def read_report(path: Path) -> Report:
     """Any JSON with `format` and `findings` will do. Keys that a command added become `extra` again."""
-    data = versioned(path, read_json(path))
+    data = versioned(path, read_json(path), FINDINGS_FORMAT)
     if "findings" not in data:
         raise HarnessError(f"{path}: the key 'findings' is missing")
     own = {key: value for key, value in data.items() if key in _OWN_KEYS}
     report = decode(Report, {"command": "report", "target": {}} | own, path)
     report.target.setdefault("description", report.target.get("name", "unknown"))
     report.extra = {key: value for key, value in data.items() if key not in _OWN_KEYS | _DERIVED_KEYS}
-    report.failed = data.get("exit_status") == 1 and not report.new_findings
+    report.failed = data.get("exit_status") == 1 and not any(map(report.fails_run, report.findings))
+    report.findings = [with_own_command(item, path, report.target, only=True) for item in report.findings]
+    for key in ("changes", "set_apart"):
+        if key in report.extra:
+            changes = decode(list[Change], report.extra[key], path, key)
+            report.extra[key] = [_compared_again(item, path, report).to_json() for item in changes]
     for name, suite in report.suites.items():
         decode(list[str], suite.notes.get("lines", []), path, f"suites.{name}.notes.lines")
     return report
+
+
+def _compared_again(change: Change, path: Path, report: Report) -> Change:
+    base = decode(dict[str, str], report.extra.get("base", {}), path, "base")
+    lender = report.target.get("base") or base.get("base")
+    words = [
+        "vllm-harness",
+        "diff",
+        "--cases",
+        str(path.absolute()),
+        *([f"--base={lender}"] if lender else []),
+    ]
+    sides = [base.get("name", "BASE"), report.target.get("name", "HEAD")]
+    return dataclasses.replace(change, replay=shlex.join([*words, "--", *sides]))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.reading import decode, read_json, versioned
+from vllm_harness.files.reading import FINDINGS_FORMAT, decode, read_json, versioned
 from vllm_harness.records.change import Change
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.outcome import Outcome
@@ -32,7 +32,7 @@ Saved = Finding | Change | Tried
 
 def read_saved(path: Path, ids: Sequence[str] = ()) -> list[Saved]:
     """Those with the given ids, or else all that are neither known nor set apart. Never empty."""
-    data = versioned(path, read_json(path))
+    data = versioned(path, read_json(path), FINDINGS_FORMAT)
     findings = decode(list[Finding], data.get("findings", []), path, "findings")
     changes = decode(list[Change], data.get("changes", []), path, "changes")
     tried: list[Saved] = []

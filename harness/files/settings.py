@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.reading import decode, read_text, read_toml
+from vllm_harness.records.finding import Severity
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class _Settings:
     base: str | None = None
     seed: int | None = None
     jobs: int | None = None
+    fail_on: Severity | None = None
     device: Literal["cpu", "cuda"] | None = None
     only: tuple[str, ...] | str | None = None
     known: tuple[str, ...] | str | None = None
@@ -39,7 +41,10 @@ def read_settings(start: Path) -> dict[str, Any]:
     path = next((candidate for candidate in candidates if candidate.is_file()), None)
     if path is None or not re.search(r"vllm.?harn|tool\.vll", read_text(path), re.IGNORECASE):
         return {}
-    settings = decode(_Settings, _own_table(path), path, "tool.vllm-harness")
+    table = _own_table(path)
+    if isinstance(table, dict):
+        table = {key.replace("fail-on", "fail_on"): value for key, value in table.items()}
+    settings = decode(_Settings, table, path, "tool.vllm-harness")
 
     def located(value: str) -> str:
         return str(path.parent / value) if (path.parent / value).exists() else value

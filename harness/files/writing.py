@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -16,6 +17,16 @@ def write_atomically(path: Path, content: str | bytes, *, durable: bool = True) 
             path.write_bytes(data)
         else:
             _replace(path.resolve(), data, durable)
+    except OSError as error:
+        raise HarnessError(f"cannot write {path}: {error.strerror}") from None
+
+
+def require_writable(path: Path) -> None:
+    """Before a long run. It leaves nothing behind."""
+    try:
+        if path.is_file() or not path.exists():
+            folder = next(folder for folder in path.resolve().parents if folder.exists())
+            tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise HarnessError(f"cannot write {path}: {error.strerror}") from None
 

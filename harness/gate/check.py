@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from vllm_harness.files.known import KnownFinding
+from vllm_harness.files.known import NOTHING_KNOWN, KnownList
+from vllm_harness.gate.since import excuse_inherited_goldens
 from vllm_harness.goldens.golden import Golden
 from vllm_harness.goldens.running import run_goldens
 from vllm_harness.records.events import Listener, PhaseStarted, ignore
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import HANG
-from vllm_harness.records.report import Report
+from vllm_harness.records.report import Report, interruptible
 from vllm_harness.records.trial import Trial
 from vllm_harness.reports.text import plural
 from vllm_harness.runner.search import Search
@@ -25,22 +26,27 @@ def run_check(
     session: Session,
     suites: Sequence[str],
     goldens: Sequence[Golden] = (),
-    known: Sequence[KnownFinding] = (),
+    known: KnownList = NOTHING_KNOWN,
     listener: Listener = ignore,
+    base: Session | None = None,
 ) -> Report:
-    report = Report("check", session.target.to_json())
-    for name in suites:
-        if name == "golden":
-            run_goldens(session, goldens, report, listener)
-            continue
-        search = Search(session, name, report, listener)
-        search.replay_known(known)
-        cases = search.suite.check_cases()
-        listener(PhaseStarted(name, "running cases", len(cases)))
-        sightings = _run_unless_hanging(search, cases)
-        listener(PhaseStarted(name, "shrinking and confirming"))
-        search.triage.process(sightings)
-        search.finish()
+    """What `base` has too is known."""
+    extra = {"base": base.target.to_json()} if base else {}
+    with interruptible(Report("check", session.target.to_json(), extra=extra)) as report:
+        for name in suites:
+            if name == "golden":
+                run_goldens(session, goldens, report, listener)
+                if base:
+                    excuse_inherited_goldens(report, session, base, goldens)
+                continue
+            search = Search(session, name, report, listener, known, base=base)
+            search.replay_known()
+            cases = search.suite.check_cases()
+            listener(PhaseStarted(name, "running cases", len(cases)))
+            sightings = _run_unless_hanging(search, cases)
+            listener(PhaseStarted(name, "shrinking and confirming"))
+            search.triage.process(sightings)
+            search.finish(whole=search.result.cases == len(cases))
     return report
 
 
@@ -49,7 +55,7 @@ def _run_unless_hanging(search: Search, cases: Sequence[Case]) -> list[Sighting]
     hangs: list[Violation] = []
 
     def witness(_trial: Trial[Case], violations: Sequence[Violation], _seconds: float) -> None:
-        hangs.extend(item for item in violations if item.signature == HANG and search.triage.wants(item))
+        hangs.extend(item for item in violations if item.signature == HANG)
 
     sightings = search.run(cases, lambda: len(hangs) >= _MOST_HANGS, witness)
     if left := len(cases) - search.result.cases:

@@ -9,10 +9,11 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.goldens.golden import Golden
 from vllm_harness.goldens.running import run_goldens
 from vllm_harness.records.events import CaseFinished, Listener, PhaseStarted, ignore
-from vllm_harness.records.finding import Finding, Violation, same_defect
-from vllm_harness.records.report import Report, SuiteResult
+from vllm_harness.records.finding import Finding, Violation
+from vllm_harness.records.report import Report, SuiteResult, interruptible
 from vllm_harness.records.trial import Trial
 from vllm_harness.reports.text import plural
+from vllm_harness.runner.recognising import recognise
 from vllm_harness.runner.search import count_outcome
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.triage import Triage
@@ -30,11 +31,16 @@ def run_replay(
     session: Session, findings: Sequence[Finding], goldens: Sequence[Golden], listener: Listener = ignore
 ) -> Report:
     """What the oracles see in a saved case is a finding, known or not: the question is if it is there."""
-    report = Report("replay", session.target.to_json())
-    if goldens:
-        run_goldens(session, goldens, report, listener)
-    if findings:
-        listener(PhaseStarted("replay", f"running {plural(len(findings), 'case')}", len(findings)))
+    with interruptible(Report("replay", session.target.to_json())) as report:
+        if goldens:
+            run_goldens(session, goldens, report, listener)
+        if findings:
+            _replay(session, findings, report, listener)
+    return report
+
+
+def _replay(session: Session, findings: Sequence[Finding], report: Report, listener: Listener) -> None:
+    listener(PhaseStarted("replay", f"running {plural(len(findings), 'case')}", len(findings)))
 
     def examine(index: int) -> tuple[Trial[Case], list[Violation], float]:
         began = time.monotonic()
@@ -51,7 +57,6 @@ def run_replay(
             Triage(session, finding.suite, report, listener).record(finding.case, violation)
         if trial.outcome.verdict == "unsupported":
             report.problems.append(f"{finding.id} could not be run: {trial.outcome.message}")
-        elif not any(same_defect(item.id_for(finding.case), finding.id) for item in violations):
+        elif not recognise(finding.id, finding.case, violations, session.target):
             instead = "shows another defect" if violations else f"is {trial.outcome.verdict}"
             report.remarks.append(f"{finding.id} does not reproduce: its case {instead}")
-    return report

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 
 from vllm_harness.goldens.golden import Check
 from vllm_harness.targets.target import Target
@@ -17,22 +16,11 @@ def should_apply(target: Target, check: Check) -> bool:
     """Whether the release that the target comes from has what the check needs, so that its lack is a loss."""
     if target.base:
         return missing_feature(target.base, check) is None
-    return _is_at_least(target, check.since)
+    return target.is_at_least(check.since)
 
 
 def is_outlived(target: Target, check: Check) -> bool:
-    return _is_at_least(target, check.until)
-
-
-def _is_at_least(target: Target, release: str) -> bool:
-    version = _numbers(target.version)
-    # A checkout with no tags calls itself 0.1.dev1, and is taken to be recent.
-    return bool(release) and (len(version) < 3 or version >= _numbers(release))
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    release = re.match(r"\d+(\.\d+)*", version)
-    return tuple(map(int, release[0].split("."))) if release else ()
+    return target.is_at_least(check.until)
 
 
 def _has(target: Target, feature: str) -> bool:

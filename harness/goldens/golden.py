@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.reading import decode, read_toml, versioned
+from vllm_harness.records.finding import Severity
 from vllm_harness.records.outcome import Verdict
 from vllm_harness.strategies.case import Case
 
@@ -81,6 +82,7 @@ class _GoldenFile:
     check: tuple[Check, ...]
     upstream: tuple[int, ...] = ()
     proof: Proof = Proof()
+    severity: Severity | None = None  # of the regression
 
     def __post_init__(self) -> None:
         if not self.check:

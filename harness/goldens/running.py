@@ -12,7 +12,7 @@ from vllm_harness.goldens.golden import Check, Golden
 from vllm_harness.records.events import CaseFinished, FindingConfirmed, Listener, PhaseStarted, ignore
 from vllm_harness.records.finding import Finding, Violation
 from vllm_harness.records.outcome import Outcome
-from vllm_harness.records.report import GoldenResult, GoldenStatus, Report, SuiteResult, severity
+from vllm_harness.records.report import GoldenResult, GoldenStatus, Report, SuiteResult, badness
 from vllm_harness.runner.saving import replay_command
 from vllm_harness.runner.search import count_outcome
 from vllm_harness.runner.session import Session
@@ -80,7 +80,7 @@ def run_goldens(
         for result in own:
             if result.outcome:
                 count_outcome(suite, result.outcome)
-        status = max((result.status for result in own), key=severity)
+        status = max((result.status for result in own), key=badness)
         details = tuple(result.line for result in own if result.status != "holds")
         report.goldens.append(GoldenResult(golden.name, status, details))
         if failures := [result for result in own if result.status == "fails"]:
@@ -108,4 +108,5 @@ def _finding(session: Session, golden: Golden, failures: Sequence[CheckResult]) 
         known=False,
         case=first.check.case,
         replay=replay_command(session, golden.path, trust=bool(golden.loads_code())),
+        severity=golden.severity,
     )

@@ -20,6 +20,7 @@ from typing import Any, BinaryIO
 from vllm_harness.errors import HarnessError
 from vllm_harness.inside.errors import STAGE_FILE, one_line, vllm_path
 from vllm_harness.inside.handler import Handler, Unsupported
+from vllm_harness.inside.imports import import_failures
 from vllm_harness.records.outcome import HANG, ErrorSite, Outcome
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.plain import to_plain
@@ -136,7 +137,9 @@ def _run_cases(handler: Handler, requests: BinaryIO, replies: BinaryIO) -> None:
         case = Case.from_json(json.loads(line)["case"])
         more = False
         try:
-            outcome = handler.run(case)
+            with import_failures() as failures:
+                outcome = handler.run(case)
+            outcome = dataclasses.replace(outcome, import_failures=tuple(failures))
             reply = _encode(
                 {"outcome": to_plain(dataclasses.replace(outcome, facts={})), "facts": outcome.facts}
             )

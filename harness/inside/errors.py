@@ -7,6 +7,7 @@ import errno
 import functools
 import importlib.util
 import os
+import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,16 +16,36 @@ from types import TracebackType
 from vllm_harness.errors import HarnessError
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.network import NetworkRefused
-from vllm_harness.inside.statements import guard_at, without_values
+from vllm_harness.inside.statements import expression_at, guard_at, without_values
 from vllm_harness.records.outcome import ErrorSite, Outcome, Verdict
 
 STAGE_FILE = Path("stage")  # in the worker's scratch folder; read if the child dies
 
 PLUGIN_ROOTS: dict[str, str] = {}  # each loaded plugin's file or package folder, and its last part
 
+# Functions of ours with these names only hand a call on, so what it raises is the caller's doing.
+PASSING_ON = ("__torch_", "passing_on")
 _OWN_FOLDER = str(Path(__file__).parents[1])
 # Never a way to tell users about their input, even when a library raises one by hand.
 _INTERNAL_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, RecursionError, StopIteration)
+_VALIDATION = (
+    "vllm/config/",
+    "vllm/engine/arg",
+    "vllm/entrypoints/",
+    "vllm/platforms/",
+    "vllm/transformer",
+)
+_OF_THE_INSIDES = re.compile(
+    r"duplicate|already|unexpected|unreachable|internal|invariant|inconsisten|mismatch|corrupt|sync|\bbug\b"
+    r"|never|is none|not (been|initiali|set\b)|\w\.\d+\.\w|\b_[a-z]|torch\.Size|0x[0-9a-f]",
+    re.IGNORECASE,
+)
+_FOR_USERS = re.compile(
+    r"support|compatib|requir|availab|allow|implement|install|recogni|\b(must|needs?|should|can ?not|only|please"
+    r"|invalid|unknown|not valid|not found|enable\w*|disable\w*|exceeds?|divi\w+|larger|smaller|than|enough"
+    r"|at (least|most))\b|(?<!\w)--[a-z]|VLLM_[A-Z]",
+    re.IGNORECASE,
+)
 _OUT_OF_MEMORY = ("can't allocate memory", "Cannot allocate memory", "std::bad_alloc")
 
 
@@ -41,14 +62,14 @@ def one_line(error: BaseException) -> str:
 
 
 @functools.cache
-def _vllm_folder() -> str | None:
+def vllm_folder() -> str | None:
     spec = importlib.util.find_spec("vllm")
     return str(Path(spec.origin).parent) if spec and spec.origin else None
 
 
 def vllm_path(file: str) -> str | None:
     """ "vllm/config/vllm.py" for a file of the target, the like for one of a plugin, else None."""
-    folder = _vllm_folder()
+    folder = vllm_folder()
     for root, name in ((folder, "vllm"), *PLUGIN_ROOTS.items()):
         if root and (file == root or file.startswith(root + "/")):
             return name + file[len(root) :]
@@ -70,7 +91,7 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
     raised_by_hand = _is_raise(frames[-1])
     guard = guard_at(_file(site), site.tb_lineno) if site is frames[-1] and raised_by_hand else None
     if guard:
-        on_purpose = bool(text)
+        on_purpose = bool(text) and speaks_to_user(vllm_path(_file(site)) or "", error)
     else:  # raised by an operation, or by a library on vLLM's behalf
         on_purpose = _is_validation(error) or (
             raised_by_hand
@@ -88,21 +109,31 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
         statement=guard.statement if guard else "other",
         template=template,
         traceback="" if on_purpose else _trace(error),
+        expression="" if on_purpose or (guard and guard.template) else _expression(site),
     )
     if on_purpose:
         return Outcome(verdict, stage, _validation_message(error) if _is_validation(error) else text, where)
     return Outcome(verdict, stage, f"{name}: {text or (guard.template if guard else '')}".rstrip(": "), where)
 
 
+def speaks_to_user(file: str, error: BaseException) -> bool:
+    """Validation does. Elsewhere a message must state a limit or name a setting, or it guards an invariant.
+
+    A ValueError is how Python refuses input, so one in plain words, with nothing of the insides, counts too.
+    """
+    message = str(error)
+    if not file.startswith("vllm/") or file.startswith(_VALIDATION) or _FOR_USERS.search(message):
+        return True
+    return isinstance(error, ValueError) and not _OF_THE_INSIDES.search(message)
+
+
 def raised_first(error: BaseException) -> list[tuple[str, int]]:
     """The guards of vLLM whose errors were caught and turned into this one."""
     sites: list[tuple[str, int]] = []
-    link = error.__cause__ or error.__context__
-    while link is not None and len(sites) < 8:
+    for link in chain_of(error)[1:]:
         *_, last = None, *_frames(_unwrap_validation(link))
         if last and (file := vllm_path(_file(last))) and (guard := guard_at(_file(last), last.tb_lineno)):
             sites.append((file, guard.line))
-        link = link.__cause__ or link.__context__
     return sites
 
 
@@ -125,11 +156,16 @@ def _unwrap_validation(error: BaseException) -> BaseException:
     return error
 
 
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The error, and those that led to it."""
+    chain = [error]
+    while (link := chain[-1].__cause__ or chain[-1].__context__) is not None and link not in chain:
+        chain.append(link)
+    return chain
+
+
 def _simulation_gap(error: BaseException) -> str | None:
-    seen: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and link not in seen:
-        seen.append(link)
+    for link in chain_of(error):
         if isinstance(link, HarnessError):
             raise link
         if isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -140,7 +176,6 @@ def _simulation_gap(error: BaseException) -> str | None:
             return "the case needs the network"
         if isinstance(link, MemoryError) or any(words in str(link) for words in _OUT_OF_MEMORY):
             return "the case needs more memory than this machine has"
-        link = link.__cause__ or link.__context__
     return None
 
 
@@ -156,14 +191,18 @@ def _file(frame: TracebackType) -> str:
 
 
 def _is_ours(frame: TracebackType) -> bool:
-    """A torch mode of ours only passes a call on, so what torch raises there is the caller's doing."""
-    passes_on = frame.tb_frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__")
+    passes_on = frame.tb_frame.f_code.co_name.startswith(PASSING_ON)
     return _file(frame).startswith(_OWN_FOLDER + "/") and not passes_on
 
 
 def _is_raise(frame: TracebackType) -> bool:
     """False for an error met while the message of a `raise` was being formatted."""
     return dis.opname[frame.tb_frame.f_code.co_code[frame.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
+
+
+def _expression(frame: TracebackType) -> str:
+    line, end_line, column, end_column = list(frame.tb_frame.f_code.co_positions())[frame.tb_lasti // 2]
+    return expression_at(_file(frame), (line or 0, column or 0), (end_line or 0, end_column or 0))
 
 
 def _trace(error: BaseException) -> str:

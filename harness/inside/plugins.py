@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import dis
 import importlib
+import importlib.metadata
 import importlib.util
+import inspect
 import sys
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
+from typing import Any
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.inside.errors import PLUGIN_ROOTS, one_line
@@ -15,6 +21,8 @@ from vllm_harness.inside.errors import PLUGIN_ROOTS, one_line
 # The user's working directory and PYTHONPATH. They stay off `sys.path`, where they could shadow the target.
 SEARCH_PATH: list[str] = []
 _registered: set[str] = set()
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_SUBSCR")
+_MUTATORS = ("setattr", "update", "setdefault", "append", "extend", "insert", "add", "pop")
 
 
 def import_user_module(name: str) -> ModuleType:
@@ -61,14 +69,57 @@ def _located(file: str) -> Path:
 
 def load_plugin(name: str) -> ModuleType:
     """Import it and, as vLLM does with a general plugin, call its `register()` once if it has one."""
-    module = import_user_module(name)
-    if name not in _registered and hasattr(module, "register"):
-        _registered.add(name)
+    if name in _registered:
+        return import_user_module(name)
+    # An installed plugin may have been loaded by vLLM itself, and a platform's to ask it for its class.
+    was_loaded = (Path(name).stem if name.endswith(".py") else name) in sys.modules
+    with _watching_effects(Path(name).stem if name.endswith(".py") else name.partition(".")[0]) as effects:
+        module = import_user_module(name)
         try:
-            module.register()
+            answer = module.register() if hasattr(module, "register") else None
         except Exception as error:
             raise HarnessError(f"register() of the plugin {name} failed: {one_line(error)}") from None
+    if not (effects or isinstance(answer, str) or (was_loaded and name in _installed_plugins())):
+        lack = "its register() changes nothing" if hasattr(module, "register") else "it has no register()"
+        raise HarnessError(f"the plugin {name} registers nothing with vLLM: {lack}")
+    _registered.add(name)
     return module
+
+
+def _installed_plugins() -> set[str]:
+    return {entry.module for entry in importlib.metadata.entry_points(group="vllm.general_plugins")}
+
+
+@contextlib.contextmanager
+def _watching_effects(package: str) -> Iterator[list[str]]:
+    """Yields a list that stays empty unless the package calls vLLM or torch, or stores into some object."""
+    effects: list[str] = []
+
+    def package_of(frame: FrameType | None) -> str:
+        return str(frame.f_globals.get("__name__", "")).partition(".")[0] if frame else ""
+
+    def watch(frame: FrameType, event: str, called: Any) -> None:
+        if event == "call" and package_of(frame) == package:
+            stores = any(item.opname in _STORES for item in dis.get_instructions(frame.f_code))
+            effects.extend([frame.f_code.co_name] if stores and not _is_class_body(frame) else [])
+        elif (
+            event == "call" and package_of(frame.f_back) == package and package_of(frame) in ("vllm", "torch")
+        ):
+            effects.extend([] if frame.f_code.co_name.startswith("__") else [frame.f_code.co_name])
+        elif event == "c_call" and package_of(frame) == package and called.__name__ in _MUTATORS:
+            effects.append(called.__name__)
+        if effects:
+            sys.setprofile(None)
+
+    sys.setprofile(watch)
+    try:
+        yield effects
+    finally:
+        sys.setprofile(None)
+
+
+def _is_class_body(frame: FrameType) -> bool:
+    return "__qualname__" in frame.f_code.co_names and not frame.f_code.co_flags & inspect.CO_OPTIMIZED
 
 
 def _execute(spec: ModuleSpec | None, name: str) -> ModuleType:

@@ -12,6 +12,7 @@ from vllm_harness.inside import plugins
 from vllm_harness.inside.child import Child
 from vllm_harness.inside.errors import one_line
 from vllm_harness.inside.handler import Handler
+from vllm_harness.inside.imports import watch_imports
 from vllm_harness.inside.network import confine_to_loopback
 from vllm_harness.strategies.case import Case
 
@@ -24,6 +25,7 @@ def serve(launch: dict[str, Any]) -> None:
         replies.flush()
 
     confine_to_loopback()
+    watch_imports()
     plugins.SEARCH_PATH[:] = launch["plugin_path"]
     gc.disable()  # imports make millions of objects, and none of them is garbage
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -26,15 +27,48 @@ def without_values(message: str) -> str:
     return re.sub(r"(?<![\w.])-?\d[\d.e+-]*", "{}", message)[:200]
 
 
+def _parsed(path: str) -> ast.Module:
+    try:
+        return ast.parse(Path(path).read_bytes())
+    except (OSError, SyntaxError):
+        return ast.Module([], [])
+
+
 @functools.cache
 def guards_of(path: str) -> tuple[Guard, ...]:
-    try:
-        tree = ast.parse(Path(path).read_bytes())
-    except (OSError, SyntaxError):
-        return ()
     found: list[Guard] = []
-    _collect(tree.body, "", found)
+    _collect(_parsed(path).body, "", found)
     return tuple(found)
+
+
+@functools.cache
+def expression_at(path: str, start: tuple[int, int], end: tuple[int, int]) -> str:
+    """The least source that spans two positions, each a line and a column, whatever its layout."""
+    around = [
+        node
+        for node in _operations(_parsed(path))
+        if (node.lineno, node.col_offset) <= start and end <= (node.end_lineno or 0, node.end_col_offset or 0)
+    ]
+    return _source(around[-1]) if around else ""  # the walk is breadth first
+
+
+def expressions_in(path: str, function: str) -> set[str]:
+    """All that `expression_at` could give inside the functions of that name, in any class."""
+    name = function.rpartition(".")[2]
+    owners = (node for node in ast.walk(_parsed(path)) if getattr(node, "name", "") == name)
+    return {_source(node) for owner in owners for node in _operations(owner)}
+
+
+def _operations(tree: ast.AST) -> Iterator[ast.expr | ast.stmt]:
+    return (
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.expr | ast.stmt) and not isinstance(node, ast.Name | ast.Constant)
+    )
+
+
+def _source(node: ast.AST) -> str:
+    return ast.unparse(node).partition("\n")[0][:300]
 
 
 def guard_at(path: str, line: int) -> Guard | None:

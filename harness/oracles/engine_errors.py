@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_factors import VARIED_KEYS
-from vllm_harness.strategies.models import PROFILES
+from vllm_harness.strategies.engine_factors import VARIED_KEYS, is_ordinary
+from vllm_harness.strategies.models import PROFILES, deepened
 from vllm_harness.strategies.option_context import can_be_built
 
 _FILES_FOLLOWED = 4
@@ -20,11 +20,27 @@ def has_plausible_models(case: EngineCase) -> bool:
     return all(name not in PROFILES or set(changes) <= VARIED_KEYS for name, changes in pairs)
 
 
+def holds_at_real_depth(trial: Trial[EngineCase]) -> bool:
+    """Our profiles have two to four layers, and no real model has. What rests on that is our doing."""
+    case, error = trial.case, trial.outcome.error
+    if (
+        trial.outcome.stage == "config"
+        or case.model not in PROFILES
+        or not (changes := deepened(case.target_json))
+    ):
+        return True
+    again = trial.run(case.replace(model_config=case.model_config | changes))
+    return again.verdict == "unsupported" or (again.error and again.error.where) == (error and error.where)
+
+
 def crash(trial: Trial[EngineCase]) -> Iterator[Violation]:
     """An internal error where a message is due."""
     outcome, error = trial.outcome, trial.outcome.error
     if outcome.verdict == "crashed" and error and not outcome.facts.get("kernel_failures"):
-        yield Violation("crash", error.where, error.template, outcome.message)
+        refuses_badly = outcome.stage == "config" and not is_ordinary(trial.case)
+        violation = Violation.at("crash", error, outcome.message, "rough-edge" if refuses_badly else "outage")
+        if trial.wanted(violation) and holds_at_real_depth(trial):
+            yield violation
 
 
 def assert_guard(trial: Trial[EngineCase]) -> Iterator[Violation]:
@@ -34,7 +50,7 @@ def assert_guard(trial: Trial[EngineCase]) -> Iterator[Violation]:
         return
     message = f"refused only by an assert, so it passes under python -O: {outcome.message}"
     violation = Violation("assert-guard", error.where, error.template, message)
-    if not trial.wanted(violation):
+    if not (trial.wanted(violation) and holds_at_real_depth(trial)):
         return
     buildable = all(map(can_be_built, (*case.options, *case.env)))
     optimized = case.replace(upto="build" if buildable or outcome.stage != "config" else "config")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm_harness.records.finding import Violation
@@ -29,9 +29,14 @@ _CHOICES = {
 _FILLER = {"enable", "disable", "use", "num", "max", "min", "size", "config", "mode", "per", "for", "of"}
 _RARE_WORD_LENGTH = 8
 _ABSENT = object()
+_SET_BY_VLLM = re.compile(
+    r"(?i)\b(resolved|derived|set|populated) (by|in|during) \S*(post_init|VllmConfig)|derived automatically"
+    r"|not user-settable|not meant to be set|will be overridden|deprecated\W+(and )?has no effect"
+)
+_ONLY_FOR_A_METHOD = re.compile(r"(?i)when using (?:the )?(\w+) (?:proposer|method)")
 
 
-def ignored_option(trial: Trial[EngineCase]) -> Iterator[Violation]:
+def ignored_option(trial: Trial[EngineCase], documentation: Callable[[str], str]) -> Iterator[Violation]:
     case, outcome = trial.case, trial.outcome
     if outcome.verdict != "accepted":
         return
@@ -39,7 +44,7 @@ def ignored_option(trial: Trial[EngineCase]) -> Iterator[Violation]:
         got = _resolved(outcome, name)
         if got is _ABSENT or not _conflicts(asked, got) or _is_mentioned(name, outcome):
             continue
-        if _is_contradicted(case, name, got):
+        if _is_contradicted(case, name, got) or _is_documented(documentation(name), outcome):
             continue
         violation = Violation(
             "ignored-option", _WHERE, name, f"--{name} is {asked}, and vLLM silently uses {got}"
@@ -89,6 +94,13 @@ def _is_contradicted(case: EngineCase, name: str, got: Any) -> bool:
         and value == got
         for other, value in case.options.items()
     )
+
+
+def _is_documented(text: str, outcome: Outcome) -> bool:
+    """The option's own text says that vLLM sets it, or that it belongs to a method that is not in use."""
+    scope = _ONLY_FOR_A_METHOD.search(text)
+    method = str(outcome.facts["settings"].get("speculative_config.method"))
+    return bool(_SET_BY_VLLM.search(text) or (scope and scope[1].lower() not in method))
 
 
 def _is_mentioned(name: str, outcome: Outcome) -> bool:

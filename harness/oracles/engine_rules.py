@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 
-from vllm_harness.records.finding import Violation
+from vllm_harness.records.finding import Severity, Violation
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.strategies.engine_case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
@@ -20,14 +20,16 @@ _VALIDATION = "vllm/config/vllm.py:VllmConfig"
 _SIXTEEN_BITS = ("float16", "bfloat16")
 
 
-def rule(reason: str, *, where: str = _VALIDATION) -> Callable[[Rule], Oracle]:
+def rule(reason: str, *, where: str = _VALIDATION, severity: Severity = "outage") -> Callable[[Rule], Oracle]:
     """Makes an oracle of a function that says what is wrong with a built engine, or returns None."""
 
     def make(function: Rule) -> Oracle:
         @functools.wraps(function)
         def oracle(trial: Trial[EngineCase]) -> Iterator[Violation]:
             if "attention" in trial.outcome.facts and (wrong := function(trial)):
-                yield Violation("fail-open", where, function.__name__, f"{wrong}: {reason}")
+                yield Violation(
+                    "fail-open", where, function.__name__, f"{wrong}: {reason}", severity=severity
+                )
 
         return oracle
 
@@ -56,6 +58,7 @@ def speculation_has_a_speculator(trial: Trial[EngineCase]) -> str | None:
     "graphs are cut at attention by the compiler or by breakable capture; without either, "
     "attention is replayed with the first batch's metadata and the output is garbled",
     where="vllm/v1/worker/gpu/cudagraph_utils.py:ModelCudaGraphManager.capture",
+    severity="wrong-output",
 )
 def piecewise_capture_has_pieces(trial: Trial[EngineCase]) -> str | None:
     facts = trial.outcome.facts
@@ -71,7 +74,8 @@ def piecewise_capture_has_pieces(trial: Trial[EngineCase]) -> str | None:
 
 
 @rule(
-    "an unquantized cache is copied without conversion, so the same bytes are read as another number format"
+    "an unquantized cache is copied without conversion, so the same bytes are read as another number format",
+    severity="wrong-output",
 )
 def cache_has_the_models_dtype(trial: Trial[EngineCase]) -> str | None:
     facts = trial.outcome.facts
@@ -103,7 +107,10 @@ def heads_divide(trial: Trial[EngineCase]) -> str | None:
     return None
 
 
-@rule("the builder sizes scratch buffers by its head count, and the kernel writes past them")
+@rule(
+    "the builder sizes scratch buffers by its head count, and the kernel writes past them",
+    severity="wrong-output",
+)
 def builders_have_room_for_their_layers(trial: Trial[EngineCase]) -> str | None:
     for layer in trial.outcome.facts["attention"]:
         if (

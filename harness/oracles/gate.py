@@ -43,7 +43,13 @@ def is_let_through(trial: Trial[EngineCase], method: Method) -> Iterator[Violati
         return
     if method.name in KNOWN_METHODS or _REFUSES_THE_NAME.search(outcome.message):
         signature = f"{method.name} has a speculator, and is refused"
-        yield Violation("inconsistent", outcome.error.where, signature, f"{signature}: {outcome.message}")
+        yield Violation(
+            "inconsistent",
+            outcome.error.where,
+            signature,
+            f"{signature}: {outcome.message}",
+            severity="outage",
+        )
 
 
 def is_refused_only_for_what_was_asked(trial: Trial[EngineCase]) -> Iterator[Violation]:
@@ -57,7 +63,9 @@ def is_refused_only_for_what_was_asked(trial: Trial[EngineCase]) -> Iterator[Vio
     blamed = settings.intersection(re.findall(r"^(\w+)=", outcome.message))
     if error.file.startswith("vllm/config/") and blamed and not words & asked:
         signature = f"a drafter is refused over {min(blamed)}, which vLLM itself set"
-        yield Violation("inconsistent", error.where, signature, f"{signature}: {outcome.message}")
+        yield Violation(
+            "inconsistent", error.where, signature, f"{signature}: {outcome.message}", severity="outage"
+        )
 
 
 def does_not_crash(trial: Trial[EngineCase], control: EngineCase | None) -> Iterator[Violation]:

@@ -29,7 +29,7 @@ def stays_in_bounds(trial: Trial[KernelCase]) -> Iterator[Violation]:
 def runs(trial: Trial[KernelCase]) -> Iterator[Violation]:
     """A case keeps the preconditions of vLLM's callers, so even an error raised on purpose is a crash."""
     if (site := trial.outcome.error) and site.exception != "OutOfBounds":
-        yield Violation("crash", site.where, site.template, trial.outcome.message)
+        yield Violation.at("crash", site, trial.outcome.message)
 
 
 ORACLES = (runs, stays_in_bounds, matches_reference, keeps_inputs, relation_holds)
@@ -37,7 +37,9 @@ ORACLES = (runs, stays_in_bounds, matches_reference, keeps_inputs, relation_hold
 
 def _fault(trial: Trial[KernelCase], subject: str, kind: Kind) -> Iterator[Violation]:
     if message := trial.outcome.facts.get("faults", {}).get(subject):
-        yield Violation(kind, _culprit(trial, subject), subject, message, by_features=True)
+        yield Violation(
+            kind, _culprit(trial, subject), subject, message, by_features=True, severity="wrong-output"
+        )
 
 
 def _culprit(trial: Trial[KernelCase], subject: str) -> str:

@@ -20,7 +20,7 @@ def runs_to_the_end(trial: Trial[Any]) -> Iterator[Violation]:
     outcome, error = trial.outcome, trial.outcome.error
     if error and outcome.verdict == "crashed":
         outside = error.exception == "OutOfBounds"
-        yield Violation("out-of-bounds" if outside else "crash", error.where, error.template, outcome.message)
+        yield Violation.at("out-of-bounds" if outside else "crash", error, outcome.message)
     elif error and outcome.verdict == "refused" and outcome.stage == "run":
         yield Violation(
             "fail-open", error.where, error.template, f"it started, then failed: {outcome.message}"

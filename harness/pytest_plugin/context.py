@@ -13,16 +13,15 @@ from typing import Any
 import pytest
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.known import KnownFinding, known_lists, read_known
+from vllm_harness.files.known import NOTHING_KNOWN, KnownList, known_lists, read_known
 from vllm_harness.files.settings import read_settings
 from vllm_harness.goldens.golden import USER_FOLDER
-from vllm_harness.records.events import ignore
-from vllm_harness.records.finding import Violation
+from vllm_harness.records.finding import SEVERITIES, Severity, Violation, severity_of
 from vllm_harness.records.outcome import Outcome
-from vllm_harness.records.report import Report
 from vllm_harness.reports.text import printable
+from vllm_harness.runner.gaps import Gaps
+from vllm_harness.runner.matching import Matcher
 from vllm_harness.runner.session import Session
-from vllm_harness.runner.triage import Triage
 from vllm_harness.strategies.case import Case
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.targets.resolve import resolve_target
@@ -59,7 +58,10 @@ class Context:
         except HarnessError as error:
             raise pytest.UsageError(printable(str(error))) from None
         self._session: Session | None = None
-        self._defects: dict[str, list[tuple[Case, Violation]]] = {}  # known ones, as this target shows them
+        self._matchers: dict[str, Matcher] = {}
+        self.fail_on: Severity = config.getoption("--vllm-fail-on") or self._settings.get(
+            "fail_on", SEVERITIES[-1]
+        )
 
     def session(self) -> Session:
         if self._session is None:
@@ -80,8 +82,8 @@ class Context:
         return self._session
 
     @functools.cached_property
-    def known(self) -> list[KnownFinding]:
-        return [entry for path in known_lists(self._option("known") or ()) for entry in read_known(path)]
+    def known(self) -> KnownList:
+        return sum(map(read_known, known_lists(self._option("known") or ())), NOTHING_KNOWN)
 
     def is_golden(self, path: Path) -> bool:
         folders = [Path(folder).resolve() for folder in self._settings.get("goldens", ())]
@@ -100,26 +102,24 @@ class Context:
         __tracebackhide__ = True
         with as_failure():
             trial, violations = self.session().examine(case.SUITE, case)
-            new = [item for item in violations if not self._is_known(case, item)]
-        if trial.outcome.verdict == "unsupported":
-            _discard(printable(f"unsupported: {trial.outcome.message}"))
+            new = [item for item in violations if self._fails(case, item)]
+            if trial.outcome.verdict == "unsupported":
+                gaps = Gaps(self.session(), case.SUITE, self.known.unsupported)
+                gaps.note(case, trial.outcome.message)
+                for problem in gaps.problems():
+                    raise HarnessError(problem)
+                _discard(printable(f"unsupported: {trial.outcome.message}"))
         if new:
             lines = (f"{item.kind} in {item.where}: {item.message}" for item in new)
             raise AssertionError(printable("\n".join([*lines, f"[{case.describe()}]"])))
         return trial.outcome
 
-    def _is_known(self, case: Case, violation: Violation) -> bool:
-        """The list is replayed only once there is something to excuse."""
-        if case.SUITE not in self._defects:
-            entries = [entry for entry in self.known if entry.suite == case.SUITE]
-            replayed = Triage(self.session(), case.SUITE, Report("check", {}), ignore).retry(entries)
-            self._defects[case.SUITE] = [
-                (entry.case, found) for entry, (_, found) in zip(entries, replayed, strict=True) if found
-            ]
-        return any(
-            found.cause == violation.cause and (not found.by_features or pinned.features() <= case.features())
-            for pinned, found in self._defects[case.SUITE]
-        )
+    def _fails(self, case: Case, violation: Violation) -> bool:
+        if SEVERITIES.index(severity_of(violation.kind, violation.severity)) > SEVERITIES.index(self.fail_on):
+            return False
+        if case.SUITE not in self._matchers:
+            self._matchers[case.SUITE] = Matcher(self.session(), case.SUITE, self.known.finding)
+        return self._matchers[case.SUITE].excuse(case, violation) is None
 
     def _option(self, name: str) -> Any:
         return self._config.getoption(f"--vllm-{name}") or self._settings.get(name)

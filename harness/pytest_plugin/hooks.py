@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,6 +26,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Add these as tests: golden, config, kernels, speculative, or all.",
     )
     add("--vllm-device", choices=("cpu", "cuda"), help="Where kernels and models run.")
+    add(
+        "--vllm-fail-on",
+        choices=("wrong-output", "outage", "rough-edge"),
+        help="The mildest severity of a finding that fails a test.",
+    )
     add("--vllm-plugin", metavar="MODULE", action="append", help="A module or .py file to load into vLLM.")
     add(
         "--vllm-known",
@@ -62,14 +68,24 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     # The cheap tests keep a repository's other TOML files from loading the harness.
     if not (
         file_path.suffix.lower() == ".toml"
-        and b"check" in file_path.read_bytes()
         and file_path.name != "pyproject.toml"
+        and (file_path.parent.name == "vllm-goldens" or _names_goldens(parent.config))
         and _context(parent.config).is_golden(file_path)
     ):
         return None
     from vllm_harness.pytest_plugin.items import GoldenFile
 
     return GoldenFile.from_parent(parent, path=file_path)
+
+
+def _names_goldens(config: pytest.Config) -> bool:
+    starts = (config.invocation_params.dir, config.rootpath)
+    files = {folder / "pyproject.toml" for start in starts for folder in (start, *start.parents)}
+    texts = (file.read_bytes().replace(b"\0", b"") for file in files if file.is_file())  # UTF-16 has zeros
+    return any(
+        re.search(rb"(?is)tool\.[\"']?vllm.harness.*goldens|vllm.harness\s*=.*goldens", text)
+        for text in texts
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before -k and -m choose among the items

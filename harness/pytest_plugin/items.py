@@ -62,6 +62,7 @@ class SuiteItem(_NamedItem):
         context = context_of(self.config)
         with as_failure():
             report = run_check(context.session(), [self.name], known=context.known)
+        report.fail_on = context.fail_on
         text = printable("\n".join(line for line, _ in report_lines(report)))
         if report.exit_status:
             pytest.fail(text, pytrace=False)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, get_args
 
+from vllm_harness.records.outcome import ErrorSite
 from vllm_harness.strategies.case import Case
 
 Kind = Literal[
@@ -20,6 +22,33 @@ Kind = Literal[
     "out-of-bounds",
     "regression",
 ]
+Severity = Literal["wrong-output", "outage", "rough-edge"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # the worst first
+Cause = tuple[str, str, str, str]
+
+# For an oracle that names none. A golden's is the worst, so that `--fail-on` never hides one by default.
+_USUAL_SEVERITY: dict[Kind, Severity] = {
+    **dict.fromkeys(("mismatch", "out-of-bounds", "regression"), "wrong-output"),
+    **dict.fromkeys(("fail-open", "crash"), "outage"),
+    **dict.fromkeys(("ignored-option", "assert-guard", "bad-advice", "inconsistent"), "rough-edge"),
+}
+_ID = re.compile(r"([a-z-]+)-([0-9a-f]{4})-([0-9a-f]{8})(?:-([0-9a-f]{6}))?")
+
+
+class FindingId(NamedTuple):
+    """The parts are hashed apart, so that a defect is still recognised once moved or reworded."""
+
+    kind: str
+    place: str
+    cause: str
+    detail: str = ""  # tells apart defects that share the rest; ids of format 1 have none
+
+    @classmethod
+    def parse(cls, text: str) -> FindingId | None:
+        return cls(*match.groups("")) if (match := _ID.fullmatch(text)) else None
+
+    def __str__(self) -> str:
+        return "-".join(filter(None, self))
 
 
 @dataclass(frozen=True)
@@ -31,29 +60,34 @@ class Violation:
     signature: str  # the cause, free of values and line numbers; it must not change while the case shrinks
     message: str
     by_features: bool = False  # the signature is too coarse to name a cause: add the shrunk case's features
+    expression: str = ""  # the source of the operation that failed, where the signature is only its error
+    severity: Severity | None = None  # None for the kind's usual one
+
+    @classmethod
+    def at(cls, kind: Kind, site: ErrorSite, message: str, severity: Severity | None = None) -> Violation:
+        return cls(kind, site.where, site.template, message, expression=site.expression, severity=severity)
 
     @property
-    def cause(self) -> tuple[str, str, str]:
-        return self.kind, self.where, self.signature
+    def cause(self) -> Cause:
+        return self.kind, self.where, self.signature, self.expression
+
+    def identity(self, case: Case, *, own_way: bool = False) -> FindingId:
+        """With `own_way`, what the case needs is part of it, since another case has this cause already."""
+        features = sorted(case.features()) if self.by_features else []
+        details = [self.expression, "needs", *sorted(case.needs())] if own_way else [self.expression]
+        return FindingId(
+            self.kind,
+            _digest(self.where)[:4],
+            _digest(self.signature, *features)[:8],
+            _digest(*details)[:6] if self.expression or own_way else "",
+        )
 
     def id_for(self, case: Case) -> str:
-        """KIND-PLACE-CAUSE, hashed apart so that a defect is still recognised once moved or reworded."""
-        features = sorted(case.features()) if self.by_features else []
-        return f"{self.kind}-{_digest(self.where)[:4]}-{_digest(self.signature, *features)[:8]}"
+        return str(self.identity(case))
 
 
 def _digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()
-
-
-def is_finding_id(text: str) -> bool:
-    return bool(re.fullmatch(r"[a-z-]+-[0-9a-f]{4}-[0-9a-f]{8}", text))
-
-
-def same_defect(first_id: str, second_id: str) -> bool:
-    """Whether two ids that one case gave on two targets share their kind, and their place or their cause."""
-    first, second = first_id.rsplit("-", 2), second_id.rsplit("-", 2)
-    return first[0] == second[0] and (first[1] == second[1] or first[2] == second[2])
 
 
 @dataclass(frozen=True)
@@ -67,3 +101,21 @@ class Finding:
     case: Case
     replay: str = ""  # a command that runs the case again
     reason: str = ""  # from the known list
+    severity: Severity | None = None  # None stands for the kind's usual one, and is replaced by it
+    reachable: bool = True  # False if no caller in vLLM can produce the case, so that it is no defect yet
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "severity", severity_of(self.kind, self.severity))
+
+    @property
+    def rank(self) -> int:
+        """0 for the worst."""
+        return SEVERITIES.index(severity_of(self.kind, self.severity))
+
+
+def severity_of(kind: Kind, stated: Severity | None) -> Severity:
+    return stated or _USUAL_SEVERITY[kind]
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: (not finding.reachable, finding.rank, finding.id))

@@ -20,10 +20,20 @@ class ErrorSite:
     statement: Literal["raise", "assert", "other"] = "other"
     template: str = ""  # the message without its values; for a bare assert, its expression
     traceback: str = ""
+    expression: str = ""  # the source of what failed, if the statement has no message of its own
 
     @property
     def where(self) -> str:
         return f"{self.file}:{self.function}" if self.file else "worker"
+
+
+@dataclass(frozen=True)
+class ImportFailure:
+    """A module of vLLM that could not be imported, whether or not vLLM went on without it."""
+
+    module: str
+    message: str
+    site: ErrorSite
 
 
 @dataclass(frozen=True)
@@ -37,3 +47,4 @@ class Outcome:
     warnings: tuple[str, ...] = ()
     chosen: dict[str, str] = field(default_factory=dict)  # runner, backend, graph_mode, speculator
     facts: dict[str, Any] = field(default_factory=dict)  # measurements for the suite's oracles, as JSON
+    import_failures: tuple[ImportFailure, ...] = ()

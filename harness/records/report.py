@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from vllm_harness.records.finding import Finding
+from vllm_harness.records.finding import SEVERITIES, Finding, Severity
 
 GoldenStatus = Literal["fails", "unsupported", "holds", "not applicable"]  # the worst first
+INTERRUPTED = 130
 
 
-def severity(status: GoldenStatus) -> int:
+def badness(status: GoldenStatus) -> int:
     return -get_args(GoldenStatus).index(status)
 
 
@@ -46,11 +49,36 @@ class Report:
     seed: int | None = None
     extra: dict[str, Any] = field(default_factory=dict)  # a command's own keys of the JSON report
     failed: bool = False  # exit status 1 without a finding, as when `try` is refused
+    fail_on: Severity = SEVERITIES[-1]  # the mildest that fails the run
+    interrupted: bool = False
 
     @property
     def new_findings(self) -> list[Finding]:
         return [finding for finding in self.findings if not finding.known]
 
+    def fails_run(self, finding: Finding) -> bool:
+        """`try` asks whether a defect is there, known or not."""
+        counts = not finding.known or self.command == "try"
+        return counts and finding.rank <= SEVERITIES.index(self.fail_on)
+
     @property
     def exit_status(self) -> int:
-        return 1 if self.failed or self.new_findings else 2 if self.problems else 0
+        if self.interrupted:
+            return INTERRUPTED
+        return 1 if self.failed or any(map(self.fails_run, self.findings)) else 2 if self.problems else 0
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the report so far."""
+
+    def __init__(self, report: Report) -> None:
+        report.interrupted = True
+        self.report = report
+
+
+@contextlib.contextmanager
+def interruptible(report: Report) -> Iterator[Report]:
+    try:
+        yield report
+    except KeyboardInterrupt:
+        raise Interrupted(report) from None

@@ -11,16 +11,17 @@ from vllm_harness.records.report import Report, SuiteResult
 from vllm_harness.reports import changes as wording
 from vllm_harness.reports.bug_report import bug_report
 from vllm_harness.reports.elements import Html, folded, table, tag
+from vllm_harness.reports.findings import groups, is_minor
 from vllm_harness.reports.html_coverage import guards_section, kernel_section, matrix_section
 from vllm_harness.reports.json_report import VERDICTS
-from vllm_harness.reports.terminal import conclusion
+from vllm_harness.reports.terminal import conclusion, verdict_text
 
 _META = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
 _NOTES_SHOWN = 3
-_STATUS_CLASSES = ("accepted", "crashed", "unsupported")  # by exit status
+_STATUS_CLASSES = {0: "accepted", 1: "crashed"}
 _GOLDEN_CLASSES = {"holds": "accepted", "fails": "crashed"}
 
 
@@ -51,13 +52,17 @@ def _header(report: Report) -> Html:
     facts = [f"Base: {report.extra['base']['description']}"] if "base" in report.extra else []
     facts += [f"Target: {report.target['description']}"]
     facts += [f"Seed: {report.seed}"] if report.seed is not None else []
-    if "verdict" in report.extra:
-        facts += [f"{report.extra['verdict']} at {report.extra.get('stage')}: {report.extra.get('message')}"]
+    facts += filter(None, [verdict_text(report)])
     notes = [tag("p", f"Note: {remark}", class_="notice") for remark in report.remarks]
     return tag(
         "header",
         tag("h1", f"vllm-harness {report.command}"),
-        tag("p", conclusion(report), id="conclusion", class_=_STATUS_CLASSES[report.exit_status]),
+        tag(
+            "p",
+            conclusion(report),
+            id="conclusion",
+            class_=_STATUS_CLASSES.get(report.exit_status, "unsupported"),
+        ),
         (tag("p", fact) for fact in facts),
         (tag("p", f"Problem: {problem}", class_="notice unsupported") for problem in report.problems),
         folded(f"{len(notes)} notes", notes) if len(notes) > _NOTES_SHOWN else notes,
@@ -65,19 +70,28 @@ def _header(report: Report) -> Html:
 
 
 def _findings(report: Report) -> Iterator[Html]:
-    findings = sorted(report.findings, key=lambda finding: finding.id)
-    if new := [_finding(finding, report) for finding in findings if not finding.known]:
-        yield tag("section", tag("h2", f"New findings ({len(new)})"), new, id="findings")
-    known = [_finding(finding, report) for finding in findings if finding.known]
+    if new := report.new_findings:
+        yield tag("section", tag("h2", f"New findings ({len(new)})"), _ranked(new, report), id="findings")
+    known = [finding for finding in report.findings if finding.known]
     fixed = [tag("li", tag("code", identifier)) for identifier in report.fixed]
     if known or fixed:
         yield tag(
             "section",
-            tag("h2", "Known findings"),
-            folded(f"{len(known)} reproduce, and do not fail the run", known) if known else "",
+            tag("h2", "Known findings, which do not fail the run"),
+            _ranked(known, report),
             folded(f"{len(fixed)} do not reproduce here", tag("ul", fixed)) if fixed else "",
             id="known",
         )
+
+
+def _ranked(findings: list[Finding], report: Report) -> Iterator[Html]:
+    for title, members in groups(findings):
+        if is_minor(members[0]):
+            rows = ([tag("td", _finding(finding, report))] for finding in members)
+            parts = [table(["Finding"], rows)]
+        else:
+            parts = [_finding(finding, report) for finding in members]
+        yield from [folded(title, parts)] if members[0].known else [tag("h3", title), *parts]
 
 
 def _finding(finding: Finding, report: Report) -> Html:

@@ -8,7 +8,8 @@ import json
 from typing import Any
 
 from vllm_harness.files.findings import finding_to_json
-from vllm_harness.files.reading import FORMAT
+from vllm_harness.files.reading import FINDINGS_FORMAT
+from vllm_harness.records.finding import worst_first
 from vllm_harness.records.report import Report
 
 VERDICTS = ("accepted", "refused", "crashed", "unsupported")
@@ -29,14 +30,16 @@ def counts(report: Report) -> dict[str, int]:
 
 def report_to_json(report: Report) -> dict[str, Any]:
     return {
-        "format": FORMAT,
+        "format": FINDINGS_FORMAT,
         "command": report.command,
         "target": report.target,
         "exit_status": report.exit_status,
+        "interrupted": report.interrupted,
+        "fail_on": report.fail_on,
         "seed": report.seed,
         "counts": counts(report),
         **report.extra,
-        "findings": [finding_to_json(item) for item in sorted(report.findings, key=lambda item: item.id)],
+        "findings": [finding_to_json(item) for item in worst_first(report.findings)],
         "goldens": [dataclasses.asdict(golden) for golden in report.goldens],
         "fixed": report.fixed,
         "remarks": report.remarks,

@@ -8,7 +8,7 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from vllm_harness.records.change import changes_of
-from vllm_harness.records.finding import Finding
+from vllm_harness.records.finding import Finding, worst_first
 from vllm_harness.records.report import Report
 from vllm_harness.reports.bug_report import bug_report
 from vllm_harness.reports.changes import change_text
@@ -39,7 +39,10 @@ def render_junit(report: Report) -> str:
                 str(report.extra.get("message") or conclusion(report)),
             )
         )
-    root = _element(None, "testsuites", name=f"vllm-harness {report.command}", **_counts(tests))
+    totals = {
+        name: count for name, count in _counts(tests).items() if name != "skipped"
+    }  # Jenkins refuses it
+    root = _element(None, "testsuites", name=f"vllm-harness {report.command}", **totals)
     for name in dict.fromkeys(test.suite for test in tests):
         own = [test for test in tests if test.suite == name]
         seconds = report.suites[name].seconds if name in report.suites else 0
@@ -68,7 +71,7 @@ def _tests(report: Report) -> Iterator[_Test]:
         if unsupported:
             causes = "\n".join(f"{count:,}: {cause}" for cause, count in suite.unsupported.items())
             yield _Test(name, "unsupported cases", "skipped", f"{unsupported:,} could not be run", causes)
-    yield from (_of_finding(finding, report) for finding in sorted(report.findings, key=lambda item: item.id))
+    yield from (_of_finding(finding, report) for finding in worst_first(report.findings))
     # A golden that fails is among the findings.
     for golden in (golden for golden in report.goldens if golden.status != "fails"):
         result: Result = "passed" if golden.status == "holds" else "skipped"
@@ -85,16 +88,19 @@ def _tests(report: Report) -> Iterator[_Test]:
         yield _Test(change.suite, change.id, "skipped" if why else "failure", why + change.summary, text)
     for number, problem in enumerate(report.problems, 1):
         yield _Test("harness", f"problem {number}", "error", problem, problem)
+    if report.interrupted:
+        yield _Test("harness", "interrupted", "error", conclusion(report), conclusion(report))
     if report.remarks:
         yield _Test("harness", "notes", "passed", text="\n".join(report.remarks))
 
 
 def _of_finding(finding: Finding, report: Report) -> _Test:
     name = finding.where if finding.suite == "golden" else finding.id
-    if finding.known:
-        return _Test(finding.suite, name, "skipped", f"known: {finding.reason}", finding.summary)
+    if not report.fails_run(finding):
+        why = f"known: {finding.reason}" if finding.known else f"milder than {report.fail_on}"
+        return _Test(finding.suite, name, "skipped", why, finding.summary)
     text = f"{finding.replay}\n\n{bug_report(finding, report.target)}"
-    return _Test(finding.suite, name, "failure", finding.summary, text)
+    return _Test(finding.suite, name, "failure", f"{finding.severity}: {finding.summary}", text)
 
 
 def _counts(tests: list[_Test]) -> dict[str, str]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vllm_harness.records.change import SET_APART, Change, changes_of
+from vllm_harness.records.finding import worst_first
 from vllm_harness.records.report import Report
 from vllm_harness.reports import changes as wording
 from vllm_harness.reports.bug_report import bug_report
+from vllm_harness.reports.findings import groups, is_minor
 from vllm_harness.reports.markup import code, fenced, folded
-from vllm_harness.reports.terminal import conclusion, suite_summary
+from vllm_harness.reports.terminal import conclusion, suite_summary, verdict_text
 from vllm_harness.reports.text import plural
 
 MAX_CHARACTERS = 60_000  # GitHub refuses a comment of over 65,536
@@ -38,10 +40,19 @@ def _blocks(report: Report) -> Iterator[str]:
     facts += [code(suite_summary(name, suite)) for name, suite in report.suites.items()]
     yield _bullets(facts)
     yield from (f"**Problem:** {code(problem)}" for problem in report.problems)
-    new = sorted(report.new_findings, key=lambda finding: finding.id)
-    for finding in new:
-        text = f"{finding.summary[:_LONGEST_TEXT]}\n\n{finding.replay}"
-        yield f"### {code(finding.id)} in {code(finding.where)}\n\n{fenced(text)}"
+    if verdict := verdict_text(report):
+        yield fenced(verdict[:_LONGEST_TEXT])
+    new = worst_first(report.new_findings)
+    for title, members in groups(new):
+        yield f"### {title}"
+        if is_minor(members[0]):
+            yield from (
+                f"- {code(item.id)} {code(item.summary)}\n  {code(item.replay, 2000)}" for item in members
+            )
+            continue
+        for finding in members:
+            text = f"{finding.summary[:_LONGEST_TEXT]}\n\n{finding.replay}"
+            yield f"#### {code(finding.id)} in {code(finding.where)}\n\n{fenced(text)}"
     yield from _change_blocks(changes_of(report))
     yield from (f"Note: {code(remark)}" for remark in report.remarks)
     for title, items in _lists(report).items():
@@ -71,9 +82,12 @@ def _change_blocks(changes: list[Change]) -> Iterator[str]:
 
 def _lists(report: Report) -> dict[str, list[str]]:
     return {
-        "Known findings": [
-            f"{code(item.id)} {code(item.reason, 200)}" for item in report.findings if item.known
-        ],
+        **{
+            f"Known: {title.rpartition(' ')[0]}": [
+                f"{code(item.id)} {code(item.reason, 200)}" for item in members
+            ]
+            for title, members in groups(item for item in report.findings if item.known)
+        },
         "Known findings that do not reproduce here": [code(identifier) for identifier in report.fixed],
         "Goldens": [f"{golden.status}: {code(golden.name)}" for golden in report.goldens],
         "Causes of unsupported cases": [

@@ -14,6 +14,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from vllm_harness.records.events import CaseFinished, Event, FindingConfirmed, PhaseStarted, StatusChanged
+from vllm_harness.reports.terminal import ForgivingConsole
 from vllm_harness.reports.text import clipped, plural, printable
 
 _PLAIN_INTERVAL_SECONDS = 20.0
@@ -29,7 +30,7 @@ class Progress:
     """A listener. Use it as a context manager."""
 
     def __init__(self, console: Console | None = None) -> None:
-        self._console = console or Console(stderr=True, soft_wrap=True)
+        self._console = console or ForgivingConsole(stderr=True, soft_wrap=True)
         self._spinner = Spinner("dots")
         self._live = Live(self._spinner, console=self._console, transient=True, refresh_per_second=4)
         self._lock = threading.Lock()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 
 from rich.console import Console
@@ -10,6 +11,7 @@ from rich.text import Text
 from vllm_harness.records.change import SET_APART, Change, changes_of
 from vllm_harness.records.report import Report, SuiteResult
 from vllm_harness.reports import changes as wording
+from vllm_harness.reports.findings import groups, is_minor
 from vllm_harness.reports.json_report import VERDICTS
 from vllm_harness.reports.text import clipped, plural, printable
 
@@ -19,8 +21,16 @@ _GOLDEN_STYLES = {"holds": "green", "fails": "bold red", "unsupported": "yellow"
 _CAUSES_SHOWN = 8
 
 
+class ForgivingConsole(Console):
+    """A reader that has left, such as `head`, changes neither the run nor its exit status."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def print_lines(lines: Iterable[Line], console: Console | None = None) -> None:
-    console = console or Console(soft_wrap=True)
+    console = console or ForgivingConsole(soft_wrap=True)
     for text, style in lines:
         console.print(Text(printable(text), style=style))
 
@@ -29,6 +39,8 @@ def report_lines(report: Report) -> Iterator[Line]:
     if "base" in report.extra:
         yield f"Base: {report.extra['base']['description']}", "bold"
     yield f"Target: {report.target['description']}", "bold"
+    if verdict := verdict_text(report):
+        yield verdict, "bold"
     for name, suite in report.suites.items():
         yield from _suite_lines(name, suite)
         if name == "golden":
@@ -36,36 +48,52 @@ def report_lines(report: Report) -> Iterator[Line]:
     yield from _change_lines(changes_of(report))
     yield from finding_lines(report)
     yield "", ""
-    yield conclusion(report), ("bold green", "bold red", "bold yellow")[report.exit_status]
+    yield conclusion(report), {0: "bold green", 1: "bold red"}.get(report.exit_status, "bold yellow")
 
 
 def finding_lines(report: Report) -> Iterator[Line]:
-    findings = sorted(report.findings, key=lambda finding: finding.id)
-    if known := [finding for finding in findings if finding.known]:
-        yield f"\nKnown findings, which do not fail the run ({len(known)}):", "bold"
-        yield from ((f"  {finding.id}  {clipped(finding.reason, 110)}", "dim") for finding in known)
+    for title, members in groups(report.new_findings):
+        yield f"\nNew: {title}", "bold"
+        for finding in members:
+            style = "bold red" if report.fails_run(finding) else "yellow"
+            gap, text = ("", clipped(finding.summary, 400)) if is_minor(finding) else ("\n", finding.summary)
+            yield f"{gap}  {finding.id}  in {finding.where}", style
+            yield "    " + text.replace("\n", "\n    "), ""
+            yield f"    {finding.replay}", "cyan"
+    for title, members in groups(finding for finding in report.findings if finding.known):
+        yield f"\nKnown, which does not fail the run: {title}", "bold"
+        width = 70 if is_minor(members[0]) else 200
+        yield from ((f"  {item.id:<30}  {clipped(item.reason, width)}", "dim") for item in members)
     if report.fixed:
         yield "\nKnown findings that do not reproduce here (fixed, or not yet there):", "bold"
         yield from ((f"  {identifier}", "green") for identifier in report.fixed)
-    for finding in findings:
-        if not finding.known:
-            yield f"\n{finding.id}  in {finding.where}", "bold red"
-            yield "  " + finding.summary.replace("\n", "\n  "), ""
-            yield f"  {finding.replay}", "cyan"
     yield from ((f"\nNote: {remark}", "yellow") for remark in report.remarks)
     yield from ((f"\nProblem: {problem}", "bold yellow") for problem in report.problems)
 
 
 def conclusion(report: Report) -> str:
     new = len(report.new_findings)
-    known = f", {len(report.findings) - new} known" if len(report.findings) > new else ""
+    defects = sum(finding.known and finding.reachable for finding in report.findings)
+    known = f", {defects} known" if defects else ""
+    if report.interrupted:
+        return f"Interrupted, so this is not a pass: {plural(new, 'new finding')} by then."
     if "changes" in report.extra and not new and report.exit_status != 2:
         return wording.changes_conclusion(changes_of(report))
     if report.exit_status == 1:
         return f"Failed: {plural(new, 'new finding')}{known}." if new else "Failed."
     if report.exit_status == 2:
         return "Incomplete: the harness could not do the whole job, so this is not a pass."
+    if new:
+        return f"Passed: {plural(new, 'new finding')}, all milder than {report.fail_on}{known}."
     return f"Passed: no new findings{known}."
+
+
+def verdict_text(report: Report) -> str:
+    """For a report of `try`; otherwise empty."""
+    if "verdict" not in report.extra:
+        return ""
+    ending = f"{report.extra['verdict']} at {report.extra.get('stage')}"
+    return f"{ending}: {message}" if (message := report.extra.get("message")) else ending
 
 
 def suite_summary(name: str, suite: SuiteResult) -> str:

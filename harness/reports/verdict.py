@@ -33,7 +33,10 @@ def verdict_lines(report: Report, case: EngineCase, outcome: Outcome) -> Iterato
         yield "\nvLLM's warnings:", "bold"
         yield from ((f"  {warning}", "yellow") for warning in outcome.warnings)
     for finding in report.findings:
-        yield f"\n{finding.id}{' (known)' if finding.known else ''}  in {finding.where}", "bold red"
+        yield (
+            f"\n{finding.id}{' (known)' if finding.known else ''}  {finding.severity}, in {finding.where}",
+            "bold red",
+        )
         yield from ((f"  {text}", "") for text in (finding.summary, finding.reason) if text)
         yield f"  {finding.replay}", "cyan"
     if report.problems:
@@ -42,8 +45,10 @@ def verdict_lines(report: Report, case: EngineCase, outcome: Outcome) -> Iterato
 
 def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
     facts, gpu = outcome.facts, GPUS[case.gpu]
-    if outcome.stage == "run":
-        yield "those are the choices for that GPU; the tokens were generated eagerly, on TRITON_ATTN"
+    if tokens := sum(len(request["tokens"]) for request in facts.get("requests", ())):
+        yield f"those are the choices for that GPU; {plural(tokens, 'token')} came eagerly, on TRITON_ATTN"
+    elif outcome.stage == "run":
+        yield "no token was generated"
     if shared := facts.get("shared_memory"):
         need = f"{max(shared.values()):,} of {gpu.shared_memory:,} bytes of shared memory"
         yield f"compiled: {plural(len(shared), 'Triton kernel')}, needing up to {need}"

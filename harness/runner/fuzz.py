@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from vllm_harness.campaigns.folder import Campaign, Position
 from vllm_harness.campaigns.shard import WHOLE, Shard
-from vllm_harness.files.known import KnownFinding
+from vllm_harness.files.known import NOTHING_KNOWN, KnownList
 from vllm_harness.records.events import Listener, ignore
 from vllm_harness.records.finding import Finding
-from vllm_harness.records.report import Report, SuiteResult
+from vllm_harness.records.report import Interrupted, Report, SuiteResult
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.track import Track
@@ -22,11 +22,6 @@ from vllm_harness.strategies.case import Case
 _LONGEST_TURN_SECONDS = 60.0
 _CHECKPOINT_SECONDS = 3.0
 _CORPUS_SHARE = 0.2  # of the budget, at most
-
-
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, report: Report) -> None:
-        self.report = report  # of the search so far
 
 
 def matches(pattern: re.Pattern[str], finding: Finding) -> bool:
@@ -38,7 +33,7 @@ def run_fuzz(
     suites: str | Sequence[str],
     budget: float,
     seed: int,
-    known: Sequence[KnownFinding] = (),
+    known: KnownList = NOTHING_KNOWN,
     listener: Listener = ignore,
     campaign: Campaign | None = None,
     stop_at: re.Pattern[str] | None = None,
@@ -49,9 +44,9 @@ def run_fuzz(
     been seen by then is still shrunk and reported. `trusted` picks the cases of a stored corpus that may run.
     """
     names = [suites] if isinstance(suites, str) else suites
-    run = _Run(session, names, seed, shard, listener, campaign, stop_at)
+    run = _Run(session, names, seed, shard, known, listener, campaign, stop_at)
     try:
-        run.search(budget, known, trusted)
+        run.search(budget, trusted)
     except KeyboardInterrupt:
         run.report.remarks.append("the search was interrupted")
         raise Interrupted(run.end(complete=False)) from None
@@ -69,6 +64,7 @@ class _Run:
         suites: Sequence[str],
         seed: int,
         shard: Shard,
+        known: KnownList,
         listener: Listener,
         campaign: Campaign | None,
         stop_at: re.Pattern[str] | None,
@@ -77,7 +73,7 @@ class _Run:
         self.report = Report("fuzz", session.target.to_json(), seed=seed, extra=extra)
         self._campaign, self._stop_at = campaign, stop_at
         folder = campaign.findings_folder if campaign else None
-        searches = [Search(session, name, self.report, listener, folder) for name in suites]
+        searches = [Search(session, name, self.report, listener, known, folder) for name in suites]
         self._tracks = [Track(item, seed, shard, listener, campaign, self._checkpoint) for item in searches]
         self._spent = dict.fromkeys(self._tracks, 0.0)
         self._resting: dict[str, tuple[Position, SuiteResult]] = {}  # the campaign's other suites
@@ -85,14 +81,14 @@ class _Run:
         if campaign and (state := campaign.state()):
             self._carry_on_from(*state)
 
-    def search(self, budget: float, known: Sequence[KnownFinding], trusted: Callable[[Case], bool]) -> None:
+    def search(self, budget: float, trusted: Callable[[Case], bool]) -> None:
         deadline = time.monotonic() + budget
         share = budget / len(self._tracks)
         turn = min(_LONGEST_TURN_SECONDS, share / 2)
         self._checkpoint()
         for track in self._tracks:
             with self._timing(track):
-                track.search.replay_known(known)
+                track.search.replay_known()
                 track.retry_failures(self._sighted)
         for track in self._tracks:
             if not self._sighted():
@@ -111,7 +107,7 @@ class _Run:
             for track in self._tracks:
                 locks.enter_context(track.search.lock)  # after Ctrl-C, threads may still be counting
                 if complete and (track.search.result.cases or not self._sighted()):
-                    track.search.finish()
+                    track.finish()
                 elif not complete:
                     self.report.problems += track.search.hollowness()
             if self._campaign:

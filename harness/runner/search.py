@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from vllm_harness.campaigns.notes import Notes, merge_notes
-from vllm_harness.files.known import KnownFinding
+from vllm_harness.files.known import NOTHING_KNOWN, KnownList
 from vllm_harness.records.events import CaseFinished, Listener, PhaseStarted, StatusChanged, ignore
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report, SuiteResult
 from vllm_harness.records.trial import Trial
+from vllm_harness.runner.gaps import Gaps
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.triage import Sighting, Triage
 from vllm_harness.strategies.case import Case
@@ -35,11 +36,17 @@ class Search:
         suite: str,
         report: Report,
         listener: Listener = ignore,
+        known: KnownList = NOTHING_KNOWN,
         folder: Path | None = None,
+        base: Session | None = None,
     ) -> None:
+        """What `base` has too is known, and what it can run must not be unsupported."""
         self.session, self.suite, self.report = session, session.suite(suite), report
         self.result = report.suites.setdefault(suite, SuiteResult())
-        self.triage = Triage(session, suite, report, listener, folder)
+        own = [entry for entry in known.finding if entry.suite == suite]
+        bearing = [entry for entry in own if self.suite.bears_on_run(entry.case)]
+        self.triage = Triage(session, suite, report, listener, bearing, folder, base)
+        self._gaps = Gaps(session, suite, known.unsupported, base)
         self._listener = listener
         self.lock = threading.Lock()  # held while a case is counted
         self._clock: float | None = time.monotonic()
@@ -60,11 +67,10 @@ class Search:
                 self._read_clock()
                 self._clock = None
 
-    def replay_known(self, known: Iterable[KnownFinding]) -> None:
-        own = (entry for entry in known if entry.suite == self.suite.NAME)
-        if entries := [entry for entry in own if self.suite.can_meet(entry.case)]:
-            self._listener(PhaseStarted(self.suite.NAME, f"replaying {len(entries)} known findings"))
-            self.triage.replay_known(entries)
+    def replay_known(self) -> None:
+        if count := len(self.triage.matcher.known):
+            self._listener(PhaseStarted(self.suite.NAME, f"replaying {count} known findings"))
+            self.triage.process(self.triage.replay_known())
 
     def run(
         self, cases: Sequence[Case], stop: Callable[[], bool] = lambda: False, witness: Witness | None = None
@@ -73,7 +79,9 @@ class Search:
 
         def examine(index: int) -> tuple[Trial[Case], list[Violation]]:
             began = time.monotonic()
-            trial, violations = self.session.examine(self.suite.NAME, cases[index], wanted=self.triage.wants)
+            trial, violations = self.triage.examine(cases[index])
+            if trial.outcome.verdict == "unsupported":
+                self._gaps.note(trial.case, trial.outcome.message)
             with self.lock:
                 count_outcome(self.result, trial.outcome)
                 self._read_clock()
@@ -91,22 +99,18 @@ class Search:
             self._listener(StatusChanged(self.suite.NAME, status))
         return sightings
 
-    def finish(self) -> None:
+    def finish(self, *, whole: bool = True) -> None:
+        """`whole` says that every case of `check` has run."""
         self._update_result()
+        for cause in self.suite.gaps(whole=whole):
+            self._gaps.note(None, cause)
         self.report.problems += [*self.hollowness(), *self.suite.problems()]
 
     def hollowness(self) -> list[str]:
         """A run that tested too little must not pass for a clean one."""
-        name, cases = self.suite.NAME, self.result.cases
-        unsupported = self.result.verdicts.get("unsupported", 0)
-        if cases == unsupported:
-            return [f"the {name} suite tested nothing"]
-        if unsupported > self.suite.MAX_UNSUPPORTED * cases:
-            return [
-                f"{unsupported} of {cases} {name} cases were unsupported, "
-                f"over the limit of {self.suite.MAX_UNSUPPORTED:.0%}"
-            ]
-        return []
+        nothing = self.result.cases == self.result.verdicts.get("unsupported", 0)
+        lost = list(self._gaps.problems(self.result.unsupported))
+        return [f"the {self.suite.NAME} suite tested nothing", *lost] if nothing else lost
 
     def _read_clock(self) -> None:
         if self._clock is not None:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
+from vllm_harness.oracles.imports import modules_import
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial, always
@@ -44,6 +45,7 @@ class Session:
             self._pool = Pool(target, jobs or default_jobs())
         self.jobs = self._pool.jobs
         self._suites: dict[str, Suite] = {}
+        self._lender: Session | None = None
         self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
@@ -54,6 +56,15 @@ class Session:
 
     def close(self) -> None:
         self._pool.close()
+        if self._lender:
+            self._lender.close()
+
+    def lender(self) -> Session | None:
+        """For a source tree, the base that it stands on."""
+        with self._lock:
+            if self._lender is None and self.target.base:
+                self._lender = Session(self.target.base, self.options, self.jobs)
+            return self._lender
 
     def suite(self, name: str) -> Suite:
         with self._lock:
@@ -78,12 +89,11 @@ class Session:
     def examine(
         self, suite: str, case: Case, *, fresh: bool = False, wanted: Callable[[Violation], bool] = always
     ) -> tuple[Trial[Case], list[Violation]]:
-        """Run a case and apply a suite's oracles. An `unsupported` case is never a finding."""
+        """Run a case and apply a suite's oracles. That a case is `unsupported` is never a finding."""
         run = functools.partial(self.run, fresh=fresh)
         trial = Trial(case, run(case), run, wanted)
-        if trial.outcome.verdict == "unsupported":
-            return trial, []
-        return trial, [violation for oracle in self.suite(suite).oracles(case) for violation in oracle(trial)]
+        oracles = () if trial.outcome.verdict == "unsupported" else self.suite(suite).oracles(case)
+        return trial, [violation for oracle in (modules_import, *oracles) for violation in oracle(trial)]
 
     def judge(self, suite: str, case: Case, *, fresh: bool = False) -> list[Violation]:
         return self.examine(suite, case, fresh=fresh)[1]

@@ -11,11 +11,12 @@ from vllm_harness.campaigns.corpus import Corpus
 from vllm_harness.campaigns.folder import Campaign, Position
 from vllm_harness.campaigns.shard import Shard, case_digest
 from vllm_harness.records.events import Listener, PhaseStarted
-from vllm_harness.records.finding import Violation
+from vllm_harness.records.finding import Cause, Violation
 from vllm_harness.records.report import SuiteResult
 from vllm_harness.records.trial import Trial
+from vllm_harness.runner.rounds import Rounds
 from vllm_harness.runner.search import Search
-from vllm_harness.runner.triage import Cause, Sighting
+from vllm_harness.runner.triage import Sighting
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.plain import to_plain
 
@@ -41,7 +42,9 @@ class Track:
         self.position = Position(json.dumps(to_plain(search.session.options) | {"shard": str(shard)}))
         self.corpus = Corpus(campaign.corpus(self.name) if campaign else ())
         self.exhausted = False
+        self._rounds = Rounds(search.suite)
         self._left: dict[str, Case] = {}  # of the current round, by digest
+        self._carries_on = False
         self._kept: list[Case] = []
         self._kept_by_cause: collections.Counter[Cause] = collections.Counter()
 
@@ -49,7 +52,7 @@ class Track:
         """False if the position was reached with other options, and so says nothing about these cases."""
         if position.scope != self.position.scope:
             return False
-        self.position = position
+        self.position, self._carries_on = position, True
         self.search.carry_on_from(result)
         return True
 
@@ -65,8 +68,7 @@ class Track:
             self._listener(PhaseStarted(self.name, f"retrying {len(saved)} saved findings"))
         for finding, (outcome, violation) in zip(saved, search.triage.retry(saved), strict=True):
             if violation:
-                search.triage.record(finding.case, violation)
-                campaign.mark_reproduced(finding, violation.id_for(finding.case))
+                campaign.mark_reproduced(finding, search.triage.record(finding.case, violation).id)
             elif outcome.verdict == "unsupported":
                 search.report.remarks.append(f"{finding.id} could not be retried: {outcome.message}")
             else:
@@ -89,14 +91,15 @@ class Track:
 
     def draw(self) -> None:
         """Have cases ready, unless the suite has no more."""
-        suite, position = self.search.suite, self.position
+        position = self.position
         while not (self._left or self.exhausted):
             if position.seed is None:
                 position.seed = self._shard.round_seed(self._seed, position.round)
-            cases = suite.fuzz_cases(position.seed, position.round)
-            self.exhausted = not cases
-            if position.round < suite.FIXED_ROUNDS:
-                cases = [case for case in cases if self._shard.holds(case)]
+            if (fixed := self._rounds.fixed(position.round)) is not None:
+                cases: Sequence[Case] = [case for case in fixed if self._shard.holds(case)]
+            else:
+                cases = self._rounds.drawn(position.round, position.seed)
+                self.exhausted = not cases and self._rounds.covers_check(position.round)
             done = set(position.done)
             self._left = {digest: case for case in cases if (digest := case_digest(case)) not in done}
             if not (self._left or self.exhausted):
@@ -110,6 +113,14 @@ class Track:
         if not self._left:
             self._next_round()
         self._settle(sightings, stop)
+
+    def finish(self) -> None:
+        covered = self._rounds.covers_check(self.position.round)
+        if not covered:
+            remark = f"the {self.name} search ended before it had run every case of `check`"
+            self.search.report.remarks.append(remark)
+        # A shard, or a run that carries on, has seen only some of those cases itself.
+        self.search.finish(whole=covered and self._shard.count == 1 and not self._carries_on)
 
     def _next_round(self) -> None:
         self.position.round += 1
@@ -125,14 +136,13 @@ class Track:
         self._checkpoint()
 
     def _keep_failure(self, campaign: Campaign, case: Case, violations: Sequence[Violation]) -> None:
-        wanted = list(filter(self.search.triage.wants, violations))
-        if any(item.by_features or self._kept_by_cause[item.cause] < _SIGHTINGS_KEPT for item in wanted):
+        if any(item.by_features or self._kept_by_cause[item.cause] < _SIGHTINGS_KEPT for item in violations):
             campaign.add_sighting(self.name, case)
             self._kept.append(case)
-            self._kept_by_cause.update(item.cause for item in wanted)
+            self._kept_by_cause.update(item.cause for item in violations)
 
     def _settle(self, sightings: Sequence[Sighting], stop: Stop) -> None:
-        if any(self.search.triage.wants(violation) for _, violation in sightings):
+        if sightings:
             self._listener(PhaseStarted(self.name, "shrinking and confirming"))
             self.search.triage.process(sightings, stop)
         if self._campaign and not stop():

@@ -2,108 +2,155 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vllm_harness.files.known import KnownFinding
 from vllm_harness.records.events import FindingConfirmed, Listener
-from vllm_harness.records.finding import Finding, Violation, same_defect
+from vllm_harness.records.finding import Cause, Finding, Violation
 from vllm_harness.records.outcome import HANG, Outcome
 from vllm_harness.records.report import Report
+from vllm_harness.records.trial import Trial
+from vllm_harness.runner.matching import Explanation, Matcher, needs_of
+from vllm_harness.runner.recognising import recognise
 from vllm_harness.runner.saving import save_finding
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.shrinking import shrink
 from vllm_harness.strategies.case import Case
 
 Sighting = tuple[Case, Violation]
-Cause = tuple[str, str, str]
 
 _CONFIRMATION_ATTEMPTS = 3
 _HANG_SHRINK_STEPS = 4  # each may cost a whole time limit
-
-
-def finding_of(suite: str, case: Case, violation: Violation, known: KnownFinding | None = None) -> Finding:
-    return Finding(
-        id=violation.id_for(case),
-        kind=violation.kind,
-        suite=suite,
-        summary=f"{violation.message} [{case.describe()}]",
-        where=violation.where,
-        known=known is not None,
-        case=case,
-        reason=known.reason if known else "",
-    )
 
 
 class Triage:
     """Adds one suite's findings to a report."""
 
     def __init__(
-        self, session: Session, suite: str, report: Report, listener: Listener, folder: Path | None = None
+        self,
+        session: Session,
+        suite: str,
+        report: Report,
+        listener: Listener,
+        known: Sequence[KnownFinding] = (),
+        folder: Path | None = None,
+        base: Session | None = None,
     ) -> None:
+        """What `base` has too is known."""
         self._session, self._suite, self._report = session, suite, report
-        self._listener, self._folder = listener, folder
-        self._explained: dict[Cause, list[frozenset[str]]] = {}  # the features of each cause's findings
+        self._listener, self._folder, self._base = listener, folder, base
+        self.matcher = Matcher(session, suite, known)
         self._unconfirmed: dict[Cause, int] = {}
 
-    def replay_known(self, entries: Sequence[KnownFinding]) -> None:
-        """Learn the id that each pinned case gives on this target, since guards move between releases."""
-        for entry, (outcome, violation) in zip(entries, self.retry(entries), strict=True):
-            if violation:
-                self.record(entry.case, violation, entry)
-            elif outcome.verdict == "unsupported":
-                self._report.remarks.append(f"known finding {entry.id} was not replayed: {outcome.message}")
+    def examine(self, case: Case) -> tuple[Trial[Case], list[Violation]]:
+        """Only the violations that no finding so far accounts for."""
+
+        def is_open(violation: Violation) -> bool:
+            return self.matcher.unexplained(case, violation.cause) is not None
+
+        trial, violations = self._session.examine(self._suite, case, wanted=is_open)
+        return trial, list(filter(is_open, violations))
+
+    def replay_known(self) -> list[Sighting]:
+        """Learn what each pinned case gives on this target. Whatever else those cases show is returned."""
+        entries = self.matcher.known
+        replays = self._session.map(lambda at: self.matcher.replay(entries[at]), [e.case for e in entries])
+        sightings: list[Sighting] = []
+        for entry, replayed in zip(entries, replays.values(), strict=True):
+            sightings += [(entry.case, violation) for violation in replayed.violations]
+            if replayed.own:
+                self._add(self._finding(entry.case, replayed.own, entry))
+            elif replayed.outcome.verdict == "unsupported":
+                cause = replayed.outcome.message
+                self._report.remarks.append(f"known finding {entry.id} was not replayed: {cause}")
             else:
                 self._report.fixed.append(entry.id)
+        return sightings
 
-    def retry(self, findings: Sequence[Finding | KnownFinding]) -> list[tuple[Outcome, Violation | None]]:
+    def retry(self, findings: Sequence[Finding]) -> list[tuple[Outcome, Violation | None]]:
         """The outcome of each one's case, and its defect if that is still there, though moved or reworded."""
 
         def retry_one(index: int) -> tuple[Outcome, Violation | None]:
-            case, wanted = findings[index].case, findings[index].id
-            trial, violations = self._session.examine(self._suite, case)
-            exact = [item for item in violations if item.id_for(case) == wanted]
-            moved = [item for item in violations if same_defect(item.id_for(case), wanted)]
-            return trial.outcome, next(iter(exact + moved), None)
+            finding = findings[index]
+            trial, violations = self._session.examine(self._suite, finding.case)
+            return trial.outcome, recognise(finding.id, finding.case, violations, self._session.target)
 
         return list(self._session.map(retry_one, [finding.case for finding in findings]).values())
-
-    def wants(self, violation: Violation) -> bool:
-        return violation.by_features or violation.cause not in self._explained
 
     def process(self, sightings: Sequence[Sighting], stop: Callable[[], bool] = lambda: False) -> None:
         """The result depends on the sightings and their order alone, not on which thread is quicker."""
         by_cause: dict[Cause, list[Sighting]] = {}
         for case, violation in sorted(sightings, key=lambda sighting: len(sighting[0].key())):
-            if self.wants(violation):
-                by_cause.setdefault(violation.cause, []).append((case, violation))
+            by_cause.setdefault(violation.cause, []).append((case, violation))
         groups = list(by_cause.values())
         self._session.map(lambda index: self._settle(groups[index]), [group[0][0] for group in groups], stop)
 
-    def record(self, case: Case, violation: Violation, known: KnownFinding | None = None) -> None:
-        features = case.features() if violation.by_features else frozenset()
-        self._explained.setdefault(violation.cause, []).append(features)
-        finding = finding_of(self._suite, case, violation, known)
+    def record(self, case: Case, violation: Violation) -> Finding:
+        known = self.matcher.excuse(case, violation)
+        finding = self._finding(case, violation, known)
+        if not known and (inherited := self._inherited(finding)):
+            finding = dataclasses.replace(finding, known=True, reason=inherited.reason)
+            self.matcher.explain(violation.cause, Explanation(needs_of(case, violation), inherited))
+        elif not known:
+            # The run fails already, so other ways to a cause that is told by its statement add nothing.
+            needs = needs_of(case, violation) if violation.by_features else frozenset()
+            self.matcher.explain(violation.cause, Explanation(needs))
+        return self._add(finding)
+
+    def _finding(self, case: Case, violation: Violation, known: KnownFinding | None) -> Finding:
+        neighbour = None if known or violation.by_features else self.matcher.neighbour(violation.cause)
+        aside = f" It ends like the known {neighbour.id}, without all that it needs." if neighbour else ""
+        identity = violation.identity(case, own_way=bool(neighbour))
+        if known and known.id == str(own_way := violation.identity(known.case, own_way=True)):
+            identity = own_way
+        return Finding(
+            id=str(identity),
+            kind=violation.kind,
+            suite=self._suite,
+            summary=f"{violation.message}{aside} [{case.describe()}]",
+            where=violation.where,
+            known=known is not None,
+            case=case,
+            reason=known.reason if known else "",
+            severity=(known and known.severity) or violation.severity,
+            reachable=not known or known.reachable,
+        )
+
+    def _inherited(self, finding: Finding) -> KnownFinding | None:
+        if self._base is None:
+            return None
+        trial, violations = self._base.examine(self._suite, finding.case, fresh=True)
+        if trial.outcome.verdict == "unsupported":
+            self._report.remarks.append(
+                f"{finding.id} counts as new, since the base cannot run it: {trial.outcome.message}"
+            )
+        if not recognise(finding.id, finding.case, violations, self._base.target):
+            return None
+        reason = f"also on the base, {self._base.target.describe()}: {finding.summary}"
+        return KnownFinding(finding.id, self._suite, reason, finding.case)
+
+    def _add(self, finding: Finding) -> Finding:
         if all(finding.id != other.id for other in self._report.findings):
             finding = save_finding(self._session, finding, self._folder)
             self._report.findings.append(finding)
             self._listener(FindingConfirmed(finding))
+        return finding
 
     def _settle(self, sightings: Sequence[Sighting]) -> None:
         """Deal with the sightings of one cause, smallest first."""
-        cause = sightings[0][1].cause
+        cause, matcher = sightings[0][1].cause, self.matcher
         for sighted, violation in sightings:
             if self._unconfirmed.get(cause, 0) >= _CONFIRMATION_ATTEMPTS:
                 return
-            if (case := self._unexplained(sighted, cause)) is None:
+            if (case := matcher.unexplained(sighted, cause)) is None:
                 continue
             steps = self._session.suite(self._suite).SHRINK_STEPS
             steps = min(steps, _HANG_SHRINK_STEPS) if violation.signature == HANG else steps
-            shrunk = shrink(case, lambda candidate: self._shows(candidate, cause) is not None, steps)
-            if self._unexplained(shrunk, cause) is None:
-                continue
+            shrunk = shrink(case, lambda candidate: self._is_still_new(candidate, cause), steps)
             for candidate in (shrunk, case):
-                if confirmed := self._shows(candidate, cause, fresh=True):
+                if confirmed := matcher.shows(candidate, cause, fresh=True):
                     self.record(candidate, confirmed)
                     break
             else:
@@ -113,24 +160,6 @@ class Triage:
                     f"{violation.message} [{case.describe()}]"
                 )
 
-    def _unexplained(self, case: Case, cause: Cause) -> Case | None:
-        """A case that shows the cause without all the features of any finding so far, if there is one."""
-        for features in self._explained.get(cause, ()):
-            if not features:
-                return None
-            if features <= case.features():
-                lacking: dict[frozenset[str], Case] = {}
-                for candidate in case.simpler():
-                    if lost := features - candidate.features():
-                        kept = lacking.get(lost)
-                        if kept is None or len(candidate.features()) > len(kept.features()):
-                            lacking[lost] = candidate
-                other = next((item for item in lacking.values() if self._shows(item, cause)), None)
-                return other and self._unexplained(other, cause)
-        return case
-
-    def _shows(self, case: Case, cause: Cause, *, fresh: bool = False) -> Violation | None:
-        _, violations = self._session.examine(
-            self._suite, case, fresh=fresh, wanted=lambda seen: seen.cause == cause
-        )
-        return next((violation for violation in violations if violation.cause == cause), None)
+    def _is_still_new(self, case: Case, cause: Cause) -> bool:
+        """Shrinking must not slip from a new defect into a known one."""
+        return bool(self.matcher.shows(case, cause) and self.matcher.unexplained(case, cause))

@@ -5,8 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from vllm_harness.files.known import ExpectedGap, read_known
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
@@ -28,9 +30,8 @@ class SuiteOptions:
 
 class Suite(ABC):
     NAME: ClassVar[str]
-    MAX_UNSUPPORTED: ClassVar[float] = 0.1  # above this share of cases, the run is not to be trusted
     SHRINK_STEPS: ClassVar[int] = 150  # cases tried for each finding
-    FIXED_ROUNDS: ClassVar[int] = 0  # first rounds with cases that no seed changes; shards divide them
+    FIRST_ROUNDS: ClassVar[int] = 0  # of `first_round`
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:
         """Keep this cheap: it also happens when a suite only routes one case. `run` is thread-safe."""
@@ -57,8 +58,20 @@ class Suite(ABC):
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         """One round of search, some seconds' worth. Called with a new seed until the budget is spent."""
 
-    def can_meet(self, case: Any) -> bool:
-        """False if this run cannot come upon the defect that the known finding with this case stands for."""
+    def first_round(self, number: int) -> Sequence[Case]:
+        """Cases that no seed changes, with which a search opens. The rest of `check_cases` follows them."""
+        return ()
+
+    def expected_gaps(self) -> Sequence[ExpectedGap]:
+        """The committed account of what may be unsupported."""
+        return read_known(Path(__file__).with_name(f"{self.NAME}.unsupported.toml")).unsupported
+
+    def gaps(self, *, whole: bool) -> Sequence[str]:
+        """What it could not even try. `whole` says that all of `check_cases` has run."""
+        return ()
+
+    def bears_on_run(self, case: Any) -> bool:
+        """Whether a known finding with this case is about what the user asked to test."""
         return True
 
     def observe(self, trial: Trial[Any]) -> None:  # noqa: B027

@@ -32,14 +32,13 @@ from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config_coverage import Coverage, fired_sites
 
 _HANDLER = "vllm_harness.inside.engine.handler:EngineHandler"
-_MAX_UNSUPPORTED_BUILDS = 0.2
 # Cases in one round of search. A build costs as much as fifty configs.
 _STEERED, _RANDOM, _BUILT = 1500, 300, 40
 
 
 class ConfigSuite(Suite):
     NAME = "config"
-    FIXED_ROUNDS = 4
+    FIRST_ROUNDS = 4
     SHRINK_STEPS = 60
 
     def worker(self, case: EngineCase | Survey) -> WorkerSpec:
@@ -58,7 +57,8 @@ class ConfigSuite(Suite):
             return (inconsistent,)
         users = [oracle for module in self.options.oracles for oracle in load_oracles(module)]
         own = (assert_guard, bad_advice, inconsistent, *users)
-        return (crash, *FAIL_OPEN, ignored_option, *own) if has_plausible_models(case) else (bad_advice,)
+        ignored = functools.partial(ignored_option, documentation=self._documentation)
+        return (crash, *FAIL_OPEN, ignored, *own) if has_plausible_models(case) else (bad_advice,)
 
     @functools.cached_property
     def space(self) -> OptionSpace:
@@ -76,16 +76,20 @@ class ConfigSuite(Suite):
             for name, config in models
         ]
 
+    def _documentation(self, name: str) -> str:
+        return next((option.documentation for option in self.space.options if option.name == name), "")
+
     def check_cases(self) -> Sequence[Case]:
         cases = [*self._first_builds(), *self.first_configs()]
         if not self.options.models:
             cases += corpus.covering_cases(self.bases[0])
         return _distinct(cases)
 
+    def first_round(self, number: int) -> Sequence[Case]:
+        return _distinct(self._fixed_round(number))
+
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         rng = random.Random(seed)
-        if round_number < self.FIXED_ROUNDS and not self.options.focus:
-            return _distinct(self._fixed_round(round_number)) or self.bases  # no cases would end the search
         steered = self.steering.cases(rng.choice(self.bases), rng, _STEERED, self.options.focus)
         return _distinct([*steered, *self._random_cases(rng)])
 
@@ -101,13 +105,6 @@ class ConfigSuite(Suite):
 
     def notes(self) -> dict[str, Any]:
         return self._coverage.notes()
-
-    def problems(self) -> Sequence[str]:
-        """Cheap `config` cases far outnumber builds, and would hide a simulation that cannot build."""
-        builds = self._coverage.builds
-        if builds["unsupported"] > _MAX_UNSUPPORTED_BUILDS * builds.total():
-            return [f"{builds['unsupported']} of {builds.total()} engine builds were unsupported"]
-        return []
 
     @functools.cached_property
     def _coverage(self) -> Coverage:

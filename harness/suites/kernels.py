@@ -25,12 +25,10 @@ _CASES_A_ROUND = 200
 
 class KernelsSuite(Suite):
     NAME = "kernels"
-    MAX_UNSUPPORTED = 0.25  # the oldest releases lack whole kernels, and many features
     SHRINK_STEPS = 400
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:
         super().__init__(options, run)
-        self._tried: collections.Counter[str] = collections.Counter()
         self._ran: collections.Counter[str] = collections.Counter()
         # The largest error of each kernel, as a share of its allowance.
         self._passing: dict[str, float] = {}
@@ -75,14 +73,15 @@ class KernelsSuite(Suite):
             )
         ]
 
-    def can_meet(self, case: KernelCase) -> bool:
-        """vLLM's kernels call each other, and so share defects. A user's kernel stands alone."""
-        own = self.options.kernel
-        return own is None or own in KERNELS or case.kernel == own
+    def bears_on_run(self, case: KernelCase) -> bool:
+        """A kernel has the defects of those that it calls."""
+        reached = [self.options.kernel]
+        for name in reached:
+            reached += KERNELS[name].calls if name in KERNELS else ()
+        return self.options.kernel is None or case.kernel in reached
 
     def observe(self, trial: Trial[Any]) -> None:
         facts = trial.outcome.facts
-        self._tried[trial.case.kernel] += 1
         self._ran[trial.case.kernel] += trial.outcome.verdict != "unsupported"
         if facts.get("allowance") and facts["error"] is not None:
             share = facts["error"] / facts["allowance"]
@@ -104,13 +103,6 @@ class KernelsSuite(Suite):
             "nearest_miss_by_kernel": dict(self._passing),
             "largest_fault_by_kernel": dict(self._failing),
         }
-
-    def problems(self) -> Sequence[str]:
-        return [
-            f"none of the {tried} cases of the kernel {name} could be run"
-            for name, tried in self._tried.items()
-            if tried >= 20 and not self._ran[name] and not self._specs[name].optional
-        ]
 
     def _interest(self, spec: KernelSpec) -> int:
         return 4 if any(word and word in spec.where for word in self.options.focus) else 1

@@ -6,11 +6,9 @@ import importlib
 from collections.abc import Iterable
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.records.suite_names import SEARCH_SUITES
 from vllm_harness.strategies.plain import suggestion
 from vllm_harness.suites.base import Suite
-
-SEARCH_SUITES = ("config", "kernels", "speculative")
-ALL_SUITES = ("golden", *SEARCH_SUITES)
 
 
 def check_suite_name(name: str, choices: Iterable[str] = SEARCH_SUITES) -> str:

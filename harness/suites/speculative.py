@@ -82,7 +82,7 @@ def _search_method(subject: Subject, chance: random.Random) -> Iterator[Case]:
 
 class SpeculativeSuite(Suite):
     NAME = "speculative"
-    FIXED_ROUNDS = 1
+    FIRST_ROUNDS = 1
     SHRINK_STEPS = 40
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:
@@ -168,11 +168,24 @@ class SpeculativeSuite(Suite):
             cases += _draw(speculative_search.verify_cases(modes=modes), 30, chance)
             mode = modes[round_number % len(modes)]
             cases += _draw(speculative_search.distribution_cases(modes=[mode]), 1, chance)
-        if round_number == 0:
-            cases += [case for mode in modes for case in corpus.exact_cases(mode)]
-            cases += [subject.setup.engine_case() for subject in self._subjects]
-            cases += map(corpus.control_case, self._modes(lossy=True))
         return cases
+
+    def first_round(self, number: int) -> Sequence[Case]:
+        return [
+            *(case for mode in self._modes(lossy=False) for case in corpus.exact_cases(mode)),
+            *(subject.setup.engine_case() for subject in self._subjects),
+            *map(corpus.control_case, self._modes(lossy=True)),
+            *(item.setup.run_case(corpus.CACHED) for item in self._required() if not item.obstacle),
+        ]
+
+    def bears_on_run(self, case: Case) -> bool:
+        if not self.options.method:
+            return True
+        lineage = {name for item in self._subjects for name in (item.method.name, *item.method.lineage)}
+        return isinstance(case, EngineCase | RunCase) and case.options.get(METHOD) in {None, *lineage}
+
+    def gaps(self, *, whole: bool) -> Sequence[str]:
+        return list(self._tally.gaps(self._subjects, self._survey(self.options.plugins), whole=whole))
 
     def observe(self, trial: Trial[Any]) -> None:
         self._tally.add(trial)
@@ -181,6 +194,8 @@ class SpeculativeSuite(Suite):
         return self._tally.notes(self._subjects, self._survey(self.options.plugins))
 
     def problems(self) -> Sequence[str]:
-        """Some of vLLM's own methods need models that we lack. Those that the user brought must run."""
-        required = [subject for subject in self._subjects if self.options.method or subject.method.plugged]
-        return list(self._tally.problems(required))
+        return list(self._tally.problems(self._required()))
+
+    def _required(self) -> list[Subject]:
+        """Those that the user brought must run, however short the search."""
+        return [subject for subject in self._subjects if self.options.method or subject.method.plugged]

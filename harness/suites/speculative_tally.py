@@ -71,6 +71,15 @@ class Tally:
             if not seen:
                 yield f"the sampler test missed the bias of {mode}, a lossy mode, so it proves nothing"
 
+    def gaps(self, subjects: Sequence[Subject], survey: Survey, *, whole: bool) -> Iterator[str]:
+        for subject in subjects:
+            name = subject.method.name
+            if obstacle := self._obstacle(subject) if whole else subject.obstacle:
+                yield f"the method {name} was not exercised: {obstacle}"
+            elif whole and not (self._counts[name]["logits compared"] or subject.method.plugged):
+                yield f"the method {name} showed no draft logits"
+        yield from (f"{mode} verification cannot be called" for mode, can in survey.modes.items() if not can)
+
     def _obstacle(self, subject: Subject) -> str:
         name = subject.method.name
         if self._counts[name]["drafts verified"]:

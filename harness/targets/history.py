@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-
-from uv import find_uv_bin
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.cache import cache_folder
 from vllm_harness.targets.git import git, resolve_commit
-from vllm_harness.targets.releases import Say, is_installed
+from vllm_harness.targets.releases import Say, is_installed, resolve_alone
 from vllm_harness.targets.resolve import split_git_reference
+from vllm_harness.targets.target import release_numbers
 
 _FINAL_RELEASE = re.compile(r"\d+(\.\d+){2,3}")
 
@@ -28,7 +26,7 @@ def steps_between(first: str, second: str, say: Say) -> list[Step]:
     """Oldest first, with both ends, whichever of them is given first."""
     versions = [spec.removeprefix("v") for spec in (first, second)]
     if all(map(_FINAL_RELEASE.fullmatch, versions)):
-        oldest, newest = sorted(versions, key=_numbers)
+        oldest, newest = sorted(versions, key=release_numbers)
         return [Step(version, version) for version in (oldest, *_releases(oldest, newest, say), newest)]
     one, other = split_git_reference(first), split_git_reference(second)
     if not (one and other and one[0].resolve() == other[0].resolve()):
@@ -36,35 +34,24 @@ def steps_between(first: str, second: str, say: Say) -> list[Step]:
     return _commits(one[0], resolve_commit(*one), resolve_commit(*other))
 
 
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")))
-
-
 def _releases(oldest: str, newest: str, say: Say) -> list[str]:
     folders = cache_folder("releases").iterdir()
     found = {path.name for path in folders if _FINAL_RELEASE.fullmatch(path.name) and is_installed(path)}
     version = newest
-    while _numbers(version) > _numbers(oldest):
+    while release_numbers(version) > release_numbers(oldest):
         if (earlier := _release_before(version)) is None:
             say(f"The package index gave no release before {version}, so only installed ones are tried")
             break
         found.add(version := earlier)
     return sorted(
-        (name for name in found if _numbers(oldest) < _numbers(name) < _numbers(newest)), key=_numbers
+        (name for name in found if release_numbers(oldest) < release_numbers(name) < release_numbers(newest)),
+        key=release_numbers,
     )
 
 
 def _release_before(version: str) -> str | None:
-    """Asked of uv, so that the user's own index and credentials apply."""
-    command = [find_uv_bin(), "pip", "compile", "--quiet", "--no-deps", "--only-binary", "vllm", "-"]
-    try:
-        result = subprocess.run(
-            command, input=f"vllm<{version}", capture_output=True, text=True, cwd="/", timeout=120
-        )
-    except subprocess.TimeoutExpired:
-        return None
-    pinned = re.search(rf"^vllm==({_FINAL_RELEASE.pattern})", result.stdout, re.MULTILINE)
-    return pinned[1] if pinned else None
+    earlier = _FINAL_RELEASE.match(resolve_alone(f"vllm<{version}").get("version", ""))
+    return earlier[0] if earlier else None
 
 
 def _commits(repository: Path, one: str, other: str) -> list[Step]:

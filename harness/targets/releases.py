@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import collections
+import datetime
 import fcntl
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from uv import find_uv_bin
 
@@ -57,11 +60,39 @@ def _install(version: str, folder: Path, say: Say, lock: int) -> None:
         _uv(["venv", "--quiet", "--python", sys.executable, str(folder)], version, say, lock)
         # Wheels only for vLLM itself: building it from source needs a CUDA toolkit and an hour.
         install = ["pip", "install", "--python", str(folder / "bin" / "python"), "--only-binary", "vllm"]
-        _uv([*install, f"vllm=={version}"], version, say, lock)
+        _uv([*install, *_of_its_own_date(version), f"vllm=={version}"], version, say, lock)
         (folder / READY).touch()
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
+
+
+def resolve_alone(requirement: str) -> dict[str, Any]:
+    """What the user's index offers for vLLM, as an entry of a lock file; empty if nothing."""
+    command = [
+        find_uv_bin(),
+        "pip",
+        "compile",
+        "-q",
+        "--no-deps",
+        "--only-binary=vllm",
+        "--format=pylock.toml",
+    ]
+    command += ["--python", sys.executable, "-"]
+    try:
+        result = subprocess.run(
+            command, input=requirement, capture_output=True, text=True, cwd="/", timeout=120
+        )
+    except subprocess.TimeoutExpired:
+        return {}
+    return next(iter(tomllib.loads(result.stdout).get("packages", ())), {})
+
+
+def _of_its_own_date(version: str) -> list[str]:
+    """A later transformers may break a release, which sets it no bound. Some indexes give no dates."""
+    uploads = [wheel.get("upload-time") for wheel in resolve_alone(f"vllm=={version}").get("wheels", ())]
+    dates = [time + datetime.timedelta(days=1) for time in uploads if time]
+    return ["--exclude-newer", max(dates).isoformat()] if dates else []
 
 
 def _uv(arguments: list[str], version: str, say: Say, lock: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,11 @@ class Target:
             return f"the source tree {path}{commit}, on {self.base.describe()}"
         return f"vLLM {self.version}" + ("" if self.name == self.version else f" in {self.name}")
 
+    def is_at_least(self, release: str) -> bool:
+        """False for no release. A checkout with no tags calls itself 0.1.dev1, and is taken to be recent."""
+        version = release_numbers(self.version)
+        return bool(release) and (len(version) < 3 or version >= release_numbers(release))
+
     def arguments(self) -> list[str]:
         """The command-line options that select this target."""
         return ["--vllm", self.name, *(["--base", self.base.name] if self.base else [])]
@@ -31,3 +37,8 @@ class Target:
     def to_json(self) -> dict[str, str]:
         fields = {"name": self.name, "version": self.version, "description": self.describe()}
         return fields | ({"base": self.base.name, "commit": self.commit} if self.base else {})
+
+
+def release_numbers(version: str) -> tuple[int, ...]:
+    release = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, release[0].split("."))) if release else ()

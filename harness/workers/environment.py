@@ -10,8 +10,8 @@ from vllm_harness.records.worker_spec import WorkerSpec
 
 # Nothing else is inherited: a VLLM_* switch in the user's shell would change verdicts unseen, and a token
 # that a worker never has cannot reach a report.
-_INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "CC", "CXX", "CUDA_HOME", "OPENBLAS_CORETYPE")
-_INHERITED_ON_GPU = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE")
+_INHERITED_ON_GPU = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CC", "CXX", "CUDA_HOME")
 
 
 def worker_environment(spec: WorkerSpec, scratch: Path) -> dict[str, str]:

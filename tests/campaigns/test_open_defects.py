@@ -24,7 +24,7 @@ def page_of(script, case):
 
 
 def test_the_page_is_current(script):
-    wanted = script["render"](read_known(built_in_list()))
+    wanted = script["render"](read_known(built_in_list()).finding)
     assert script["PAGE"].read_text() == wanted, "run: python scripts/make_open_defects.py"
 
 
@@ -45,3 +45,9 @@ def test_a_case_that_no_command_can_say_is_given_whole(script):
         Case.from_json(tomllib.loads(page_of(script, case).split("```")[1].removeprefix("toml"))["case"])
         == case
     )
+
+
+def test_a_kernel_finding_counts_as_a_defect_only_if_a_caller_can_get_there():
+    for entry in read_known(built_in_list()).finding:
+        if entry.suite == "kernels":
+            assert entry.reachable == entry.case.spec.is_reachable(entry.case), entry.id

@@ -60,7 +60,7 @@ def test_a_finding_is_saved_in_the_folder_and_replays(fuzz, cli, one_defect):
 def test_saved_failures_run_first_then_the_corpus_then_later_rounds(fuzz, log, one_defect, monkeypatch):
     first = fuzz()
     before = len(log())
-    monkeypatch.setattr(ToySuite, "rounds", 2)
+    monkeypatch.setattr(ToySuite, "rounds", 6)  # the first run went past four, between the slices of `check`
     second = fuzz()
     resumed = [options for _, options in log()[before:]]
     assert resumed[0] == first["findings"][0]["case"]["options"]
@@ -150,9 +150,9 @@ def test_a_folder_in_use_is_refused(cli, arguments):
 
 def test_a_folder_of_a_newer_format_is_refused_and_left_alone(cli, arguments):
     OUT.mkdir()
-    (OUT / "campaign.json").write_text('{"format": 2}')
-    assert "format 2 is newer" in cli(*arguments).err
-    assert (OUT / "campaign.json").read_text() == '{"format": 2}'
+    (OUT / "campaign.json").write_text('{"format": 3}')
+    assert "format 3 is newer" in cli(*arguments).err
+    assert (OUT / "campaign.json").read_text() == '{"format": 3}'
 
 
 def test_ctrl_c_still_reports_what_was_found(processes, arguments, monkeypatch):
@@ -184,7 +184,7 @@ def test_twenty_kills_lose_no_finding_spoil_no_file_and_leave_no_process(
         announced.update(re.findall(r"found (\S+):", controller.communicate()[0]))
         wait_for(lambda: not processes.workers())
         for path in OUT.rglob("*.json"):
-            assert json.loads(path.read_text())["format"] == 1
+            assert json.loads(path.read_text())["format"] in (1, 2)
         report = Campaign(OUT).report()
         assert announced <= {finding.id for finding in report.findings}
         assert report.suites["config"].cases >= cases

@@ -100,7 +100,7 @@ def test_the_work_tree_and_the_index_are_left_alone(diff, repository):
 def test_a_diff_that_compares_nothing_is_no_pass(diff, repository, monkeypatch):
     monkeypatch.setattr(ToySuite, "fixed", [case(exotic=True)])
     result, report = diff(repository.commit("base"), repository.commit("move"))
-    assert (result.status, report["problems"]) == (2, ["the kernels suite compared nothing"])
+    assert (result.status, report["problems"][0]) == (2, "the kernels suite compared nothing")
 
 
 def test_a_head_that_will_not_start_is_an_error(on_toy, repository):

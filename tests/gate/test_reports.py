@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -122,7 +123,19 @@ def test_the_page_in_a_browser(report, tmp_path):
 
 def test_markdown_keeps_foreign_text_in_code(report):
     markup = MarkdownIt("commonmark").enable("table").render(RENDERERS["markdown"](report))
-    assert Page(markup).tags <= {"h2", "h3", "p", "ul", "li", "pre", "code", "strong", "details", "summary"}
+    assert Page(markup).tags <= {
+        "h2",
+        "h3",
+        "h4",
+        "p",
+        "ul",
+        "li",
+        "pre",
+        "code",
+        "strong",
+        "details",
+        "summary",
+    }
     assert SCRIPT in Page(markup).text
     assert "@you" not in re.sub(r"(?s)<code.*?</code>", "", markup)
 
@@ -140,9 +153,9 @@ def test_junit_counts_agree_and_nothing_skipped_passes(report):
         name: len(root.findall(f".//{tag}"))
         for name, tag in [("failures", "failure"), ("errors", "error"), ("skipped", "skipped")]
     }
-    assert (
-        counts == {name: int(root.get(name)) for name in counts} == {"failures": 2, "errors": 1, "skipped": 5}
-    )
+    stated = {name: sum(int(suite.get(name)) for suite in root) for name in counts}
+    assert counts == stated == {"failures": 2, "errors": 1, "skipped": 5}
+    assert set(root.attrib) == {"name", "tests", "failures", "errors"}  # all that Jenkins's schema allows
     assert SCRIPT in root.find(".//failure").text
 
 
@@ -160,6 +173,32 @@ def test_the_terminal_gets_no_control_characters(report, capsys):
 
 @pytest.mark.parametrize("name", RENDERERS)
 def test_a_report_that_is_read_back_renders_the_same(report, tmp_path, name):
-    (tmp_path / "report.json").write_text(RENDERERS["json"](report))
-    again, first = RENDERERS[name](read_report(tmp_path / "report.json")), RENDERERS[name](report)
+    (path := tmp_path / "report.json").write_text(RENDERERS["json"](report))
+    read = read_report(path)
+    report.findings = [
+        replace(old, replay=new.replay) for old, new in zip(report.findings, read.findings, strict=True)
+    ]
+    for key in ("changes", "set_apart"):
+        for old, new in zip(report.extra[key], read.extra[key], strict=True):
+            old["replay"] = new["replay"]
+    again, first = RENDERERS[name](read), RENDERERS[name](report)
     assert json.loads(again) == json.loads(first) if name == "json" else again == first
+
+
+@pytest.mark.parametrize("name", ["markdown", "html", "junit", "json"])
+def test_every_format_gives_the_reason_of_a_refused_try(name):
+    extra = {"verdict": "refused", "stage": "config", "message": "heads must divide"}
+    assert "heads must divide" in RENDERERS[name](
+        Report("try", {"description": "x"}, failed=True, extra=extra)
+    )
+
+
+@pytest.mark.parametrize("name", [*RENDERERS, "terminal"])
+def test_every_format_leads_with_the_worst(name):
+    severities = ["rough-edge", "outage", "wrong-output"]
+    findings = [replace(finding(n, f"the-{word}-one"), severity=word) for n, word in enumerate(severities)]
+    report = Report("check", {"description": "x"}, findings=findings)
+    text = (
+        "\n".join(line for line, _ in report_lines(report)) if name == "terminal" else RENDERERS[name](report)
+    )
+    assert sorted(severities, key=lambda word: text.index(f"the-{word}-one")) == severities[::-1]

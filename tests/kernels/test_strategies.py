@@ -38,8 +38,14 @@ def test_every_kernel_has_an_adapter_and_every_feature_a_kernel():
 @pytest.mark.parametrize("spec", KERNELS.values(), ids=KERNELS)
 def test_the_corpus_has_every_feature_that_a_kernel_declares(spec):
     cases = [case for case in read_corpus(production=spec.gpu_only) if case.kernel == spec.name]
+    unreachable = (
+        {"unit_window"}
+        if spec.where.endswith(("encoder_attention", "attention.py:context_attention_fwd"))
+        else set()
+    )
     missing = spec.supports - {feature for case in cases for feature in case.own_features}
-    assert missing <= ({"large_group", "unit_window"} if spec.gpu_only else set())
+    assert missing <= ({"large_group", "unit_window"} if spec.gpu_only else unreachable)
+    assert all(map(spec.is_reachable, cases))
 
 
 EDGES = {
@@ -54,7 +60,7 @@ EDGES = {
         len(make_block_table(case)) > 1 and make_block_table(case)[0][0] == make_block_table(case)[1][0] != 0
     ),
     "a freed page": lambda case: any(-1 in slots for slots in token_slots(case)),
-    "four score options at once": lambda case: {"softcap", "sinks", "alibi", "window"} <= case.features(),
+    "three score options at once": lambda case: {"softcap", "sinks", "window"} <= case.features(),
 }
 
 

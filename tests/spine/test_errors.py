@@ -8,7 +8,7 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.inside import errors
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.network import NetworkRefused
-from vllm_harness.inside.statements import guards_of
+from vllm_harness.inside.statements import expression_at, guards_of
 
 
 def library_raises(error):
@@ -17,12 +17,14 @@ def library_raises(error):
 
 @pytest.fixture
 def judge(tmp_path, monkeypatch):
-    monkeypatch.setattr(errors, "_vllm_folder", lambda: str(tmp_path))
+    monkeypatch.setattr(errors, "vllm_folder", lambda: str(tmp_path))
 
-    def run(body, size=3, **names):
+    def run(body, size=3, folder="config", **names):
         source = f"def check(size):\n{textwrap.indent(body, '    ')}\n"
-        (path := tmp_path / "config.py").write_text(source)
+        (path := tmp_path / folder / "checks.py").parent.mkdir(exist_ok=True)
+        path.write_text(source)
         guards_of.cache_clear()
+        expression_at.cache_clear()
         scope = {"library_raises": library_raises, **names}
         exec(compile(source, str(path), "exec"), scope)
         with pytest.raises(BaseException) as caught:
@@ -54,7 +56,7 @@ def test_a_refusal_is_told_from_a_crash(judge, body, verdict, statement, templat
         statement,
         template,
     )
-    assert outcome.error.where == "vllm/config.py:check"
+    assert outcome.error.where == "vllm/config/checks.py:check"
 
 
 def test_a_site_is_the_same_whatever_the_values_and_the_line(judge):
@@ -86,3 +88,23 @@ def test_an_error_in_the_harness_is_not_laid_on_vllm(judge):
 def test_a_full_disk_ends_the_run(judge):
     with pytest.raises(HarnessError, match="disk is full"):
         judge("raise RuntimeError('cannot save') from OSError(28, 'No space left on device')")
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict"),
+    [
+        ("raise ValueError('Duplicate layer name: model.layers.0.self_attn.attn')", "crashed"),
+        ("raise RuntimeError('the two tables went out of step')", "crashed"),
+        ("assert size == 4, 'no mamba layers in the model'", "crashed"),
+        ("raise RuntimeError('Sinks are not supported by this backend')", "refused"),
+        ("raise RuntimeError('Pass --enforce-eager')", "refused"),
+        ("raise ValueError(f'size {size} is odd')", "refused"),
+    ],
+)
+def test_outside_validation_a_refusal_must_be_meant_for_the_user(judge, body, verdict):
+    assert judge(body, folder="v1").verdict == verdict
+
+
+def test_two_operations_with_one_error_are_told_apart(judge):
+    body = "if size == 2:\n    {}['tp']\nreturn dict(a=1)[\n    'b'  # layout is no part of it\n]"
+    assert [judge(body, size).error.expression for size in (2, 3)] == ["{}['tp']", "dict(a=1)['b']"]

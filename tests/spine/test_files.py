@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import json
+from dataclasses import replace
 
 import pytest
 import tomli_w
@@ -132,7 +133,7 @@ def test_any_value_in_any_place_is_read_or_refused_by_name(path, document, dump,
 @given(finding=findings)
 def test_a_finding_survives_a_round_trip(path, finding):
     write_finding(path, finding, {})
-    assert read_findings(path) == [finding]
+    assert [replace(item, replay=finding.replay) for item in read_findings(path)] == [finding]
 
 
 @settings(max_examples=30)
@@ -140,7 +141,10 @@ def test_a_finding_survives_a_round_trip(path, finding):
 def test_a_report_survives_a_round_trip(path, report, failed):
     report.failed = failed and not report.new_findings
     path.write_text(render_json(report))
-    assert read_report(path) == report
+    read = read_report(path)
+    for one in (read, report):
+        one.findings = sorted((replace(item, replay="") for item in one.findings), key=repr)
+    assert read == report
 
 
 def known_with(**changes):
@@ -162,15 +166,15 @@ ALIASES = "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n},' * 9}]\n" for n in range(12))
         (
             read_known,
             known_with(suite="kernel"),
-            "finding[0].suite: unknown value 'kernel'; did you mean 'kernels'?",
+            "finding[0]: unknown suite",
         ),
         (read_known, known_with(upstream=["x"]), "finding[0].upstream[0]: expected a whole number"),
         (read_known, known_with(id="crash"), "is not a finding's id"),
         (read_known, "fromat = 1", "the key 'format' is missing"),
-        (read_known, "format = 2\nnovel = 1", "format 2 is newer than 1"),
+        (read_known, "format = 3\nnovel = 1", "format 3 is newer than 2"),
         (read_golden, "format = 2", "format 2 is newer than 1"),
-        (read_findings, '{"format": 2}', "format 2 is newer than 1"),
-        (read_report, '{"format": 2}', "format 2 is newer than 1"),
+        (read_findings, '{"format": 3}', "format 3 is newer than 2"),
+        (read_report, '{"format": 3}', "format 3 is newer than 2"),
         (reading.read_json, '{"a": 1,\n"b": }', "line 2 column 6"),
         (reading.read_json, '{"a": 1, "a": 2}', "the key 'a' is given twice"),
         (reading.read_json, '{"a":' * 41 + "1" + "}" * 41, "nested deeper"),

@@ -40,7 +40,7 @@ def check(cli, toy, monkeypatch):
 def known(check):
     (finding,) = check(CRASHES)["findings"]
     entry = {key: finding[key] for key in ("id", "suite", "case")} | {"reason": "reported"}
-    Path("known.toml").write_text(tomli_w.dumps({"format": 1, "finding": [entry]}))
+    Path("known.toml").write_text(tomli_w.dumps({"format": 2, "finding": [entry]}))
     return finding["id"]
 
 
@@ -135,9 +135,13 @@ def test_a_known_finding_that_is_gone_is_reported_as_fixed(check, known, toy, tm
     [
         ([], 2, "tested nothing"),
         ([case(exotic=True)], 2, "tested nothing"),
-        ([case(exotic=True), case()], 2, "1 of 2 config cases were unsupported"),
-        ([case(exotic=True), case(slot="aa")], 1, "1 of 2 config cases were unsupported"),
-        ([case(exotic=True), *(case(size=size) for size in range(20))], 0, ""),
+        (
+            [case(exotic=True), *(case(size=size) for size in range(20))],
+            2,
+            "nothing expects that: the toy has",
+        ),
+        ([case(exotic=True), case(slot="aa")], 1, "1 config case could not be tested"),
+        ([case(exotic=True, expected=True), case()], 0, ""),
     ],
 )
 def test_a_hollow_run_is_no_pass_and_a_finding_outranks_it(check, cases, status, problem):
@@ -168,3 +172,105 @@ def test_bad_usage_gives_one_message(cli, arguments, words):
 def test_a_report_that_cannot_be_written_is_an_error(cli, toy):
     result = cli("check", "--only", "config", "--vllm", toy.name, "--known", "none", "--json", "/dev/full")
     assert "cannot write /dev/full: No space left" in result.failure
+
+
+FIRST_LINE = "    cases_seen += 1\n"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        (FIRST_LINE, FIRST_LINE + "    if options.get('spare'): [None][0] + 1\n"),
+        (FIRST_LINE, FIRST_LINE + "    if options.get('fast') and options.get('size'): [None][0] + 1\n"),
+        ('options.get("fast") and ', ""),
+        ('options.get("fast") and options.get("size", 0) >= 8', "True"),
+        (
+            'options.get("fast") and options.get("size", 0) >= 8:\n        return None + 1',
+            "True:\n        1 / 0",
+        ),
+    ],
+    ids=["beside it", "before it, on its own case", "widened", "widened to all", "replaced by a wider one"],
+)
+def test_a_known_finding_excuses_no_other_in_its_function(check, known, toy, tmp_path, edit):
+    tree = make_tree(tmp_path / "tree", mend=edit)
+    report = check(CRASHES, "--known", "known.toml", "--vllm", tree, "--base", toy.name)
+    new = [finding["id"] for finding in report["findings"] if not finding["known"]]
+    assert (report["exit_status"], len(new)) == (1, 1)
+    assert new != [known]
+
+
+def test_another_way_to_a_known_defect_can_be_listed_by_its_own_id(check, known, toy, tmp_path):
+    tree = make_tree(
+        tmp_path / "tree", mend=('options.get("fast")', '(options.get("fast") or "quick" in options)')
+    )
+    cases, on_tree = [*CRASHES, case(quick=True, size=9)], ["--vllm", tree, "--base", toy.name]
+    (new,) = [
+        item for item in check(cases, "--known", "known.toml", *on_tree)["findings"] if not item["known"]
+    ]
+    assert f"It ends like the known {known}" in new["summary"]
+    entry = {key: new[key] for key in ("id", "suite", "case")} | {"reason": "seen"}
+    Path("more.toml").write_text(tomli_w.dumps({"format": 2, "finding": [entry]}))
+    report = check(cases, "--known", "known.toml", "--known", "more.toml", *on_tree)
+    assert (report["exit_status"], {item["id"] for item in report["findings"]}) == (0, {known, new["id"]})
+
+
+def test_an_id_of_format_1_still_matches_even_with_a_case_that_was_not_shrunk(check, known):
+    entry = {"id": known.rpartition("-")[0], "suite": "config", "reason": "old", "case": CRASHES[0].to_json()}
+    Path("old.toml").write_text(tomli_w.dumps({"format": 1, "finding": [entry]}))
+    report = check([*CRASHES, case(fast=True, size=8)], "--known", "old.toml")
+    assert (report["exit_status"], report["counts"]["known"], report["fixed"]) == (0, 1, [])
+
+
+def test_fail_on_sets_the_mildest_finding_that_fails(check):
+    assert check(CRASHES, "--fail-on", "outage")["exit_status"] == 1
+    milder = check(CRASHES, "--fail-on", "wrong-output")
+    assert (milder["exit_status"], milder["findings"][0]["severity"]) == (0, "outage")
+    assert check([case(odd=True)], "--fail-on", "wrong-output")["exit_status"] == 1
+
+
+def test_what_the_base_can_run_is_never_expected_to_be_unsupported(check, toy, tmp_path):
+    lose = "from vllm_harness.inside.handler import Unsupported as U; raise U('the toy has no such part')"
+    tree = make_tree(
+        tmp_path / "tree", mend=(FIRST_LINE, f"{FIRST_LINE}    if 'expected' in options: {lose}\n")
+    )
+    report = check([case(), case(exotic=False, expected=True)], "--vllm", tree, "--base", toy.name)
+    assert report["exit_status"] == 2
+    assert "has no such gap" in report["problems"][0]
+
+
+def test_the_entry_that_a_problem_offers_accepts_the_loss(check):
+    cases = [case(), case(exotic=True)]
+    (problem,) = check(cases)["problems"]
+    Path("ours.toml").write_text("format = 2\n" + problem[problem.index("[[unsupported]]") :])
+    assert check(cases, "--known", "ours.toml")["exit_status"] == 0
+
+
+def test_a_search_with_time_runs_every_case_of_check(cli, toy, monkeypatch):
+    monkeypatch.setattr(ToySuite, "rounds", 3)
+    monkeypatch.setattr(ToySuite, "check_cases", lambda self: [*self.fixed, *CRASHES, case(slot="zz")])
+    result = cli("fuzz", "config", "--vllm", toy.name, "--known", "none")
+    assert (result.status, "'zz'" in result.out, "before it had run" in result.out) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("module", "status"),
+    [
+        ("import no_such_library", 1),
+        ("from vllm.engine import gone", 1),
+        ("1 / 0", 1),
+        (None, 1),
+        ("import extra_library", 0),
+    ],
+)
+def test_an_import_that_vllm_swallows_is_a_finding_unless_a_library_is_optional(
+    check, toy, tmp_path, module, status
+):
+    swallow = "    try: __import__('vllm.backend')\n    except Exception: 'without extra_library, then'\n"
+    tree = make_tree(tmp_path / "tree", mend=(FIRST_LINE, FIRST_LINE + swallow))
+    if module:
+        (tree / "vllm" / "backend.py").write_text(module)
+    report = check([case()], "--vllm", tree, "--base", toy.name)
+    assert report["exit_status"] == status
+    assert ["vllm.backend cannot be imported" in item["summary"] for item in report["findings"]] == [
+        True
+    ] * status

@@ -15,7 +15,7 @@ import triton
 
 from vllm_harness.inside.engine.built_engine import attention_layers, backend_name
 from vllm_harness.inside.engine.triton_launches import compiling_launches
-from vllm_harness.inside.errors import one_line, outcome_of, vllm_path
+from vllm_harness.inside.errors import vllm_path
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.statements import without_values
 from vllm_harness.strategies.engine_factors import TRITON_BACKENDS
@@ -93,22 +93,16 @@ def _drive(config: Any, builder: Any, layer: Any) -> None:
     from vllm.config import set_current_vllm_config
     from vllm.forward_context import set_forward_context
 
-    try:
-        for requests in _BATCHES[: 1 if _is_mla(layer) else config.scheduler_config.max_num_seqs]:
-            with torch.inference_mode(), set_current_vllm_config(config):
-                common = _batch(config, requests, builder.kv_cache_spec.block_size)
-                metadata = {layer.layer_name: builder.build(0, common)}
-                tokens, slots = common.num_actual_tokens, {layer.layer_name: common.slot_mapping}
-                on_each_rank = torch.full((config.parallel_config.data_parallel_size,), tokens)
-                with set_forward_context(
-                    metadata, config, num_tokens=tokens, num_tokens_across_dp=on_each_rank, slot_mapping=slots
-                ):
-                    _forward(layer, tokens, config.model_config.dtype)
-    except Exception as error:
-        # The batch is ours, so only what vLLM says on purpose is a verdict on the configuration.
-        if outcome_of(error, "compile").verdict == "refused":
-            raise
-        raise Unsupported(f"attention could not be driven: {without_values(one_line(error))}") from error
+    for requests in _BATCHES[: 1 if _is_mla(layer) else config.scheduler_config.max_num_seqs]:
+        with torch.inference_mode(), set_current_vllm_config(config):
+            common = _batch(config, requests, builder.kv_cache_spec.block_size)
+            metadata = {layer.layer_name: builder.build(0, common)}
+            tokens, slots = common.num_actual_tokens, {layer.layer_name: common.slot_mapping}
+            on_each_rank = torch.full((config.parallel_config.data_parallel_size,), tokens)
+            with set_forward_context(
+                metadata, config, num_tokens=tokens, num_tokens_across_dp=on_each_rank, slot_mapping=slots
+            ):
+                _forward(layer, tokens, config.model_config.dtype)
 
 
 def _batch(config: Any, requests: tuple[tuple[int, int], ...], block_size: int) -> Any:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from vllm_harness.inside.engine.model_folders import model_folder, needs_tokenizer
+from vllm_harness.inside.engine.model_folders import model_folder
 from vllm_harness.inside.engine.patching import replace, replace_present
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.command_line import nested
@@ -78,8 +78,6 @@ class ServeCommand:
 
         model = model_folder(case.model, case.target_json)
         draft = model_folder(case.draft, case.draft_json) if case.draft else ""
-        if not needs_tokenizer(case):
-            case = case.with_options({"skip-tokenizer-init": True})
         if case.via == "python":
             arguments, headless = AsyncEngineArgs(model=model, **self._keywords(case, draft)), False
         else:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import subprocess
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from vllm_harness.inside.engine.device_queries import Node
 from vllm_harness.inside.engine.patching import replace, replace_present, returning
-from vllm_harness.inside.handler import Unsupported
 
 
 class _Event:
@@ -49,7 +46,6 @@ class _Stream:
 def simulate_cuda_runtime(node: Node) -> None:
     _stand_in_for_streams()
     _report_memory_as_free(node)
-    _build_no_extensions()
     replace(torch.cuda, "_lazy_init", returning())
     replace(torch.cuda, "graph_pool_handle", returning((0, 0)))
     replace(torch.cuda, "current_blas_handle", returning(0))
@@ -78,18 +74,6 @@ class _HostMemoryRegistry:
         value = 0
 
     cudaHostRegister = cudaHostUnregister = staticmethod(returning(_Success()))
-
-
-def _build_no_extensions() -> None:
-    """Some libraries compile CUDA on first use, which takes minutes or fails, depending on the machine."""
-    start = subprocess.Popen.__init__
-
-    def guarded(process: Any, args: Any, *rest: Any, **options: Any) -> None:
-        if isinstance(args, list | tuple) and Path(args[0]).name == "ninja":
-            raise Unsupported("start-up builds a CUDA extension")
-        start(process, args, *rest, **options)
-
-    replace(subprocess.Popen, "__init__", guarded)
 
 
 def _stand_in_for_streams() -> None:

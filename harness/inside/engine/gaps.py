@@ -7,8 +7,10 @@ import traceback
 from pathlib import Path
 
 from vllm_harness.inside.engine.device_queries import NO_VIRTUAL_MEMORY
-from vllm_harness.inside.errors import vllm_path
+from vllm_harness.inside.errors import PASSING_ON, chain_of, vllm_path
+from vllm_harness.inside.imports import is_missing_optional, library_at_fault
 from vllm_harness.records.outcome import Outcome
+from vllm_harness.strategies.engine_case import EngineCase
 
 _NEEDS_TOKENIZER = "the case needs the model's tokenizer or processor"
 _GAPS = {
@@ -16,7 +18,6 @@ _GAPS = {
         r"CUDA (error|driver|Error)|cudaError|CUDA_ERROR|NVIDIA driver|No CUDA GPUs"
         r"|NVMLError|NCCL error|libcuda"
     ),
-    "start-up builds a CUDA extension": r"[Nn]inja|\bnvcc\b|CUDA_HOME|cuda_home|CUDA toolkit",
     _NEEDS_TOKENIZER: (
         r"[Tt]okenizer.* `?skip_tokenizer_init=True"
         r"|[Cc]an't load (image |video )?(tokenizer|processor|feature)"
@@ -32,37 +33,25 @@ _GAPS = {
 }
 
 
-def gap_in_simulation(error: BaseException, outcome: Outcome) -> str | None:
+def gap_in_simulation(error: BaseException, outcome: Outcome, case: EngineCase) -> str | None:
     """The cause, if the error or one that led to it is a gap."""
     if stand_in := _failed_stand_in(error):
         return f"the stand-in {stand_in} cannot serve this case"
     if _is_about_the_vocabulary(outcome):
         return _NEEDS_TOKENIZER
-    link: BaseException | None = error
-    for _ in range(10):
-        if link is None:
-            break
+    if outcome.verdict == "crashed" and (library := library_at_fault(error) or _missing_choice(case)):
+        return f"the target's environment cannot import {library}"
+    for link in chain_of(error):
         text = f"{type(link).__name__}: {link}"
         if cause := next((cause for cause, pattern in _GAPS.items() if re.search(pattern, text)), None):
             return cause
-        if isinstance(link, ImportError) and outcome.verdict == "crashed" and not _is_vllms_own(link):
-            return f"the target's environment cannot import {(link.name or 'a library').partition('.')[0]}"
-        if outcome.verdict == "crashed" and (library := _library_being_imported(link)):
-            return f"the target's environment cannot import {library}"
-        link = link.__cause__ or link.__context__
     return None
 
 
-def _library_being_imported(error: BaseException) -> str | None:
-    """A library that fails while it loads, with no code of vLLM's in between, is broken by itself."""
-    library = None
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package == "vllm":
-            library = None
-        elif frame.f_code.co_name == "<module>" and "site-packages" in frame.f_code.co_filename:
-            library = library or package
-    return library
+def _missing_choice(case: EngineCase) -> str | None:
+    """An option may choose a library by its name, as --model-impl does."""
+    words = (value for value in case.options.values() if isinstance(value, str) and value.islower())
+    return next(filter(is_missing_optional, words), None)
 
 
 def _failed_stand_in(error: BaseException) -> str | None:
@@ -71,15 +60,9 @@ def _failed_stand_in(error: BaseException) -> str | None:
         code = frame.f_code
         if vllm_path(code.co_filename):
             break
-        if Path(code.co_filename).parent == Path(__file__).parent and not code.co_name.startswith("__torch_"):
+        if Path(code.co_filename).parent == Path(__file__).parent and not code.co_name.startswith(PASSING_ON):
             return code.co_name
     return None
-
-
-def _is_vllms_own(error: ImportError) -> bool:
-    """A broken import between vLLM's Python modules is a crash; a missing library is the environment's."""
-    name = error.name or ""
-    return name.startswith("vllm.") and not re.search(r"\._|third_party", name)
 
 
 def _is_about_the_vocabulary(outcome: Outcome) -> bool:

@@ -90,7 +90,7 @@ class EngineHandler(Handler):
         except (Exception, SystemExit, Unsupported) as error:
             outcome = outcome_of(error, progress.stage)
             progress.facts["raised_first"] = raised_first(error)
-            if outcome.verdict != "unsupported" and (cause := gap_in_simulation(error, outcome)):
+            if outcome.verdict != "unsupported" and (cause := gap_in_simulation(error, outcome, case)):
                 site = ErrorSite(
                     type(error).__name__, traceback="".join(traceback.format_exception(error))[-6000:]
                 )

@@ -15,7 +15,7 @@ MODELS_FOLDER = "models"
 
 
 def needs_tokenizer(case: EngineCase) -> bool:
-    """Our tokenizer knows six words, so vLLM gets it only where it cannot start without one."""
+    """Whether vLLM cannot start without one."""
     reasons = any("reasoning" in word for word in (*case.options, *case.arguments, case.yaml))
     return reasons or _has_processor(case.target_json)
 

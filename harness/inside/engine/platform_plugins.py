@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm_harness.inside.engine.patching import after_import, replace
@@ -13,10 +14,20 @@ _GROUP = "vllm.platform_plugins"
 _SIMULATED = {"out-of-tree": "PlainPlatform", "out-of-tree-pcp": "ContextParallelPlatform"}
 
 
-def offer_platforms(platform: str, plugins: list[str]) -> list[str]:
-    """Returns the plugins that are not platforms, which are loaded once vLLM has been imported."""
+def offer_platforms(platform: str, plugins: list[str]) -> set[str]:
+    """Returns a set that fills with the plugins that named a platform when vLLM asked them."""
+    platforms: set[str] = set()
+
+    def ask(name: str, register: Callable[[], Any]) -> str | None:
+        if isinstance(answer := register(), str):
+            platforms.add(name)
+            return answer
+        return None
+
     offers: dict[str, Callable[[], Any]] = {
-        name: import_user_module(name).register for name in plugins if _registers_platform(source_of(name))
+        name: functools.partial(ask, name, import_user_module(name).register)
+        for name in plugins
+        if _may_register_platform(source_of(name))
     }
     if platform in _SIMULATED:
         offers["simulated"] = lambda: f"{__package__}.out_of_tree.{_SIMULATED[platform]}"
@@ -31,20 +42,22 @@ def offer_platforms(platform: str, plugins: list[str]) -> list[str]:
 
     if offers:
         after_import("vllm.plugins", extend)
-    return [name for name in plugins if name not in offers]
+    return platforms
 
 
-def _registers_platform(source: bytes) -> bool:
+def _may_register_platform(source: bytes) -> bool:
     """A platform's `register()` returns a class's name. It is only read: importing vLLM picks one."""
     try:
         functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
     except SyntaxError:
         return False
-    returned = (
-        node.value
-        for function in functions
-        if function.name == "register"
-        for node in ast.walk(function)
-        if isinstance(node, ast.Return)
-    )
-    return any(value is not None and ast.unparse(value) != "None" for value in returned)
+    returned = (value for item in functions if item.name == "register" for value in _returned(item))
+    return any(not isinstance(value, ast.Constant) or isinstance(value.value, str) for value in returned)
+
+
+def _returned(scope: ast.AST) -> Iterator[ast.expr]:
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, ast.Return) and node.value:
+            yield node.value
+        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield from _returned(node)

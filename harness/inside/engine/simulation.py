@@ -21,6 +21,7 @@ from vllm_harness.inside.engine.driver import load_stand_in_driver
 from vllm_harness.inside.engine.patching import after_import, replace, replace_everywhere, returning
 from vllm_harness.inside.engine.platform_plugins import offer_platforms
 from vllm_harness.inside.engine.ranks import forbid_connections
+from vllm_harness.inside.engine.toolchain import simulate_toolchain
 from vllm_harness.inside.engine.triton_launches import simulate_triton_driver
 from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.inside.plugins import load_plugin
@@ -36,12 +37,14 @@ def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:
     node = Node(GPUS[setup["gpu"]])
     read_early: set[str] = set()
     load_stand_in_driver(Path(spec.origin).parent)
+    simulate_toolchain()
     simulate_device_queries(node)
     simulate_triton_driver(node.gpu)
     forbid_connections()
     _remember_entry_points()
     after_import("vllm.envs", lambda envs: _watch_switches(envs, read_early))
-    general_plugins = offer_platforms(setup["platform"], json.loads(setup["plugins"]))
+    plugins = json.loads(setup["plugins"])
+    platforms = offer_platforms(setup["platform"], plugins)
     after_import("vllm.transformers_utils.repo_utils", _retry_without_waiting)
     after_import("vllm.model_executor.models.registry", _inspect_models_in_process)
 
@@ -56,8 +59,9 @@ def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:
     ModelRegistry.register_model(
         UNCOMPILED_ARCHITECTURE, f"{__package__}.uncompiled_model:UncompiledForCausalLM"
     )
-    for name in general_plugins:
-        load_plugin(name)
+    for name in plugins:
+        if name not in platforms:
+            load_plugin(name)
     return node, read_early
 
 

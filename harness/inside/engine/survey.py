@@ -7,8 +7,11 @@ import ast
 import contextlib
 import dataclasses
 import functools
+import inspect
+import itertools
 import re
 import sys
+import textwrap
 import typing
 from collections.abc import Iterator
 from pathlib import Path
@@ -71,13 +74,17 @@ class _Surveyor:
         elif action.nargs == 0:
             can_negate = isinstance(action, argparse.BooleanOptionalAction)
             self._add(
-                flag, bool if can_negate else typing.Literal[True], action.default if can_negate else None
+                flag,
+                bool if can_negate else typing.Literal[True],
+                action.default if can_negate else None,
+                None,
+                action.help or "",
             )
         else:
             choices = [choice for choice in action.choices or () if choice not in (None, "None")]
             hint = typing.Literal[tuple(choices)] if choices and action.nargs is None else hint
             field = _fields(owner).get(action.dest) if owner else None
-            self._add(flag, hint, action.default, bounds_of(hint, field))
+            self._add(flag, hint, action.default, bounds_of(hint, field), action.help or "")
 
     def add_variables(self) -> None:
         """The switches that validation reads. Their types are declared only for type checkers."""
@@ -124,10 +131,16 @@ class _Surveyor:
                 self._add_section(f"{prefix}.{name}", inner)
             else:
                 self._add(
-                    f"{prefix}.{name}", hints.get(name), default_of(field), bounds_of(hints.get(name), field)
+                    f"{prefix}.{name}",
+                    hints.get(name),
+                    default_of(field),
+                    bounds_of(hints.get(name), field),
+                    _documentation(section).get(name, ""),
                 )
 
-    def _add(self, name: str, hint: Any, default: Any, bounds: dict[str, float] | None = None) -> None:
+    def _add(
+        self, name: str, hint: Any, default: Any, bounds: dict[str, float] | None, documentation: str
+    ) -> None:
         default = default if type(default) in (bool, int, float, str) else None
         leaf = Option(name).leaf
         # A one-word name such as `backend` belongs to several classes, whose constants would be mixed up.
@@ -138,7 +151,16 @@ class _Surveyor:
         ]
         values, edges = values_for(hint, default, bounds or {}, compared)
         if (oddities := oddities_for(hint)) or values:
-            self.options.append(Option(name, tuple(values), tuple(edges), tuple(oddities), default))
+            self.options.append(
+                Option(
+                    name,
+                    tuple(values),
+                    tuple(edges),
+                    tuple(oddities),
+                    default,
+                    documentation=" ".join(documentation.split()),
+                )
+            )
         else:
             self.left_out[name] = _NO_VALUES
 
@@ -148,6 +170,18 @@ class _Surveyor:
         if reasons := ["loads code"] if is_code_option(name) else reasons:
             self.left_out[shown or name] = reasons[0]
         return bool(reasons)
+
+
+@functools.cache
+def _documentation(section: type) -> dict[str, str]:
+    """The string that follows each field."""
+    found = {}
+    for owner in (item for item in reversed(section.__mro__) if item.__module__.startswith("vllm")):
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+        for field, after in itertools.pairwise(getattr(definition, "body", ())):
+            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                found[ast.unparse(field.target)] = str(getattr(after.value, "value", ""))
+    return found
 
 
 def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:

@@ -10,6 +10,7 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.inside.engine.device_queries import Node, simulate_device_queries
 from vllm_harness.inside.engine.driver import load_stand_in_driver
 from vllm_harness.inside.engine.patching import after_import, replace, returning
+from vllm_harness.inside.engine.toolchain import simulate_toolchain
 from vllm_harness.inside.engine.triton_launches import simulate_triton_driver
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 
@@ -21,6 +22,7 @@ def simulate_gpu() -> None:
         raise HarnessError("it has no vLLM")
     gpu = GPUS[DEFAULT_GPU]
     load_stand_in_driver(Path(spec.origin).parent)
+    simulate_toolchain()
     simulate_device_queries(Node(gpu))
     simulate_triton_driver(gpu)
     # These two ask the CUDA runtime.

@@ -6,6 +6,7 @@ from string import ascii_lowercase
 from typing import ClassVar
 
 from vllm_harness.cli.main import main
+from vllm_harness.files.known import ExpectedGap
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.runner import fuzz, session
@@ -21,9 +22,7 @@ def case(**options):
 
 def crash(trial):
     if trial.outcome.verdict == "crashed":
-        yield Violation(
-            "crash", trial.outcome.error.where, trial.outcome.error.template, trial.outcome.message
-        )
+        yield Violation.at("crash", trial.outcome.error, trial.outcome.message)
 
 
 def mismatch(trial):
@@ -32,8 +31,10 @@ def mismatch(trial):
 
 
 class ToySuite(Suite):
-    FIXED_ROUNDS = 1
-    fixed: ClassVar = [case(size=size, seconds=0.002) for size in range(70, 100)]
+    FIRST_ROUNDS = 1
+    fixed: ClassVar = [
+        case(size=size, seconds=float(os.environ.get("TOY_SECONDS", 0.002))) for size in range(70, 100)
+    ]
     rounds = None  # without end
     hang_seconds = 30
 
@@ -55,10 +56,14 @@ class ToySuite(Suite):
     def check_cases(self):
         return self.fixed
 
+    def first_round(self, number):
+        return self.fixed
+
+    def expected_gaps(self):
+        return [ExpectedGap("the toy has no such part", "planted", needs=("expected=true",))]
+
     def fuzz_cases(self, seed, round_number):
-        if round_number == 0:
-            return self.fixed
-        if self.rounds is not None and round_number >= self.rounds:
+        if self.rounds is not None and round_number + 1 >= self.rounds:
             return []
         chance, odds = random.Random(seed), float(os.environ.get("TOY_DEFECT_ODDS", "0"))
         cases = [

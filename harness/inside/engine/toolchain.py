@@ -1,0 +1,37 @@
+"""The simulated machine has a CUDA toolkit, compilers and FlashInfer's kernels, whatever this one has."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vllm_harness.inside.engine.patching import replace
+from vllm_harness.inside.handler import Unsupported
+
+_PROGRAMS = ("nvcc", "ninja", "cc", "gcc", "c++", "g++", "clang", "clang++", "numactl")
+
+
+def simulate_toolchain() -> None:
+    """vLLM chooses backends by which programs it finds. Ours can only say their version."""
+    folder = Path("toolkit/bin").absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    version = f"Cuda compilation tools, release {torch.version.cuda}, V{torch.version.cuda}.0"
+    for name in _PROGRAMS:
+        (folder / name).write_text(f"#!/bin/sh\necho '{version if name == 'nvcc' else f'{name} 13.0.0'}'\n")
+        (folder / name).chmod(0o755)
+    os.environ["CUDA_HOME"] = str(folder.parent)
+    os.environ["PATH"] = os.pathsep.join([str(folder), os.environ.get("PATH", os.defpath)])
+    os.environ.setdefault("VLLM_HAS_FLASHINFER_CUBIN", "1")  # else vLLM asks the network for them
+    start = subprocess.Popen.__init__
+
+    def passing_on_start(process: Any, args: Any, *rest: Any, **options: Any) -> None:
+        words = [str(word) for word in args] if isinstance(args, list | tuple) else str(args).split()
+        if words and Path(words[0]).name in _PROGRAMS and not {"--version", "-V", "-v"} & set(words):
+            raise Unsupported("a library builds an extension")
+        start(process, args, *rest, **options)
+
+    replace(subprocess.Popen, "__init__", passing_on_start)
