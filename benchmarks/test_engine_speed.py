@@ -11,7 +11,7 @@ import pytest
 
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies import EngineCase
-from vllm_harness.strategies.models import PROFILES
+from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.workers.environment import worker_environment
 
 CASES, TURNS = 100, 15

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from vllm_harness.records.worker_spec import WorkerSpec
-from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.kernel_corpus import read_corpus
-from vllm_harness.strategies.kernel_specs import KERNELS
+from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.kernel.corpus import read_corpus
+from vllm_harness.strategies.kernel.specs import KERNELS
 from vllm_harness.workers.pool import Pool
 
 # The stock interpreter gets these wrong, or cannot run them; a relation would be timed only in part.

@@ -15,8 +15,8 @@ from vllm_harness.kernels.adapters.target import Lacks, recorded_calls
 from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.paged_attention import paged_attention
 from vllm_harness.kernels.problem import make_sequences
-from vllm_harness.strategies.kernel_case import KernelCase, Request
-from vllm_harness.strategies.kernel_specs import KERNELS
+from vllm_harness.strategies.kernel.case import KernelCase, Request
+from vllm_harness.strategies.kernel.specs import KERNELS
 
 DEVICE = os.environ.get("KERNEL_TEST_DEVICE", "cpu")
 ON_GPU = DEVICE == "cuda"

@@ -19,7 +19,7 @@ from vllm_harness.runner.fuzz import Interrupted, run_fuzz
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.triage import Triage
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.suites.config import ConfigSuite
 
 FEW_CASES = int(os.environ.get("FEW_CASES", "2000"))

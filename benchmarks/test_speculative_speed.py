@@ -3,7 +3,7 @@
 from vllm_harness.files.known import built_in_list, read_known
 from vllm_harness.gate.check import run_check
 from vllm_harness.runner.session import Session
-from vllm_harness.strategies.run_case import RunCase
+from vllm_harness.strategies.speculative.case import RunCase
 
 SECONDS_A_CASE = 2
 SECONDS_FOR_CHECK = 120

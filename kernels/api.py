@@ -11,8 +11,8 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.kernels import interpreter
 from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.examination import Adapter, examine
-from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.kernel_specs import BLOCK_SIZES, HEAD_SIZES, KernelSpec
+from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.kernel.specs import BLOCK_SIZES, HEAD_SIZES, KernelSpec
 
 __all__ = ["Batch", "Kernel", "attention_kernel", "check_kernel"]
 

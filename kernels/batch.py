@@ -25,7 +25,7 @@ from vllm_harness.kernels.problem import (
     token_scales,
     value_scale,
 )
-from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel.case import KernelCase
 
 
 class Cache(NamedTuple):

@@ -16,8 +16,8 @@ from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.memory import bits, poison
 from vllm_harness.kernels.problem import OUTPUT_SCALE, Sequence, Tensor, make_sequences
 from vllm_harness.kernels.tolerance import Expected, Worst, expect, worst_element
-from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.kernel_relations import EXACT, Form, other_forms
+from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.kernel.relations import EXACT, Form, other_forms
 
 # Calls the kernel, which fills `batch.output`. It may return the log-sum-exps, as [tokens, heads].
 Adapter = Callable[[Batch], Any]

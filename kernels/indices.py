@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_harness.kernels.paging import make_block_table, new_token_slots
-from vllm_harness.strategies.kernel_case import KernelCase, Request
+from vllm_harness.strategies.kernel.case import KernelCase, Request
 
 
 def _requests(case: KernelCase) -> list[Request]:

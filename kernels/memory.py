@@ -10,7 +10,7 @@ import torch
 
 from vllm_harness.kernels.paging import first_page
 from vllm_harness.kernels.problem import Tensor
-from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel.case import KernelCase
 
 GAP = 64  # elements; a multiple of 16, so that rows stay aligned
 

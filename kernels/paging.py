@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 
-from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel.case import KernelCase
 
 
 def first_page(case: KernelCase) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from vllm_harness.kernels.paging import shared_tokens
-from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel.case import KernelCase
 
 Tensor = Any  # torch has no types where this is checked
 

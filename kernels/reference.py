@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_harness.kernels.problem import Sequence, Tensor, alibi_slopes, sink_scores, softmax_scale
-from vllm_harness.strategies.kernel_case import KernelCase, Request
+from vllm_harness.strategies.kernel.case import KernelCase, Request
 
 
 class Attention(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 
 from vllm_harness.kernels.problem import OUTPUT_SCALE, Sequence, Tensor
 from vllm_harness.kernels.reference import Attention, attend
-from vllm_harness.strategies.kernel_case import KernelCase, Request
+from vllm_harness.strategies.kernel.case import KernelCase, Request
 
 PYTORCH_MULTIPLE = 2
 FLOOR_MULTIPLE = 4

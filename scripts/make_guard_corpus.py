@@ -1,4 +1,4 @@
-"""Extends strategies/engine_guards.jsonl: steers at the pinned release's guards for a while, with no oracles.
+"""Extends strategies/engine/guards.jsonl: steers at the pinned release's guards for a while, with no oracles.
 
 Usage: python scripts/make_guard_corpus.py [SECONDS]
 """
@@ -12,13 +12,13 @@ from pathlib import Path
 from vllm_harness.records.trial import Trial
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.shrinking import shrink
-from vllm_harness.strategies import engine_corpus
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine import corpus as engine_corpus
+from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.suites.config_coverage import fired_sites
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.targets.target import PINNED_RELEASE
 
-CORPUS = Path(__file__).parents[1] / "strategies" / "engine_guards.jsonl"
+CORPUS = Path(__file__).parents[1] / "strategies" / "engine/guards.jsonl"
 
 
 def main(seconds):

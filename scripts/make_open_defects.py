@@ -8,8 +8,8 @@ import tomli_w
 from vllm_harness.files.known import built_in_list, read_known
 from vllm_harness.records.finding import Finding, FindingId
 from vllm_harness.reports.findings import groups, is_minor
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.models import PROFILES
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.targets.target import PINNED_RELEASE
 
 PAGE = Path(__file__).parents[1] / "docs" / "open-defects.md"

@@ -3,8 +3,8 @@
 from vllm_harness.strategies.lazy import lazy_exports
 
 _EXPORTS = {
-    "EngineCase": "engine_case",
-    "engine_cases": "engine_search",
+    "EngineCase": "engine.case",
+    "engine_cases": "engine.strategies",
 }
 __all__ = list(_EXPORTS)
 __getattr__ = lazy_exports(__name__, _EXPORTS)

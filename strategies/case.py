@@ -13,13 +13,13 @@ from vllm_harness.strategies.plain import DataError, from_plain, suggestion, to_
 
 # Stored files name a case's type, so a name here is never changed or reused.
 _CASE_TYPES = {
-    "engine": "engine_case:EngineCase",
-    "survey": "option_space:Survey",
-    "kernel": "kernel_case:KernelCase",
-    "distribution": "sampler_case:DistributionCase",
-    "method-survey": "run_case:MethodSurvey",
-    "run": "run_case:RunCase",
-    "verify": "sampler_case:VerifyCase",
+    "engine": "engine.case:EngineCase",
+    "survey": "engine.option_space:Survey",
+    "kernel": "kernel.case:KernelCase",
+    "distribution": "speculative.sampler_cases:DistributionCase",
+    "method-survey": "speculative.case:MethodSurvey",
+    "run": "speculative.case:RunCase",
+    "verify": "speculative.sampler_cases:VerifyCase",
 }
 
 

@@ -11,8 +11,8 @@ from vllm_harness.files.known import KnownList, built_in_list, read_known
 from vllm_harness.records.report import Report
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
-from vllm_harness.strategies.kernel_builder import build_case
-from vllm_harness.strategies.kernel_specs import KERNELS
+from vllm_harness.strategies.kernel.builder import build_case
+from vllm_harness.strategies.kernel.specs import KERNELS
 from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 

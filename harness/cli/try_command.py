@@ -17,9 +17,9 @@ from vllm_harness.reports.verdict import verdict_lines
 from vllm_harness.runner.trying import run_try
 from vllm_harness.strategies.command_line import from_words, pasted_command
 from vllm_harness.strategies.credentials import redacted
-from vllm_harness.strategies.engine_case import DEFAULT_GPUS, DRAFT_OPTION, STAGES, EngineCase
+from vllm_harness.strategies.engine.case import DEFAULT_GPUS, DRAFT_OPTION, STAGES, EngineCase
+from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
-from vllm_harness.strategies.models import PROFILES
 
 
 def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> EngineCase:

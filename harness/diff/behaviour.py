@@ -11,7 +11,7 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 
 # A value of an outcome, such as ("chosen", "backend") or ("settings", "cache_config.block_size").
 Place = tuple[str, str]

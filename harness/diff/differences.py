@@ -13,7 +13,7 @@ from vllm_harness.oracles.engine_errors import has_plausible_models
 from vllm_harness.records.change import ChangeKind
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine_case import STAGES, EngineCase
+from vllm_harness.strategies.engine.case import STAGES, EngineCase
 from vllm_harness.strategies.gpus import find_gpu
 from vllm_harness.targets.target import Target
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from vllm_harness.diff.differences import Difference
 from vllm_harness.diff.pair import Comparison, Pair
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_corpus import in_context
-from vllm_harness.strategies.engine_factors import Change, changed
-from vllm_harness.strategies.option_space import Option, OptionSpace
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.corpus import in_context
+from vllm_harness.strategies.engine.factors import Change, changed
+from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 from vllm_harness.targets.target import Target
 
 # How argparse, pydantic and dataclasses refuse a name that they do not know.

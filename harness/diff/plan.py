@@ -12,13 +12,13 @@ from vllm_harness.diff.lone_options import lone_options
 from vllm_harness.diff.pair import Comparison, Pair
 from vllm_harness.diff.source import ChangedSource
 from vllm_harness.runner.session import Session
-from vllm_harness.strategies import engine_corpus as corpus
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_combinations import Combinations, mention_count
+from vllm_harness.strategies.engine import corpus
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.combinations import Combinations, mention_count
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
-from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.run_case import RunCase
+from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.suites.config import ConfigSuite
 
 _SUITE_SOURCE = {"kernels": r"attention|triton", "speculative": r"spec_decode|sample|v1/core/|runner"}

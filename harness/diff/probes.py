@@ -14,7 +14,7 @@ from vllm_harness.records.change import Change
 from vllm_harness.records.finding import Finding
 from vllm_harness.runner.recognising import recognise
 from vllm_harness.runner.session import Session
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 
 # Aspects of a behaviour, weightiest first. A bisection follows the first one in which its ends differ.
 Reading = list[dict[str, str]]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.reading import MAX_BYTES, read_json
-from vllm_harness.strategies.models import PROFILES, Config
+from vllm_harness.strategies.engine.profiles import PROFILES, Config
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

@@ -20,7 +20,7 @@ from vllm_harness.records.change import Change, Side
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.reports.text import clipped, printable
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.plain import to_plain
 
 Right = Literal["base", "head"]  # the side of a change whose behaviour is to be kept

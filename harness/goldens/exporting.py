@@ -15,7 +15,7 @@ from vllm_harness.goldens.golden import Check, Expectation, Golden
 from vllm_harness.reports.bug_report import reproducer
 from vllm_harness.reports.serve_script import Invocation, invocation, what_it_lacks
 from vllm_harness.reports.text import clipped, printable
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 
 _CHOICES = {

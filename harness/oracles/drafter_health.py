@@ -8,7 +8,7 @@ from vllm_harness.oracles.evidence import proven_rival
 from vllm_harness.oracles.losslessness import NEAR_TIE, run_mismatch
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.run_case import RunCase
+from vllm_harness.strategies.speculative.case import RunCase
 
 
 def drafts_are_in_the_vocabulary(trial: Trial[RunCase]) -> Iterator[Violation]:

@@ -12,7 +12,7 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.code_options import is_code_option, is_code_variable
 from vllm_harness.strategies.command_line import from_words
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 
 _VERB = (
     r"\b(?:use|using|set|setting|try|pass|passing|add|specify|run with|re-?run with|switch to|launch with)\b"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 
 _REPEAT_ONE_IN = 16
 _ARGUMENTS = "vllm/engine/arg_utils.py:EngineArgs"

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_factors import VARIED_KEYS, is_ordinary
-from vllm_harness.strategies.models import PROFILES, deepened
-from vllm_harness.strategies.option_context import can_be_built
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.factors import VARIED_KEYS, is_ordinary
+from vllm_harness.strategies.engine.option_context import can_be_built
+from vllm_harness.strategies.engine.profiles import PROFILES, deepened
 
 _FILES_FOLLOWED = 4
 

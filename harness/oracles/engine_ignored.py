@@ -9,9 +9,9 @@ from typing import Any
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.option_context import can_be_built
-from vllm_harness.strategies.option_space import Option
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.option_context import can_be_built
+from vllm_harness.strategies.engine.option_space import Option
 
 _WHERE = "vllm/engine/arg_utils.py:EngineArgs.create_engine_config"
 # Flags that are not spelt like the setting that they fill.

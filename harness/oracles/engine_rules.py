@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from vllm_harness.records.finding import Severity, Violation
 from vllm_harness.records.trial import Oracle, Trial
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
 
 Rule = Callable[[Trial[EngineCase]], str | None]

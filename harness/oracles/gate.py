@@ -9,10 +9,10 @@ from vllm_harness.oracles.losslessness import runs_to_the_end
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.methods import Method, Survey
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.method_setups import KNOWN_METHODS
-from vllm_harness.strategies.run_case import METHOD
-from vllm_harness.strategies.speculative_gate import VARIED, with_setting_changed
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.speculative.case import METHOD
+from vllm_harness.strategies.speculative.dispatch import VARIED, with_setting_changed
+from vllm_harness.strategies.speculative.method_setups import KNOWN_METHODS
 
 _DISPATCH = "vllm/v1/worker/gpu/spec_decode/__init__.py:init_speculator"
 _REFUSES_THE_NAME = re.compile(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from vllm_harness.records.finding import Kind, Violation
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel.case import KernelCase
 
 
 def matches_reference(trial: Trial[KernelCase]) -> Iterator[Violation]:

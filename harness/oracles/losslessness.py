@@ -9,7 +9,7 @@ from vllm_harness.oracles.evidence import proven_rival
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.run_case import RunCase
+from vllm_harness.strategies.speculative.case import RunCase
 
 # In logits. float32 runs of one tiny model differ by about 1e-5, whatever the order of their sums.
 NEAR_TIE = 1e-3

@@ -8,7 +8,7 @@ from typing import Any
 from vllm_harness.oracles.evidence import THRESHOLD, evidence_of_bias
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.sampler_case import DistributionCase, VerifyCase, next_token_odds
+from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, VerifyCase, next_token_odds
 
 _WHERE = "vllm/v1/worker/gpu/spec_decode/rejection_sampler_utils.py:rejection_sample"
 

@@ -11,11 +11,11 @@ from vllm_harness.reports.markup import code, fenced
 from vllm_harness.reports.sampler_script import sampler_script
 from vllm_harness.reports.serve_script import engine_case_of, serve_script, what_it_lacks
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
-from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.run_case import RunCase
-from vllm_harness.strategies.sampler_case import DistributionCase, VerifyCase
+from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.speculative.case import RunCase
+from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, VerifyCase
 
 _EXPECTED = {
     "fail-open": "It works, or it is refused at start-up with a message.",

@@ -16,7 +16,7 @@ from vllm_harness.kernels.adapters.registry import ADAPTERS
 from vllm_harness.kernels.indices import INDICES
 from vllm_harness.kernels.paging import page_count
 from vllm_harness.reports.kernel_source import Cutter, used_names
-from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel.case import KernelCase
 
 _WIDTH = 110
 

@@ -9,7 +9,7 @@ from importlib import resources
 from types import SimpleNamespace
 from typing import Any
 
-from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel.case import KernelCase
 
 _PACKAGE = "vllm_harness.kernels"
 

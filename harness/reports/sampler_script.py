@@ -7,7 +7,12 @@ import dataclasses
 import inspect
 from importlib import resources
 
-from vllm_harness.strategies.sampler_case import DistributionCase, SamplerCase, VerifyCase, next_token_odds
+from vllm_harness.strategies.speculative.sampler_cases import (
+    DistributionCase,
+    SamplerCase,
+    VerifyCase,
+    next_token_odds,
+)
 
 _HEADER = """\
 from __future__ import annotations

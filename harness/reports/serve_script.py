@@ -10,9 +10,9 @@ from typing import Any
 
 from vllm_harness.inside.engine.model_folders import needs_tokenizer, tokenizer_files
 from vllm_harness.strategies.command_line import nested, to_words
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.models import PROFILES, UNCOMPILED_ARCHITECTURE, Config
-from vllm_harness.strategies.run_case import PLAIN_OPTIONS, RunCase
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import PROFILES, UNCOMPILED_ARCHITECTURE, Config
+from vllm_harness.strategies.speculative.case import PLAIN_OPTIONS, RunCase
 
 _RUN_OPTIONS = {"dtype": "float32", "enforce-eager": True, "attention-backend": "TRITON_ATTN"}
 

@@ -8,7 +8,7 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report
 from vllm_harness.reports.terminal import Line
 from vllm_harness.reports.text import plural
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
 
 _STYLES = {

@@ -10,7 +10,7 @@ from vllm_harness.runner.search import count_outcome
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.triage import Triage
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.plain import to_plain
 
 

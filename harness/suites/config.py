@@ -19,15 +19,15 @@ from vllm_harness.oracles.engine_rules import FAIL_OPEN
 from vllm_harness.oracles.user_oracles import load_oracles
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
-from vllm_harness.strategies import engine_corpus as corpus
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_factors import deepest_stage
+from vllm_harness.strategies.engine import corpus
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.factors import deepest_stage
+from vllm_harness.strategies.engine.option_space import OptionSpace, Survey
+from vllm_harness.strategies.engine.profiles import TARGETS
+from vllm_harness.strategies.engine.steering import Steering
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
-from vllm_harness.strategies.models import TARGETS
-from vllm_harness.strategies.option_space import OptionSpace, Survey
 from vllm_harness.strategies.plain import from_plain
-from vllm_harness.strategies.steering import Steering
 from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config_coverage import Coverage, fired_sites
 
@@ -145,7 +145,7 @@ class ConfigSuite(Suite):
     def _random_cases(self, rng: random.Random) -> Iterable[EngineCase]:
         # Here, because `try` and `check` need no Hypothesis, and it takes a while to import.
         from vllm_harness.strategies.draw import draw_examples
-        from vllm_harness.strategies.engine_search import engine_cases
+        from vllm_harness.strategies.engine.strategies import engine_cases
 
         models = (
             self.bases if self.options.models else [self.bases[0].replace(model=name) for name in TARGETS]

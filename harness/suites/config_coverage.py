@@ -7,9 +7,9 @@ from typing import Any
 
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_factors import BACKEND, CACHE_DTYPE
-from vllm_harness.strategies.option_space import OptionSpace
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.factors import BACKEND, CACHE_DTYPE
+from vllm_harness.strategies.engine.option_space import OptionSpace
 
 
 def fired_sites(outcome: Outcome) -> list[tuple[str, int]]:

@@ -14,10 +14,10 @@ from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
-from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.kernel_corpus import covering_cases, read_corpus
-from vllm_harness.strategies.kernel_specs import KERNELS, KernelSpec, unknown_kernel
-from vllm_harness.strategies.kernel_strategies import kernel_cases
+from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.kernel.corpus import covering_cases, read_corpus
+from vllm_harness.strategies.kernel.specs import KERNELS, KernelSpec, unknown_kernel
+from vllm_harness.strategies.kernel.strategies import kernel_cases
 from vllm_harness.suites.base import Suite, SuiteOptions
 
 _CASES_A_ROUND = 200

@@ -14,14 +14,15 @@ from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
-from vllm_harness.strategies import speculative_corpus as corpus
-from vllm_harness.strategies import speculative_gate, speculative_search
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.method_setups import KNOWN_METHODS, OWN_DRAFT
-from vllm_harness.strategies.run_case import METHOD, VERIFICATION, RunCase
-from vllm_harness.strategies.sampler_case import LOSSY_MODES, DistributionCase, VerifyCase
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.speculative import corpus
+from vllm_harness.strategies.speculative import dispatch as speculative_gate
+from vllm_harness.strategies.speculative import strategies as speculative_search
+from vllm_harness.strategies.speculative.case import METHOD, VERIFICATION, RunCase
+from vllm_harness.strategies.speculative.method_setups import KNOWN_METHODS, OWN_DRAFT
+from vllm_harness.strategies.speculative.sampler_cases import LOSSY_MODES, DistributionCase, VerifyCase
 from vllm_harness.suites.base import Suite, SuiteOptions
 from vllm_harness.suites.speculative_methods import Subject, choose_subjects, plain_setup, take_survey
 from vllm_harness.suites.speculative_tally import Tally

@@ -10,10 +10,10 @@ from vllm_harness.files.models import read_model
 from vllm_harness.records.methods import Method, Survey
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.method_setups import KNOWN_METHODS, MethodSetup
-from vllm_harness.strategies.models import PROFILES, Config
+from vllm_harness.strategies.engine.profiles import PROFILES, Config
 from vllm_harness.strategies.plain import from_plain, suggestion
-from vllm_harness.strategies.run_case import DRAFT_LENGTH, MethodSurvey, RunCase
+from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, MethodSurvey, RunCase
+from vllm_harness.strategies.speculative.method_setups import KNOWN_METHODS, MethodSetup
 from vllm_harness.suites.base import SuiteOptions
 
 Run = Callable[[Case], Outcome]

@@ -10,9 +10,9 @@ from vllm_harness.oracles.evidence import FALSE_ALARM, smallest_detectable_bias
 from vllm_harness.oracles.sampler import output_is_unbiased, transition_groups
 from vllm_harness.records.methods import Survey
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.run_case import METHOD, RunCase
-from vllm_harness.strategies.sampler_case import LOSSY_MODES, DistributionCase
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.speculative.case import METHOD, RunCase
+from vllm_harness.strategies.speculative.sampler_cases import LOSSY_MODES, DistributionCase
 from vllm_harness.suites.speculative_methods import Subject
 
 _EVENTS = ("preemptions", "prefix-cache hits", "prefill chunks")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.models import Config
-from vllm_harness.strategies.run_case import Request, RunCase
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import Config
+from vllm_harness.strategies.speculative.case import Request, RunCase
 
 _MOST_WEIGHTS = 30_000_000
 _MOST_KV_HEADS = 64  # over all layers; the interpreter takes them one at a time

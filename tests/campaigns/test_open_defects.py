@@ -10,7 +10,7 @@ import pytest
 from vllm_harness.cli.try_command import serve_case
 from vllm_harness.files.known import KnownFinding, built_in_list, read_known
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 
 
 @pytest.fixture(scope="module")

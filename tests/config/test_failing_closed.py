@@ -9,7 +9,7 @@ from vllm_harness.records.report import Report
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.trying import run_try
 from vllm_harness.strategies import EngineCase
-from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.targets.overlay import edited_target
 
 KNOWN = read_known(built_in_list())

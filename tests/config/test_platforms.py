@@ -1,7 +1,7 @@
 """A user's own platform and model, loaded with --plugin."""
 
 from vllm_harness.strategies import EngineCase
-from vllm_harness.strategies.models import PROFILES
+from vllm_harness.strategies.engine.profiles import PROFILES
 
 PLATFORM = """
 def register():

@@ -10,8 +10,9 @@ from vllm_harness.cli.try_command import serve_case
 from vllm_harness.gate.check import run_check
 from vllm_harness.goldens.golden import Check, Expectation, Golden
 from vllm_harness.runner.trying import run_try
-from vllm_harness.strategies import EngineCase, engine_corpus
-from vllm_harness.strategies.models import TARGETS
+from vllm_harness.strategies import EngineCase
+from vllm_harness.strategies.engine import corpus as engine_corpus
+from vllm_harness.strategies.engine.profiles import TARGETS
 
 ORDINARY_COMMANDS = [
     "dense --dtype auto --api-key token-abc123 --port 8001",

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import find, given, settings
 
 from vllm_harness.runner.shrinking import shrink
-from vllm_harness.strategies import EngineCase, engine_cases, engine_corpus
-from vllm_harness.strategies.engine_corpus import target_levels
-from vllm_harness.strategies.engine_factors import CACHE_DTYPE, DCP, FACTORS, METHOD, TP
-from vllm_harness.strategies.option_space import GuardSite, Option, OptionSpace
-from vllm_harness.strategies.steering import Steering
+from vllm_harness.strategies import EngineCase, engine_cases
+from vllm_harness.strategies.engine import corpus as engine_corpus
+from vllm_harness.strategies.engine.corpus import target_levels
+from vllm_harness.strategies.engine.factors import CACHE_DTYPE, DCP, FACTORS, METHOD, TP
+from vllm_harness.strategies.engine.option_space import GuardSite, Option, OptionSpace
+from vllm_harness.strategies.engine.steering import Steering
 
 SPACE = OptionSpace(
     options=(Option("depth", values=(2, 4), edges=(0,), default=1), Option("wide", values=(True,)))

@@ -8,10 +8,10 @@ from vllm_harness.diff.source import changed_words
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_combinations import Combinations
-from vllm_harness.strategies.engine_factors import EP, METHOD
-from vllm_harness.strategies.option_space import Option, OptionSpace
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.combinations import Combinations
+from vllm_harness.strategies.engine.factors import EP, METHOD
+from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 
 
 def accepted(settings=None, chosen=None, violations=()):

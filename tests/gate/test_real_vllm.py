@@ -18,8 +18,8 @@ from vllm_harness.goldens.proving import reverted_target
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.reports.bug_report import reproducer
 from vllm_harness.runner.session import Session
-from vllm_harness.strategies.run_case import MethodSurvey
-from vllm_harness.strategies.sampler_case import DistributionCase, DraftRow, VerifyCase
+from vllm_harness.strategies.speculative.case import MethodSurvey
+from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, DraftRow, VerifyCase
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.workers.environment import worker_environment

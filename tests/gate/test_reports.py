@@ -18,7 +18,7 @@ from vllm_harness.records.finding import Finding
 from vllm_harness.records.report import GoldenResult, Report, SuiteResult
 from vllm_harness.reports.formats import RENDERERS
 from vllm_harness.reports.terminal import print_lines, report_lines
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 
 SCRIPT = "<script>document.title='ran'</script>"
 HOSTILE = (

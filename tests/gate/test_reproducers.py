@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from vllm_harness.reports.bug_report import reproducer
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.run_case import METHOD, RunCase
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.speculative.case import METHOD, RunCase
 
 HOSTILE = "'; touch ran; $(touch ran) `touch ran`\nEOF\n\"$HOME"
 RECORDER = "import json, os, sys; json.dump([sys.argv[1:], dict(os.environ)], open('called', 'w'))"

@@ -18,8 +18,8 @@ from vllm_harness.kernels.adapters import libraries
 from vllm_harness.kernels.examination import examine
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.reports.kernel_script import kernel_script
-from vllm_harness.strategies.kernel_case import KernelCase, Request
-from vllm_harness.strategies.kernel_corpus import read_corpus
+from vllm_harness.strategies.kernel.case import KernelCase, Request
+from vllm_harness.strategies.kernel.corpus import read_corpus
 from vllm_harness.workers.pool import Pool
 
 ROOT = Path(__file__).parents[2]

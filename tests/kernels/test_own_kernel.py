@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, given, settings
 
 from vllm_harness.kernels.api import attention_kernel, check_kernel
 from vllm_harness.kernels.paged_attention import paged_attention
-from vllm_harness.strategies.kernel_case import KernelCase, Request
-from vllm_harness.strategies.kernel_strategies import kernel_cases
+from vllm_harness.strategies.kernel.case import KernelCase, Request
+from vllm_harness.strategies.kernel.strategies import kernel_cases
 
 DEVICE = os.environ.get("KERNEL_TEST_DEVICE", "cpu")
 CASES = int(os.environ.get("KERNEL_TEST_CASES", "60"))

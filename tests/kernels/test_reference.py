@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from vllm_harness.kernels.problem import alibi_slopes, make_sequences, sink_scores, softmax_scale
 from vllm_harness.kernels.reference import attend, visible
 from vllm_harness.kernels.tolerance import expect, worst_element
-from vllm_harness.strategies.kernel_case import KernelCase, Request
-from vllm_harness.strategies.kernel_strategies import kernel_cases
+from vllm_harness.strategies.kernel.case import KernelCase, Request
+from vllm_harness.strategies.kernel.strategies import kernel_cases
 
 CASES = kernel_cases("unified")
 

@@ -11,12 +11,12 @@ from vllm_harness.kernels.adapters.registry import ADAPTERS
 from vllm_harness.kernels.paging import make_block_table, token_slots
 from vllm_harness.runner.shrinking import shrink
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.kernel_builder import build_case
-from vllm_harness.strategies.kernel_case import KernelCase, Request
-from vllm_harness.strategies.kernel_corpus import read_corpus
-from vllm_harness.strategies.kernel_features import FEATURES
-from vllm_harness.strategies.kernel_specs import KERNELS
-from vllm_harness.strategies.kernel_strategies import kernel_cases
+from vllm_harness.strategies.kernel.builder import build_case
+from vllm_harness.strategies.kernel.case import KernelCase, Request
+from vllm_harness.strategies.kernel.corpus import read_corpus
+from vllm_harness.strategies.kernel.features import FEATURES
+from vllm_harness.strategies.kernel.specs import KERNELS
+from vllm_harness.strategies.kernel.strategies import kernel_cases
 from vllm_harness.strategies.plain import DataError
 
 ANY_CASE = st.one_of([kernel_cases(name) for name in KERNELS])

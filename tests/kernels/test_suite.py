@@ -11,9 +11,9 @@ from vllm_harness.records.report import Report
 from vllm_harness.records.trial import Trial
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
-from vllm_harness.strategies.kernel_case import KernelCase, Request
-from vllm_harness.strategies.kernel_corpus import read_corpus
-from vllm_harness.strategies.kernel_specs import KERNELS
+from vllm_harness.strategies.kernel.case import KernelCase, Request
+from vllm_harness.strategies.kernel.corpus import read_corpus
+from vllm_harness.strategies.kernel.specs import KERNELS
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.kernels import KernelsSuite
 from vllm_harness.targets.overlay import edited_target

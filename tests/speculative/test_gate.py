@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from vllm_harness.strategies.method_setups import MethodSetup
-from vllm_harness.strategies.run_case import DRAFT_LENGTH
-from vllm_harness.strategies.speculative_gate import VARIED, spelling_cases
+from vllm_harness.strategies.speculative.case import DRAFT_LENGTH
+from vllm_harness.strategies.speculative.dispatch import VARIED, spelling_cases
+from vllm_harness.strategies.speculative.method_setups import MethodSetup
 
 PLUGINS = (str(Path(__file__).with_name("faulty_gate.py")),)
 

@@ -8,11 +8,11 @@ import pytest
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.method_setups import MethodSetup
-from vllm_harness.strategies.models import PROFILES
-from vllm_harness.strategies.run_case import DRAFT_LENGTH, DRAFT_SAMPLING, METHOD, Request, RunCase
-from vllm_harness.strategies.speculative_corpus import CACHED, CRAMPED, CROWD
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import PROFILES
+from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, DRAFT_SAMPLING, METHOD, Request, RunCase
+from vllm_harness.strategies.speculative.corpus import CACHED, CRAMPED, CROWD
+from vllm_harness.strategies.speculative.method_setups import MethodSetup
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.speculative import SpeculativeSuite, run_case_for
 

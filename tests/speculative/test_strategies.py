@@ -3,15 +3,15 @@ import pytest
 from hypothesis import strategies as st
 
 from vllm_harness.runner.shrinking import shrink
-from vllm_harness.strategies import speculative_search as search
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
-from vllm_harness.strategies.method_setups import MethodSetup
 from vllm_harness.strategies.plain import DataError
-from vllm_harness.strategies.run_case import DRAFT_LENGTH, METHOD, Request, RunCase
-from vllm_harness.strategies.speculative_corpus import CACHED
-from vllm_harness.strategies.speculative_gate import crossed_cases, gate_cases
-from vllm_harness.strategies.tiny_models import TARGET, resized_for
+from vllm_harness.strategies.speculative import strategies as search
+from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, METHOD, Request, RunCase
+from vllm_harness.strategies.speculative.corpus import CACHED
+from vllm_harness.strategies.speculative.dispatch import crossed_cases, gate_cases
+from vllm_harness.strategies.speculative.method_setups import MethodSetup
+from vllm_harness.strategies.speculative.tiny_models import TARGET, resized_for
 
 EAGLE = MethodSetup("eagle", "eagle")
 RUNS = search.engine_options().flatmap(lambda options: search.scenarios(options=options)).map(EAGLE.run_case)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from vllm_harness.cli.try_command import serve_case
 from vllm_harness.runner.session import Session
-from vllm_harness.strategies.kernel_case import KernelCase
+from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.plain import to_plain
-from vllm_harness.strategies.run_case import RunCase
+from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.targets.resolve import resolve_target
 
 SET_INTERFACE_FLAGS, UP = 0x8914, 1

@@ -21,7 +21,7 @@ from vllm_harness.goldens.golden import built_in_folder, read_golden, read_golde
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.report import GoldenResult, Report, SuiteResult
 from vllm_harness.reports.json_report import render_json, report_to_json
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 
 LANGUAGES = {
     "json": (lambda data: json.dumps(data, indent=1, ensure_ascii=False), reading.read_json),

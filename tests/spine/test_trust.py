@@ -13,9 +13,9 @@ from vllm_harness.cli.try_command import serve_case
 from vllm_harness.files.findings import write_finding
 from vllm_harness.records.finding import Finding
 from vllm_harness.reports.formats import RENDERERS
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.run_case import RunCase
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.speculative.case import RunCase
 
 from .toy.suite import ToySuite, case
 

@@ -18,7 +18,7 @@ from vllm_harness.inside.engine.triton_launches import compiling_launches
 from vllm_harness.inside.errors import vllm_path
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.statements import without_values
-from vllm_harness.strategies.engine_factors import TRITON_BACKENDS
+from vllm_harness.strategies.engine.factors import TRITON_BACKENDS
 from vllm_harness.strategies.gpus import Gpu
 
 # (query tokens, all tokens) of each request: a decode, then a decode beside a prefill.

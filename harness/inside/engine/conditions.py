@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_harness.inside.statements import blocks_of, guard_at
-from vllm_harness.strategies.option_space import GuardSite
+from vllm_harness.strategies.engine.option_space import GuardSite
 
 _VALIDATION = (
     "config/**/*.py",

@@ -10,7 +10,7 @@ from vllm_harness.inside.engine.device_queries import NO_VIRTUAL_MEMORY
 from vllm_harness.inside.errors import PASSING_ON, chain_of, vllm_path
 from vllm_harness.inside.imports import is_missing_optional, library_at_fault
 from vllm_harness.records.outcome import Outcome
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 
 _NEEDS_TOKENIZER = "the case needs the model's tokenizer or processor"
 _GAPS = {

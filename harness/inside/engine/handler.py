@@ -23,7 +23,7 @@ from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.inside.parsed_configs import remember_parsed_configs
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 
 
 @dataclasses.dataclass

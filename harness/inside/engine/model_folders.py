@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.models import PROFILES, Config
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import PROFILES, Config
 
 MODELS_FOLDER = "models"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_harness.inside.engine.settings import plain
-from vllm_harness.strategies.option_space import MADE_UP
+from vllm_harness.strategies.engine.option_space import MADE_UP
 
 _SIZES = (2, 1, 4, 3, 8, 16, 64, 100, 1024)
 _FRACTIONS = (0.5, 0.1, 1.0, 2.0)

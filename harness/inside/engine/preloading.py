@@ -7,7 +7,7 @@ import importlib
 import sys
 from pathlib import Path
 
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 
 _IMPORTED_BY_CHILDREN = Path("imported")
 _SHARED = ("vllm.", "transformers.", "torch.", "flashinfer", "triton.", "vllm_harness.")

@@ -25,8 +25,8 @@ from vllm_harness.inside.engine.toolchain import simulate_toolchain
 from vllm_harness.inside.engine.triton_launches import simulate_triton_driver
 from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.inside.plugins import load_plugin
+from vllm_harness.strategies.engine.profiles import UNCOMPILED_ARCHITECTURE
 from vllm_harness.strategies.gpus import GPUS
-from vllm_harness.strategies.models import UNCOMPILED_ARCHITECTURE
 
 
 def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:

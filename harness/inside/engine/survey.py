@@ -31,7 +31,7 @@ from vllm_harness.inside.engine.option_values import (
     values_for,
 )
 from vllm_harness.strategies.code_options import is_code_option, is_code_variable
-from vllm_harness.strategies.option_space import Option, OptionSpace
+from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 from vllm_harness.strategies.plain import to_plain
 
 _LEFT_OUT = {

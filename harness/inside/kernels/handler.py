@@ -24,8 +24,8 @@ from vllm_harness.kernels.adapters.target import Lacks
 from vllm_harness.kernels.api import Kernel
 from vllm_harness.kernels.examination import Adapter, examine
 from vllm_harness.records.outcome import ErrorSite, Outcome
-from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.kernel_specs import KernelSpec
+from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.kernel.specs import KernelSpec
 
 STAGE = "kernel"
 _MEMORY_FAULTS = ("an illegal memory access", "misaligned address")  # in CUDA's words

@@ -13,8 +13,8 @@ from vllm_harness.inside.speculative.reference import Reference
 from vllm_harness.inside.speculative.weights import LOAD_FORMAT, register_loader
 from vllm_harness.inside.statements import without_values
 from vllm_harness.strategies.command_line import to_words
-from vllm_harness.strategies.engine_case import DRAFT_OPTION
-from vllm_harness.strategies.run_case import PLAIN_OPTIONS, RunCase
+from vllm_harness.strategies.engine.case import DRAFT_OPTION
+from vllm_harness.strategies.speculative.case import PLAIN_OPTIONS, RunCase
 
 # Exact arithmetic, no compiler and no tokenizer. A case cannot change these.
 _FIXED_OPTIONS = {

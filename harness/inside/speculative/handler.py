@@ -23,8 +23,8 @@ from vllm_harness.inside.speculative.snapshot import run_on_copy
 from vllm_harness.kernels import interpreter
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.plain import to_plain
-from vllm_harness.strategies.run_case import MethodSurvey, RunCase
-from vllm_harness.strategies.sampler_case import DistributionCase, VerifyCase
+from vllm_harness.strategies.speculative.case import MethodSurvey, RunCase
+from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, VerifyCase
 
 _SECONDS_ON_A_COPY = 60
 # Warnings about how the harness starts vLLM, which a user would not get.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vllm_harness.inside.speculative.sampler_kernels import SamplerKernels
-from vllm_harness.strategies.sampler_case import (
+from vllm_harness.strategies.speculative.sampler_cases import (
     DistributionCase,
     DraftKind,
     SamplerCase,

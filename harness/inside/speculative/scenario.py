@@ -14,7 +14,7 @@ from vllm_harness.inside.speculative.engine import Engine
 from vllm_harness.inside.speculative.failures import place_of
 from vllm_harness.inside.speculative.likelihoods import Likelihoods
 from vllm_harness.inside.speculative.watch import DrafterWatch, Proposal
-from vllm_harness.strategies.run_case import Request, RunCase
+from vllm_harness.strategies.speculative.case import Request, RunCase
 
 _IDLE_STEPS = 200  # with no new token, after which the engine has stalled
 _FRESH_PREFILLS = 6

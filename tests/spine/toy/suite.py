@@ -10,7 +10,7 @@ from vllm_harness.files.known import ExpectedGap
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.runner import fuzz, session
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.suites.base import Suite
 
 SLOTS = [first + second for first in ascii_lowercase for second in ascii_lowercase]

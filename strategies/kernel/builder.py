@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from vllm_harness.strategies.kernel_case import KernelCase, Relation, Request
-from vllm_harness.strategies.kernel_relations import other_forms
-from vllm_harness.strategies.kernel_specs import KernelSpec
+from vllm_harness.strategies.kernel.case import KernelCase, Relation, Request
+from vllm_harness.strategies.kernel.relations import other_forms
+from vllm_harness.strategies.kernel.specs import KernelSpec
 
 Choose = Callable[[Sequence[Any]], Any]  # one of the options; the first is the simplest
 

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from hypothesis import strategies as st
 
 from vllm_harness.strategies.command_line import Options
-from vllm_harness.strategies.run_case import (
+from vllm_harness.strategies.speculative.case import (
     DRAFT_LENGTH,
     DRAFT_SAMPLING,
     DRAFT_SCHEDULE,
@@ -19,7 +19,13 @@ from vllm_harness.strategies.run_case import (
     Request,
     RunCase,
 )
-from vllm_harness.strategies.sampler_case import DistributionCase, DraftKind, DraftRow, Regime, VerifyCase
+from vllm_harness.strategies.speculative.sampler_cases import (
+    DistributionCase,
+    DraftKind,
+    DraftRow,
+    Regime,
+    VerifyCase,
+)
 
 _SEEDS = st.integers(0, 1 << 20)
 _TEMPERATURES = st.sampled_from([0.5, 1.0, 2.0])

@@ -7,8 +7,8 @@ import json
 from collections.abc import Iterator
 from importlib import resources
 
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_factors import (
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.factors import (
     BACKEND,
     CACHE_DTYPE,
     DCP,
@@ -22,9 +22,9 @@ from vllm_harness.strategies.engine_factors import (
     factors_of,
     variations_of,
 )
+from vllm_harness.strategies.engine.option_context import context_for
+from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 from vllm_harness.strategies.gpus import GPUS
-from vllm_harness.strategies.option_context import context_for
-from vllm_harness.strategies.option_space import Option, OptionSpace
 
 _VALUES_EACH = 4  # of a number; every member of a choice is tried
 
@@ -35,7 +35,7 @@ def _stored(name: str) -> list[str]:
 
 def covering_rows() -> list[dict[str, str]]:
     """Rows of level names in which every pair of levels of FACTORS meets."""
-    return [json.loads(line) for line in _stored("engine_pairs.jsonl")]
+    return [json.loads(line) for line in _stored("pairs.jsonl")]
 
 
 def covering_cases(base: EngineCase) -> Iterator[EngineCase]:
@@ -124,5 +124,5 @@ def option_cases(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
 
 def guard_cases(base: EngineCase) -> Iterator[EngineCase]:
     """Small cases that searches found to reach the guards that the others miss."""
-    for line in _stored("engine_guards.jsonl"):
+    for line in _stored("guards.jsonl"):
         yield EngineCase.from_json(json.loads(line)).replace(plugins=base.plugins)

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import get_args
 
-from vllm_harness.strategies.run_case import DRAFT_LENGTH, DRAFT_SAMPLING, Request, RunCase
-from vllm_harness.strategies.sampler_case import DistributionCase, DraftRow, Regime, VerifyCase
+from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, DRAFT_SAMPLING, Request, RunCase
+from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, DraftRow, Regime, VerifyCase
 
 # With 3 drafts, this also runs DSpark short of its block of 5.
 CACHED = RunCase(

@@ -12,11 +12,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_factors import METHOD, Change, speculation
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.factors import METHOD, Change, speculation
+from vllm_harness.strategies.engine.option_context import context_for
+from vllm_harness.strategies.engine.option_space import MADE_UP, GuardSite, Option, OptionSpace
 from vllm_harness.strategies.gpus import DEFAULT_GPU
-from vllm_harness.strategies.option_context import context_for
-from vllm_harness.strategies.option_space import MADE_UP, GuardSite, Option, OptionSpace
 
 _LARGEST_LEVER = 7  # options and other changes
 _VALUES_KEPT = 6  # of one setting

@@ -6,10 +6,10 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator, Set
 
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_factors import FACTORS, Change, changed, factors_of, variations_of
-from vllm_harness.strategies.option_context import context_for
-from vllm_harness.strategies.option_space import Option, OptionSpace
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.factors import FACTORS, Change, changed, factors_of, variations_of
+from vllm_harness.strategies.engine.option_context import context_for
+from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 
 Move = tuple[Change, ...]
 

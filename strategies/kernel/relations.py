@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_harness.strategies.kernel_case import KernelCase, Request
+    from vllm_harness.strategies.kernel.case import KernelCase, Request
 
 # These change no arithmetic, so not one bit of the output may change.
 EXACT = ("repeat", "page_order")

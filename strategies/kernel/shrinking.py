@@ -11,11 +11,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from vllm_harness.strategies.kernel_relations import other_forms
-from vllm_harness.strategies.kernel_specs import HEAD_SIZES
+from vllm_harness.strategies.kernel.relations import other_forms
+from vllm_harness.strategies.kernel.specs import HEAD_SIZES
 
 if TYPE_CHECKING:
-    from vllm_harness.strategies.kernel_case import KernelCase, Request
+    from vllm_harness.strategies.kernel.case import KernelCase, Request
 
 C = TypeVar("C", bound="KernelCase")
 Changes = dict[str, Any]

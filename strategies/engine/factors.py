@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_harness.strategies.command_line import Options
-from vllm_harness.strategies.engine_case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.option_space import Option, OptionSpace
+from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS, TARGETS, Config
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
-from vllm_harness.strategies.models import METHOD_DRAFTS, TARGETS, Config
-from vllm_harness.strategies.option_space import Option, OptionSpace
 
 TRITON_BACKENDS = ("TRITON_ATTN", "TRITON_MLA")
 METHOD, DRAFT_TOKENS = "speculative-config.method", "speculative-config.num_speculative_tokens"
@@ -69,7 +69,7 @@ def _each(option: str, *values: Any) -> dict[str, Change]:
 
 _DEFAULT = {"default": Change()}
 
-# The first level of each factor changes nothing. strategies/engine_pairs.jsonl covers each pair of these.
+# The first level of each factor changes nothing. strategies/engine/pairs.jsonl covers each pair of these.
 FACTORS: dict[str, dict[str, Change]] = {
     "gpu": _DEFAULT | {name: Change(fields={"gpu": name}) for name in GPUS if name != DEFAULT_GPU},
     "model": _DEFAULT | {name: Change(fields={"model": name}) for name in TARGETS if name != "dense"},

@@ -9,12 +9,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.engine_factors import METHOD, Change, changed, speculation
-from vllm_harness.strategies.levers import Levers, size_of
-from vllm_harness.strategies.models import CONFIG_ONLY, MTP_TARGETS
-from vllm_harness.strategies.option_context import context_for
-from vllm_harness.strategies.option_space import GuardSite, Option, OptionSpace
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.factors import METHOD, Change, changed, speculation
+from vllm_harness.strategies.engine.levers import Levers, size_of
+from vllm_harness.strategies.engine.option_context import context_for
+from vllm_harness.strategies.engine.option_space import GuardSite, Option, OptionSpace
+from vllm_harness.strategies.engine.profiles import CONFIG_ONLY, MTP_TARGETS
 
 _LARGEST_KEPT = 12  # options and other changes
 

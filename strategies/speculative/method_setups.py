@@ -5,11 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_harness.strategies import tiny_models
 from vllm_harness.strategies.command_line import Options
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.models import METHOD_DRAFTS, PROFILES, Config
-from vllm_harness.strategies.run_case import DRAFT_LENGTH, DRAFT_SAMPLING, DRAFT_SCHEDULE, METHOD, RunCase
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS, PROFILES, Config
+from vllm_harness.strategies.speculative import tiny_models
+from vllm_harness.strategies.speculative.case import (
+    DRAFT_LENGTH,
+    DRAFT_SAMPLING,
+    DRAFT_SCHEDULE,
+    METHOD,
+    RunCase,
+)
 
 _SHORT_NGRAMS = {"speculative-config.prompt_lookup_min": 1, "speculative-config.prompt_lookup_max": 3}
 _NEEDED_OPTIONS: dict[str, Options] = {

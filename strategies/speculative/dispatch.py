@@ -10,10 +10,10 @@ from typing import Any
 from hypothesis import strategies as st
 
 from vllm_harness.strategies.command_line import Options, nested
-from vllm_harness.strategies.engine_case import EngineCase
-from vllm_harness.strategies.method_setups import MethodSetup
-from vllm_harness.strategies.models import PROFILES, Config
-from vllm_harness.strategies.run_case import DRAFT_LENGTH
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import PROFILES, Config
+from vllm_harness.strategies.speculative.case import DRAFT_LENGTH
+from vllm_harness.strategies.speculative.method_setups import MethodSetup
 
 _TP = {"tensor-parallel-size": 2}
 _DCP = {"decode-context-parallel-size": 2}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vllm_harness.strategies.kernel_case import KernelCase
+    from vllm_harness.strategies.kernel.case import KernelCase
 
 
 def _odd(size: int) -> bool:

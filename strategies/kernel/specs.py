@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from vllm_harness.strategies.kernel_features import FEATURES, features
+from vllm_harness.strategies.kernel.features import FEATURES, features
 from vllm_harness.strategies.plain import suggestion
 
 if TYPE_CHECKING:
-    from vllm_harness.strategies.kernel_case import KernelCase
+    from vllm_harness.strategies.kernel.case import KernelCase
 
 # Pairs of the size of a key and, where it differs, of a value. The simplest comes first.
 HEAD_SIZES = ((32, 0), (64, 0), (128, 0), (256, 0), (48, 0), (80, 0), (96, 0), (160, 0))

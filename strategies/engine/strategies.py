@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from hypothesis import strategies as st
 
-from vllm_harness.strategies.engine_case import EngineCase, Stage
-from vllm_harness.strategies.engine_factors import FACTORS, Change, changed, factors_of, variations_of
+from vllm_harness.strategies.engine.case import EngineCase, Stage
+from vllm_harness.strategies.engine.factors import FACTORS, Change, changed, factors_of, variations_of
+from vllm_harness.strategies.engine.option_context import can_be_built, context_for
+from vllm_harness.strategies.engine.option_space import Option, OptionSpace
+from vllm_harness.strategies.engine.profiles import TARGETS
 from vllm_harness.strategies.gpus import GPUS, find_gpu
-from vllm_harness.strategies.models import TARGETS
-from vllm_harness.strategies.option_context import can_be_built, context_for
-from vllm_harness.strategies.option_space import Option, OptionSpace
 from vllm_harness.strategies.plain import suggestion
 
 

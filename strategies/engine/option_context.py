@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from vllm_harness.strategies.engine_factors import DCP, DP, EP, PP, TP, Change, speculation
-from vllm_harness.strategies.models import METHOD_DRAFTS
+from vllm_harness.strategies.engine.factors import DCP, DP, EP, PP, TP, Change, speculation
+from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS
 
 
 def _model(name: str) -> Change:

@@ -1,0 +1,106 @@
+"""The fixed cases that `check` runs. `python -m vllm_harness.strategies.kernel.corpus` writes them anew.
+
+They are chosen by what they turn on and by their sizes, never by what they find.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import json
+import random
+from collections.abc import Hashable
+from importlib import resources
+from pathlib import Path
+
+from vllm_harness.strategies.kernel.builder import PRODUCTION, SMALL, build_case
+from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.kernel.specs import KERNELS, KernelSpec
+
+_CANDIDATES, _PRODUCTION_CANDIDATES = 1000, 100
+_TILE = 32  # a common one
+
+
+def _path(production: bool) -> Path:
+    name = "corpus_production.json" if production else "corpus.json"
+    return Path(str(resources.files("vllm_harness.strategies.kernel") / name))
+
+
+def read_corpus(*, production: bool) -> list[KernelCase]:
+    return [KernelCase.from_json(case) for case in json.loads(_path(production).read_text())["cases"]]
+
+
+def _shapes(case: KernelCase) -> set[str]:
+    """Sizes at which indexing goes wrong."""
+    requests = [request for request in case.requests if request.query]
+    shapes = {
+        "several requests": len(requests) > 1,
+        "several KV heads": case.kv_heads > 1,
+        "decodes only": all(request.query == 1 for request in requests),
+        "verification only": 1 < max(request.query for request in requests) <= 8,
+    }
+    names = {name for name, present in shapes.items() if present}
+    for request in requests:
+        shapes = {
+            "several tiles": request.length > 2 * _TILE,
+            "several pages": request.length > case.block_size,
+            "a long prefill": request.query * case.group > _TILE and request.query > 8,
+            "a very long prefill": request.query > 4 * _TILE,
+            "a prefill after context": request.query > 1 and request.context > 0,
+            "past the window": 0 < case.window < request.length,
+            "far past the window": 0 < case.window < request.length - _TILE,
+            "on a tile's edge": request.length % _TILE == 0,
+            "just over a tile's edge": request.length % _TILE == 1 and request.length > 1,
+        }
+        names |= {name for name, present in shapes.items() if present}
+    return names
+
+
+def _goals(case: KernelCase, production: bool) -> set[Hashable]:
+    """Each feature and shape; for small cases, each pair of them, and again where the allowance is tight."""
+    traits = sorted(case.own_features | _shapes(case) | {case.relation, f"head size {case.head_size}"})
+    if production:
+        return set(traits)
+    pairs = set(itertools.combinations(traits, 2))
+    blunt = case.fp8_query or case.fp8_output or case.scores != "ordinary" or case.dtype == "bfloat16"
+    # A backend's arithmetic is its kernel's, which has cases of its own.
+    if blunt or (case.spec and "/backends/" in case.spec.where):
+        return {*traits, *pairs}
+    return {*traits, *pairs, *(("sharp", *pair) for pair in pairs)}
+
+
+def covering_cases(spec: KernelSpec, *, production: bool = False) -> list[KernelCase]:
+    """A greedy cover of the goals that seeded candidates reach."""
+    choose = random.Random(spec.where.rpartition(":")[2]).choice
+    sizes, count = (PRODUCTION, _PRODUCTION_CANDIDATES) if production else (SMALL, _CANDIDATES)
+    candidates = [build_case(spec, choose, sizes) for _ in range(count)]
+    goals = [_goals(case, production) for case in candidates]
+    # What a candidate would add only ever falls, so just the one at the top needs counting again.
+    queue = sorted((-len(own), index) for index, own in enumerate(goals))
+    covered: set[Hashable] = set()
+    chosen = []
+    while queue:
+        promised, index = heapq.heappop(queue)
+        goals[index] = goals[index] - covered
+        if len(goals[index]) == -promised:
+            chosen.append(candidates[index])
+            covered |= goals[index]
+        elif goals[index]:
+            heapq.heappush(queue, (-len(goals[index]), index))
+    return chosen
+
+
+def write_corpus(*, production: bool) -> None:
+    specs = [spec for spec in KERNELS.values() if production or not spec.gpu_only]
+    cases = [case for spec in specs for case in covering_cases(spec, production=production)]
+    lines = ",\n".join(json.dumps(case.to_json(), separators=(",", ":")) for case in cases)
+    _path(production).write_text(f'{{"format": 1, "cases": [\n{lines}\n]}}\n')
+
+
+def main() -> None:
+    write_corpus(production=False)
+    write_corpus(production=True)
+
+
+if __name__ == "__main__":
+    main()

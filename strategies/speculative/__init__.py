@@ -1,0 +1,1 @@
+"""Speculative methods, the requests that they serve, and batches for the rejection sampler."""

@@ -1,0 +1,175 @@
+"""A case of the `run` stage: an engine on tiny models, and the requests that it serves."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.code_options import code_loading_parts
+from vllm_harness.strategies.credentials import redacted
+from vllm_harness.strategies.speculative.tiny_models import TARGET
+
+METHOD = "speculative-config.method"
+DRAFT_LENGTH = "speculative-config.num_speculative_tokens"
+DRAFT_SAMPLING = "speculative-config.draft_sample_method"
+DRAFT_SCHEDULE = "speculative-config.num_speculative_tokens_per_batch_size"
+VERIFICATION = "speculative-config.rejection_sample_method"
+
+# What a run has unless its options say otherwise. With every feature off, a shrunk case names those it needs.
+PLAIN_OPTIONS: dict[str, Any] = {
+    "max-model-len": 96,
+    "max-num-seqs": 8,
+    "max-num-batched-tokens": 256,
+    "block-size": 16,
+    "num-gpu-blocks-override": 64,
+    "enable-prefix-caching": False,
+    "async-scheduling": False,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: int = 1  # its length
+    max_tokens: int = 2
+    shared: int = 0  # the prompt starts with this many tokens of a text that all requests have in common
+    arrival: int = 0  # the engine step before which it is added
+    temperature: float = 0.0
+    # How many drafts the target is made to accept in each round, in a cycle. Empty leaves the drafts alone.
+    script: tuple[int, ...] = ()
+    stop_at: int | None = None  # the token at this index of the greedy output is a stop token
+    copies: int = 1  # each with a prompt and a seed of its own
+
+    def __post_init__(self) -> None:
+        if min(self.prompt, self.max_tokens, self.copies) < 1:
+            raise ValueError("prompt, max_tokens and copies must be positive")
+        if min(self.shared, self.arrival, self.temperature, self.stop_at or 0, *self.script) < 0:
+            raise ValueError("shared, arrival, temperature, stop_at and script cannot be negative")
+        if self.temperature and self.script:
+            raise ValueError("only a greedy request can have a script")
+
+    def simpler(self) -> Iterator[Request]:
+        plain = Request()
+        changes: list[tuple[str, Any]] = [
+            (name, getattr(plain, name)) for name in ("script", "stop_at", "temperature", "shared", "arrival")
+        ]
+        # A crowd is costly to run, and is needed for its size alone: do not creep up on the least that fails.
+        changes += [("copies", copies) for copies in sorted({1, self.copies // 2}) if copies]
+        for name in ("max_tokens", "prompt", "arrival"):
+            changes += [(name, value) for value in _smaller(getattr(self, name), getattr(plain, name))]
+        for name, value in changes:
+            if value != getattr(self, name):
+                yield dataclasses.replace(self, **{name: value})
+        if len(self.script) > 1:
+            yield from (dataclasses.replace(self, script=(count,)) for count in dict.fromkeys(self.script))
+
+    def describe(self) -> str:
+        parts = [
+            f"{self.prompt} prompt tokens",
+            self.shared and f"{min(self.shared, self.prompt)} of them shared",
+            f"{self.max_tokens} new",
+            self.arrival and f"arriving at step {self.arrival}",
+            self.temperature and f"temperature {self.temperature:g}",
+            self.script and f"accepting {'/'.join(map(str, self.script))} drafts",
+            self.stop_at is not None and f"stopping at token {self.stop_at}",
+        ]
+        text = ", ".join(str(part) for part in parts if part)
+        return f"{self.copies} x ({text})" if self.copies > 1 else text
+
+
+def _smaller(value: int, least: int) -> Iterator[int]:
+    yield from (item for item in dict.fromkeys((least, value // 2, value - 1)) if least <= item < value)
+
+
+@dataclass(frozen=True)
+class RunCase(Case):
+    """`options` are `vllm serve` flags, as in an EngineCase. `model` and `draft` are whole configs."""
+
+    TYPE: ClassVar[str] = "run"
+    SUITE: ClassVar[str] = "speculative"
+
+    requests: tuple[Request, ...] = (Request(),)
+    options: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=TARGET.copy)
+    draft: dict[str, Any] | None = None
+    plugins: tuple[str, ...] = ()
+    seed: int = 0  # of the prompts and the sampling; the weights are always the same
+    against_plain: bool = False  # also serve the requests with no speculation, and compare
+
+    def __post_init__(self) -> None:
+        for name in ("options", "model", "draft"):
+            object.__setattr__(self, name, redacted(getattr(self, name)))
+        if not self.requests:
+            raise ValueError("a run needs at least one request")
+
+    @property
+    def method(self) -> str:
+        return str(self.options.get(METHOD, ""))
+
+    @property
+    def speculates(self) -> bool:
+        return self.draft is not None or any(name.startswith("spec") for name in self.options)
+
+    def engine_key(self) -> str:
+        """Equal for cases that one engine can serve."""
+        return json.dumps([self.options, self.model, self.draft, self.plugins], sort_keys=True)
+
+    def without_speculation(self) -> Self:
+        options = {name: value for name, value in self.options.items() if not name.startswith("spec")}
+        return dataclasses.replace(self, options=options, draft=None, against_plain=False)
+
+    def prompts(self, vocab: int, longest: int) -> Iterator[tuple[Request, list[int]]]:
+        """Each copy of each request, with its prompt. Past the shared part, it leaves the common text."""
+        common = random.Random(self.seed).choices(range(vocab), k=longest)
+        for index, request in enumerate(self.requests):
+            for copy in range(request.copies):
+                chance = random.Random(f"{self.seed}/{index}/{copy}")
+                own = [(token + chance.randrange(1, vocab)) % vocab for token in common]
+                yield request, (common[: request.shared] + own[request.shared :])[: request.prompt]
+
+    def simpler(self) -> Iterator[Self]:
+        if self.against_plain:
+            yield dataclasses.replace(self, against_plain=False)
+        for index in range(len(self.requests) if len(self.requests) > 1 else 0):
+            yield self._with_request(index)
+        for name in self.options:
+            if name not in (METHOD, DRAFT_LENGTH):
+                rest = {other: value for other, value in self.options.items() if other != name}
+                yield dataclasses.replace(self, options=rest)
+        for length in _smaller(self.options.get(DRAFT_LENGTH, 1), 1):
+            yield dataclasses.replace(self, options=self.options | {DRAFT_LENGTH: length})
+        for index, request in enumerate(self.requests):
+            for item in request.simpler():
+                yield self._with_request(index, item)
+
+    def _with_request(self, index: int, *replacement: Request) -> Self:
+        requests = (*self.requests[:index], *replacement, *self.requests[index + 1 :])
+        return dataclasses.replace(self, requests=requests)
+
+    def features(self) -> frozenset[str]:
+        return frozenset({self.method, *self.options} - {"", METHOD, DRAFT_LENGTH})
+
+    def describe(self) -> str:
+        flags = " ".join(f"{name.rpartition('.')[2]}={value}" for name, value in self.options.items())
+        return "; ".join([flags or "no speculation", *(request.describe() for request in self.requests)])
+
+    def loads_code(self) -> tuple[str, ...]:
+        configs = (self.model, self.draft or {})
+        return (*self.plugins, *code_loading_parts(self.options, (), "", {}, configs))
+
+
+@dataclass(frozen=True)
+class MethodSurvey(Case):
+    """Asks which speculative methods and sampler modes a target declares, once the plugins are loaded."""
+
+    TYPE: ClassVar[str] = "method-survey"
+    SUITE: ClassVar[str] = "speculative"
+
+    plugins: tuple[str, ...] = ()
+
+    def loads_code(self) -> tuple[str, ...]:
+        return self.plugins
