@@ -11,16 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from vllm_harness.campaigns.folder import Campaign
+from vllm_harness.commands.fuzz import Interrupted, run_fuzz
 from vllm_harness.records.events import CaseFinished
 from vllm_harness.records.report import Report
 from vllm_harness.records.suite_names import SEARCH_SUITES
-from vllm_harness.runner.fuzz import Interrupted, run_fuzz
+from vllm_harness.runner.campaign.folder import Campaign
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.triage import Triage
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.suites.config import ConfigSuite
+from vllm_harness.suites.config.plan import ConfigSuite
 
 FEW_CASES = int(os.environ.get("FEW_CASES", "2000"))
 

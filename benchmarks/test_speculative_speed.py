@@ -1,7 +1,7 @@
 """The speculative suite's speed goals."""
 
+from vllm_harness.commands.check import run_check
 from vllm_harness.files.known import built_in_list, read_known
-from vllm_harness.gate.check import run_check
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.speculative.case import RunCase
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pytest
 
-from vllm_harness.goldens.golden import Golden, read_goldens
 from vllm_harness.pytest_plugin.items import assert_golden_holds
 from vllm_harness.runner.session import Session
+from vllm_harness.suites.golden.format import Golden, read_goldens
 
 
 @pytest.mark.parametrize("golden", read_goldens(), ids=lambda golden: golden.name)

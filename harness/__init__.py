@@ -9,7 +9,7 @@ _EXPORTS = {
     "Trial": "records.trial",
     "Violation": "records.finding",
     "resolve_target": "targets.resolve",
-    "rule": "oracles.engine_rules",
+    "rule": "suites.config.oracles.rules",
 }
 __all__ = list(_EXPORTS)
 __getattr__ = lazy_exports(__name__, _EXPORTS)

@@ -14,7 +14,7 @@ from vllm_harness.runner.session import Session
 from vllm_harness.runner.shrinking import shrink
 from vllm_harness.strategies.engine import corpus as engine_corpus
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.suites.config_coverage import fired_sites
+from vllm_harness.suites.config.tally import fired_sites
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.targets.target import PINNED_RELEASE
 

@@ -9,17 +9,17 @@ from pathlib import Path
 import click
 
 from vllm_harness.cli.shared import Shared, shared_options
-from vllm_harness.diff.bisection import Bisection, Boundary
-from vllm_harness.diff.probes import Probe, case_probe, golden_probe
+from vllm_harness.commands.bisect.probes import Probe, case_probe, golden_probe
+from vllm_harness.commands.bisect.search import Bisection, Boundary
+from vllm_harness.commands.replay import golden_of
 from vllm_harness.files.saved import read_saved
-from vllm_harness.gate.replay import golden_of
-from vllm_harness.goldens.golden import read_golden, read_goldens
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.report import Report
 from vllm_harness.reports.progress import Progress
 from vllm_harness.reports.terminal import Line
 from vllm_harness.reports.text import clipped
 from vllm_harness.runner.session import Session
+from vllm_harness.suites.golden.format import read_golden, read_goldens
 from vllm_harness.targets.history import Step, steps_between
 from vllm_harness.targets.resolve import resolve_target
 

@@ -9,7 +9,7 @@ import click
 
 from vllm_harness.cli.shared import Shared, parse_suites, shared_options
 from vllm_harness.cli.user_goldens import goldens_option, trusted_goldens
-from vllm_harness.gate.check import run_check
+from vllm_harness.commands.check import run_check
 from vllm_harness.runner.session import Session
 from vllm_harness.targets.resolve import resolve_target
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import click
 
 from vllm_harness.cli.shared import Shared, parse_duration, parse_suites, shared_options
-from vllm_harness.diff.pair import Pair
-from vllm_harness.diff.reporting import add_changes
-from vllm_harness.diff.running import Diff
-from vllm_harness.diff.source import changed_source
+from vllm_harness.commands.diff.pair import Pair
+from vllm_harness.commands.diff.reporting import add_changes
+from vllm_harness.commands.diff.running import Diff
+from vllm_harness.commands.diff.source import changed_source
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.acknowledged import read_acknowledged
 from vllm_harness.files.saved import read_saved

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import click
 
-from vllm_harness.campaigns.folder import Campaign
-from vllm_harness.campaigns.shard import Shard
 from vllm_harness.cli.shared import Shared, parse_duration, shared_options
+from vllm_harness.commands.fuzz import run_fuzz
 from vllm_harness.errors import HarnessError
 from vllm_harness.records.suite_names import SEARCH_SUITES
-from vllm_harness.runner.fuzz import run_fuzz
+from vllm_harness.runner.campaign.folder import Campaign
+from vllm_harness.runner.campaign.shard import Shard
 from vllm_harness.strategies.case import Case
 from vllm_harness.suites.registry import check_suite_name
 

@@ -10,20 +10,34 @@ import click
 
 from vllm_harness.cli.shared import Shared, shared_options
 from vllm_harness.cli.user_goldens import all_goldens, goldens_option, is_built_in
+from vllm_harness.commands.golden.adding import (
+    Right,
+    check_for,
+    name_for,
+    proof_for,
+    summary_for,
+    write_golden,
+)
+from vllm_harness.commands.golden.exporting import export_golden
+from vllm_harness.commands.golden.proof_report import history_table, proof_lines, proof_report, step_text
+from vllm_harness.commands.golden.proving import ProofStep, release_steps, revert_steps
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.saved import read_releases, read_saved
 from vllm_harness.files.writing import require_writable, write_atomically
-from vllm_harness.goldens.adding import Right, check_for, name_for, proof_for, summary_for, write_golden
-from vllm_harness.goldens.exporting import export_golden
-from vllm_harness.goldens.golden import USER_FOLDER, Golden, Proof, built_in_folder, read_golden, user_folders
-from vllm_harness.goldens.proof_report import history_table, proof_lines, proof_report, step_text
-from vllm_harness.goldens.proving import ProofStep, release_steps, revert_steps
 from vllm_harness.records.change import Change
 from vllm_harness.reports.progress import Progress
 from vllm_harness.reports.terminal import print_lines
 from vllm_harness.reports.text import clipped, plural, printable
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.plain import suggestion
+from vllm_harness.suites.golden.format import (
+    USER_FOLDER,
+    Golden,
+    Proof,
+    built_in_folder,
+    read_golden,
+    user_folders,
+)
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.targets.target import PINNED_RELEASE, Target
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import click
 
 from vllm_harness.cli.shared import Shared, shared_options
+from vllm_harness.commands.replay import golden_of, run_replay
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.findings import read_findings
-from vllm_harness.gate.replay import golden_of, run_replay
-from vllm_harness.goldens.golden import Golden, read_golden, read_goldens
 from vllm_harness.records.finding import Finding
+from vllm_harness.suites.golden.format import Golden, read_golden, read_goldens
 
 
 def read_saved_cases(shared: Shared, file: Path, ids: Sequence[str]) -> tuple[list[Finding], list[Golden]]:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import click
 
-from vllm_harness.campaigns.folder import Campaign
-from vllm_harness.campaigns.merging import merge_reports
 from vllm_harness.cli.shared import Shared, shared_options
 from vllm_harness.files.reports import read_report
+from vllm_harness.runner.campaign.folder import Campaign
+from vllm_harness.runner.campaign.merging import merge_reports
 
 
 @click.command("report")

@@ -10,11 +10,11 @@ import click
 import yaml
 
 from vllm_harness.cli.shared import Shared, shared_options
+from vllm_harness.commands.trying import run_try
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.models import read_model
 from vllm_harness.files.reading import read_yaml
 from vllm_harness.reports.verdict import verdict_lines
-from vllm_harness.runner.trying import run_try
 from vllm_harness.strategies.command_line import from_words, pasted_command
 from vllm_harness.strategies.credentials import redacted
 from vllm_harness.strategies.engine.case import DEFAULT_GPUS, DRAFT_OPTION, STAGES, EngineCase

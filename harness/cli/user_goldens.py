@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from vllm_harness.cli.shared import Shared
-from vllm_harness.goldens.golden import USER_FOLDER, Golden, built_in_folder, read_goldens, user_folders
+from vllm_harness.suites.golden.format import USER_FOLDER, Golden, built_in_folder, read_goldens, user_folders
 
 goldens_option = click.option(
     "--goldens",

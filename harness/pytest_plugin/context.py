@@ -15,7 +15,6 @@ import pytest
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.known import NOTHING_KNOWN, KnownList, known_lists, read_known
 from vllm_harness.files.settings import read_settings
-from vllm_harness.goldens.golden import USER_FOLDER
 from vllm_harness.records.finding import SEVERITIES, Severity, Violation, severity_of
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.reports.text import printable
@@ -24,6 +23,7 @@ from vllm_harness.runner.matching import Matcher
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.case import Case
 from vllm_harness.suites.base import SuiteOptions
+from vllm_harness.suites.golden.format import USER_FOLDER
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.workers.machine import default_jobs
 

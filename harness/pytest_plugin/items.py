@@ -9,15 +9,15 @@ from typing import Any
 import pytest
 
 from vllm_harness.cli.shared import parse_suites
+from vllm_harness.commands.check import run_check
 from vllm_harness.errors import HarnessError
-from vllm_harness.gate.check import run_check
-from vllm_harness.goldens.golden import Golden, read_golden, read_goldens
-from vllm_harness.goldens.running import run_goldens
 from vllm_harness.pytest_plugin.context import as_failure, context_of
 from vllm_harness.records.report import Report
 from vllm_harness.reports.terminal import report_lines
 from vllm_harness.reports.text import printable
+from vllm_harness.runner.goldens import run_goldens
 from vllm_harness.runner.session import Session
+from vllm_harness.suites.golden.format import Golden, read_golden, read_goldens
 
 
 def assert_golden_holds(session: Session, golden: Golden) -> None:

@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from vllm_harness.campaigns.notes import Notes, merge_notes
 from vllm_harness.files.known import NOTHING_KNOWN, KnownList
 from vllm_harness.records.events import CaseFinished, Listener, PhaseStarted, StatusChanged, ignore
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report, SuiteResult
 from vllm_harness.records.trial import Trial
+from vllm_harness.runner.campaign.notes import Notes, merge_notes
 from vllm_harness.runner.gaps import Gaps
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.triage import Sighting, Triage

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
-from vllm_harness.oracles.imports import modules_import
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial, always
@@ -16,6 +15,7 @@ from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.runner.scheduling import map_by_group
 from vllm_harness.strategies.case import Case
 from vllm_harness.suites.base import Suite, SuiteOptions
+from vllm_harness.suites.imports import modules_import
 from vllm_harness.suites.registry import suite_class
 from vllm_harness.targets.target import Target
 from vllm_harness.workers.cluster import ClusterPool

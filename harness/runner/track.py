@@ -7,13 +7,13 @@ import json
 import time
 from collections.abc import Callable, Sequence
 
-from vllm_harness.campaigns.corpus import Corpus
-from vllm_harness.campaigns.folder import Campaign, Position
-from vllm_harness.campaigns.shard import Shard, case_digest
 from vllm_harness.records.events import Listener, PhaseStarted
 from vllm_harness.records.finding import Cause, Violation
 from vllm_harness.records.report import SuiteResult
 from vllm_harness.records.trial import Trial
+from vllm_harness.runner.campaign.corpus import Corpus
+from vllm_harness.runner.campaign.folder import Campaign, Position
+from vllm_harness.runner.campaign.shard import Shard, case_digest
 from vllm_harness.runner.rounds import Rounds
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.triage import Sighting

@@ -64,7 +64,7 @@ class Suite(ABC):
 
     def expected_gaps(self) -> Sequence[ExpectedGap]:
         """The committed account of what may be unsupported."""
-        return read_known(Path(__file__).with_name(f"{self.NAME}.unsupported.toml")).unsupported
+        return read_known(Path(__file__).parent / self.NAME / "unsupported.toml").unsupported
 
     def gaps(self, *, whole: bool) -> Sequence[str]:
         """What it could not even try. `whole` says that all of `check_cases` has run."""

@@ -19,6 +19,6 @@ def check_suite_name(name: str, choices: Iterable[str] = SEARCH_SUITES) -> str:
 
 def suite_class(name: str) -> type[Suite]:
     """Imported on demand, since a suite brings in its strategies and Hypothesis."""
-    module = importlib.import_module(f"vllm_harness.suites.{check_suite_name(name)}")
+    module = importlib.import_module(f"vllm_harness.suites.{check_suite_name(name)}.plan")
     found: type[Suite] = getattr(module, f"{name.capitalize()}Suite")
     return found

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from vllm_harness.campaigns.corpus import Corpus
-from vllm_harness.campaigns.merging import merge_reports
-from vllm_harness.campaigns.notes import merge_notes
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.records.report import GoldenResult, Report
 from vllm_harness.reports.formats import RENDERERS
+from vllm_harness.runner.campaign.corpus import Corpus
+from vllm_harness.runner.campaign.merging import merge_reports
+from vllm_harness.runner.campaign.notes import merge_notes
 
 from ..spine.toy.suite import ToySuite, case
 

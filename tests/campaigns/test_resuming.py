@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from vllm_harness.campaigns.folder import Campaign
 from vllm_harness.files import writing
 from vllm_harness.runner import triage
+from vllm_harness.runner.campaign.folder import Campaign
 
 from ..spine.toy.fixtures import make_tree, wait_for
 from ..spine.toy.suite import ToySuite, case

@@ -4,10 +4,10 @@ import pytest
 
 from vllm_harness import HarnessError, Session
 from vllm_harness.cli.try_command import serve_case
+from vllm_harness.commands.trying import run_try
 from vllm_harness.files.known import built_in_list, read_known
 from vllm_harness.records.report import Report
 from vllm_harness.runner.search import Search
-from vllm_harness.runner.trying import run_try
 from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.targets.overlay import edited_target

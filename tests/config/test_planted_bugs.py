@@ -3,9 +3,9 @@
 import pytest
 
 from vllm_harness import Session
-from vllm_harness.gate.check import run_check
-from vllm_harness.goldens.golden import read_goldens
+from vllm_harness.commands.check import run_check
 from vllm_harness.strategies import EngineCase
+from vllm_harness.suites.golden.format import read_goldens
 from vllm_harness.targets.overlay import edited_target
 
 PLANTED_IN_CONFIG = """

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from vllm_harness import HarnessError, Outcome, Trial
-from vllm_harness.oracles import engine_rules as rules
-from vllm_harness.oracles.engine_advice import remedies_in
-from vllm_harness.oracles.user_oracles import load_oracles
 from vllm_harness.strategies import EngineCase
+from vllm_harness.suites.config.oracles import rules
+from vllm_harness.suites.config.oracles.advice import remedies_in
+from vllm_harness.suites.config.oracles.users import load_oracles
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_rules.py"
 SOUND = {

@@ -7,12 +7,12 @@ import shlex
 import pytest
 
 from vllm_harness.cli.try_command import serve_case
-from vllm_harness.gate.check import run_check
-from vllm_harness.goldens.golden import Check, Expectation, Golden
-from vllm_harness.runner.trying import run_try
+from vllm_harness.commands.check import run_check
+from vllm_harness.commands.trying import run_try
 from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.engine import corpus as engine_corpus
 from vllm_harness.strategies.engine.profiles import TARGETS
+from vllm_harness.suites.golden.format import Check, Expectation, Golden
 
 ORDINARY_COMMANDS = [
     "dense --dtype auto --api-key token-abc123 --port 8001",

@@ -2,9 +2,9 @@
 
 import random
 
-from vllm_harness.diff.behaviour import Behaviour
-from vllm_harness.diff.differences import differences
-from vllm_harness.diff.source import changed_words
+from vllm_harness.commands.diff.behaviour import Behaviour
+from vllm_harness.commands.diff.differences import differences
+from vllm_harness.commands.diff.source import changed_words
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.records.trial import Trial

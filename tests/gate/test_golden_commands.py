@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from vllm_harness.cli import golden as golden_command
+from vllm_harness.commands.golden.exporting import export_golden
+from vllm_harness.commands.golden.proving import reverted_target
 from vllm_harness.errors import HarnessError
-from vllm_harness.goldens import golden as golden_module
-from vllm_harness.goldens.exporting import export_golden
-from vllm_harness.goldens.golden import read_golden, read_goldens
-from vllm_harness.goldens.proving import reverted_target
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.plain import to_plain
+from vllm_harness.suites.golden import format as golden_module
+from vllm_harness.suites.golden.format import read_golden, read_goldens
 from vllm_harness.targets.overlay import edited_target
 
 from ..spine.toy.suite import ToySuite, case

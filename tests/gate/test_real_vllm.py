@@ -8,19 +8,19 @@ from pathlib import Path
 import _pytest
 import pytest
 
-from vllm_harness.diff.pair import Pair
-from vllm_harness.diff.plan import EnginePlan
-from vllm_harness.diff.running import Diff
-from vllm_harness.diff.source import changed_source
-from vllm_harness.goldens.exporting import export_golden
-from vllm_harness.goldens.golden import built_in_folder, read_golden
-from vllm_harness.goldens.proving import reverted_target
+from vllm_harness.commands.diff.pair import Pair
+from vllm_harness.commands.diff.plan import EnginePlan
+from vllm_harness.commands.diff.running import Diff
+from vllm_harness.commands.diff.source import changed_source
+from vllm_harness.commands.golden.exporting import export_golden
+from vllm_harness.commands.golden.proving import reverted_target
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.reports.bug_report import reproducer
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.speculative.case import MethodSurvey
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, DraftRow, VerifyCase
 from vllm_harness.suites.base import SuiteOptions
+from vllm_harness.suites.golden.format import built_in_folder, read_golden
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.workers.environment import worker_environment
 

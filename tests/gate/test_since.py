@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_harness.goldens import golden
+from vllm_harness.suites.golden import format as golden
 
 from ..spine.toy.suite import ToySuite, case
 

@@ -15,7 +15,7 @@ from vllm_harness.strategies.kernel.case import KernelCase, Request
 from vllm_harness.strategies.kernel.corpus import read_corpus
 from vllm_harness.strategies.kernel.specs import KERNELS
 from vllm_harness.suites.base import SuiteOptions
-from vllm_harness.suites.kernels import KernelsSuite
+from vllm_harness.suites.kernels.plan import KernelsSuite
 from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 

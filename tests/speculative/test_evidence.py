@@ -3,7 +3,12 @@ import random
 
 import pytest
 
-from vllm_harness.oracles.evidence import THRESHOLD, evidence_of_bias, proven_rival, smallest_detectable_bias
+from vllm_harness.suites.speculative.oracles.evidence import (
+    THRESHOLD,
+    evidence_of_bias,
+    proven_rival,
+    smallest_detectable_bias,
+)
 
 
 @pytest.mark.parametrize("draws", [1, 10, 300])

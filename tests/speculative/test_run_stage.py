@@ -14,7 +14,7 @@ from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, DRAFT_SAMPLIN
 from vllm_harness.strategies.speculative.corpus import CACHED, CRAMPED, CROWD
 from vllm_harness.strategies.speculative.method_setups import MethodSetup
 from vllm_harness.suites.base import SuiteOptions
-from vllm_harness.suites.speculative import SpeculativeSuite, run_case_for
+from vllm_harness.suites.speculative.plan import SpeculativeSuite, run_case_for
 
 ROOT = Path(__file__).parents[2]
 PLUGINS = tuple(

@@ -4,7 +4,6 @@ import dataclasses
 
 import pytest
 
-from vllm_harness.oracles import sampler
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.runner.session import Session
@@ -12,7 +11,8 @@ from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.strategies.speculative.corpus import control_case, exact_cases
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, DraftRow, VerifyCase
 from vllm_harness.suites.base import SuiteOptions
-from vllm_harness.suites.speculative import SpeculativeSuite
+from vllm_harness.suites.speculative.oracles import sampler
+from vllm_harness.suites.speculative.plan import SpeculativeSuite
 from vllm_harness.targets.resolve import resolve_target
 
 PLACEHOLDERS = (DraftRow(("best",), placeholders=2, temperature=1.0),)

@@ -17,11 +17,11 @@ from vllm_harness.files import reading
 from vllm_harness.files.findings import read_findings, write_finding
 from vllm_harness.files.known import read_known
 from vllm_harness.files.reports import read_report
-from vllm_harness.goldens.golden import built_in_folder, read_golden, read_goldens
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.report import GoldenResult, Report, SuiteResult
 from vllm_harness.reports.json_report import render_json, report_to_json
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.suites.golden.format import built_in_folder, read_golden, read_goldens
 
 LANGUAGES = {
     "json": (lambda data: json.dumps(data, indent=1, ensure_ascii=False), reading.read_json),

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from vllm_harness.campaigns.corpus import Entry
-from vllm_harness.campaigns.folder import Campaign
 from vllm_harness.cli.try_command import serve_case
 from vllm_harness.files.findings import write_finding
 from vllm_harness.records.finding import Finding
 from vllm_harness.reports.formats import RENDERERS
+from vllm_harness.runner.campaign.corpus import Entry
+from vllm_harness.runner.campaign.folder import Campaign
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.speculative.case import RunCase

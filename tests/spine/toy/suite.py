@@ -6,10 +6,11 @@ from string import ascii_lowercase
 from typing import ClassVar
 
 from vllm_harness.cli.main import main
+from vllm_harness.commands import fuzz
 from vllm_harness.files.known import ExpectedGap
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.worker_spec import WorkerSpec
-from vllm_harness.runner import fuzz, session
+from vllm_harness.runner import session
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.suites.base import Suite
 

@@ -1,0 +1,1 @@
+"""Finds the first target at which a saved case changes."""

@@ -1,0 +1,1 @@
+"""Adding, proving and exporting goldens."""

@@ -1,1 +1,0 @@
-"""What `check` and `replay` do with goldens and findings together."""

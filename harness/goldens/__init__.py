@@ -1,1 +1,0 @@
-"""Goldens: their format, and how they are judged."""

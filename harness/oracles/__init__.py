@@ -1,1 +1,0 @@
-"""Small functions that say whether an outcome is wrong."""

@@ -1,0 +1,1 @@
+"""Validation never fails open, and says no with a message that helps."""

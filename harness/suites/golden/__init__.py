@@ -1,0 +1,1 @@
+"""Regressions that stay fixed. The files themselves are in the package `golden`."""

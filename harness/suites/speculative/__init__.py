@@ -1,0 +1,1 @@
+"""Speculative methods and the rejection sampler."""

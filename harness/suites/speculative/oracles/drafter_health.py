@@ -1,0 +1,63 @@
+"""Verification hides a broken drafter: the output stays right, and only slows. These look at the drafter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from vllm_harness.records.finding import Violation
+from vllm_harness.records.trial import Trial
+from vllm_harness.strategies.speculative.case import RunCase
+from vllm_harness.suites.speculative.oracles.evidence import proven_rival
+from vllm_harness.suites.speculative.oracles.losslessness import NEAR_TIE, run_mismatch
+
+
+def drafts_are_in_the_vocabulary(trial: Trial[RunCase]) -> Iterator[Violation]:
+    if strays := trial.outcome.facts.get("stray_tokens"):
+        signature = "a draft token is outside the vocabulary"
+        message = f"{signature}: the target's embedding has no row {strays[0]}"
+        yield Violation("out-of-bounds", trial.outcome.facts["where"], signature, message)
+
+
+def writes_only_its_own_blocks(trial: Trial[RunCase]) -> Iterator[Violation]:
+    if blocks := trial.outcome.facts.get("foreign_blocks"):
+        signature = "the drafter writes KV outside the blocks of its requests"
+        message = f"{signature}: block {blocks[0]}; does num_lookahead_tokens cover every draft?"
+        yield Violation("out-of-bounds", trial.outcome.facts["where"], signature, message)
+
+
+def positions_follow_the_sequence(trial: Trial[RunCase]) -> Iterator[Violation]:
+    facts, signature = trial.outcome.facts, "draft positions are out of step"
+    if len(offsets := facts.get("position_offsets", ())) > 1:
+        detail = f"a token's position less its index in attention takes the values {offsets}, not just one"
+        yield run_mismatch(trial.outcome, signature, detail)
+    elif skew := next((offset for offset in facts.get("step_offsets", ()) if offset), 0):
+        yield run_mismatch(
+            trial.outcome, signature, f"a draft sits {skew:+} from the index after the one before"
+        )
+
+
+def logits_equal_a_fresh_prefill(trial: Trial[RunCase]) -> Iterator[Violation]:
+    """What a drafter proposes depends on the tokens so far, and not on how they came to it."""
+    worst = max(trial.outcome.facts.get("logit_gaps", ()), key=lambda item: item["gap"], default=None)
+    if worst and worst["gap"] > NEAR_TIE:
+        detail = f"by {worst['gap']:.3g}, for draft {worst['draft']} after {worst['prefix']} tokens"
+        yield run_mismatch(trial.outcome, "draft logits differ from those of a fresh prefill", detail)
+
+
+def drafts_follow_their_logits(trial: Trial[RunCase]) -> Iterator[Violation]:
+    """Verification trusts that a draft was drawn from its logits, at the request's temperature, by itself."""
+    likelihoods = trial.outcome.facts.get("draft_likelihoods")
+    if likelihoods and (rival := proven_rival(likelihoods["log_ratios"])):
+        if rival != "shared noise":
+            signature = "drafts are not drawn from their logits at the request's temperature"
+        else:
+            signature = "drafts are drawn with the noise that verification uses"
+        yield run_mismatch(trial.outcome, signature, f"{likelihoods['draws']} drafts fit {rival} far better")
+
+
+def right_drafts_are_accepted(trial: Trial[RunCase]) -> Iterator[Violation]:
+    for item in trial.outcome.facts.get("acceptances", ()):
+        if item["lead"] > NEAR_TIE and item["accepted"] != item["expected"]:
+            detail = f"{item['expected']} were right, and {item['accepted']} were accepted"
+            yield run_mismatch(trial.outcome, "scripted drafts are not accepted as scripted", detail)
+            return

@@ -1,0 +1,93 @@
+"""With speculation, an engine says what its target model would have said alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_harness.records.finding import Violation
+from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.trial import Trial
+from vllm_harness.strategies.speculative.case import RunCase
+from vllm_harness.suites.speculative.oracles.evidence import proven_rival
+
+# In logits. float32 runs of one tiny model differ by about 1e-5, whatever the order of their sums.
+NEAR_TIE = 1e-3
+
+
+def runs_to_the_end(trial: Trial[Any]) -> Iterator[Violation]:
+    """vLLM may refuse to start. Once it has started, any error is a defect."""
+    outcome, error = trial.outcome, trial.outcome.error
+    if error and outcome.verdict == "crashed":
+        outside = error.exception == "OutOfBounds"
+        yield Violation.at("out-of-bounds" if outside else "crash", error, outcome.message)
+    elif error and outcome.verdict == "refused" and outcome.stage == "run":
+        yield Violation(
+            "fail-open", error.where, error.template, f"it started, then failed: {outcome.message}"
+        )
+    elif not all(request["finished"] for request in outcome.facts.get("requests", ())):
+        yield Violation(
+            "crash", outcome.facts["where"], "stall", "the engine stalls: a request never finishes"
+        )
+
+
+def run_mismatch(outcome: Outcome, signature: str, detail: str) -> Violation:
+    return Violation("mismatch", outcome.facts["where"], signature, f"{signature}: {detail}")
+
+
+def _first_wrong_token(outcome: Outcome) -> str | None:
+    for number, request in enumerate(outcome.facts.get("requests", ())):
+        for index, token in enumerate(request["tokens"]):
+            if index == len(request["best"]):
+                return f"token {index} of request {number} is {token}, outside the vocabulary"
+            if request["greedy"] and (shortfall := request["shortfalls"][index]) > NEAR_TIE:
+                best = request["best"][index]
+                return (
+                    f"token {index} of request {number} is {token}, and {best} is better by {shortfall:.3g}"
+                )
+    return None
+
+
+def greedy_output_is_the_models(trial: Trial[RunCase]) -> Iterator[Violation]:
+    """Each token is judged given those before it, so a near tie excuses only itself."""
+    if wrong := _first_wrong_token(trial.outcome):
+        plain = trial.run(trial.case.without_speculation()) if trial.case.speculates else trial.outcome
+        if also := _first_wrong_token(plain):
+            yield run_mismatch(plain, "with no speculation, greedy output differs from transformers'", also)
+        else:
+            yield run_mismatch(trial.outcome, "greedy output differs from transformers'", wrong)
+
+
+def greedy_output_is_as_without_speculation(trial: Trial[RunCase]) -> Iterator[Violation]:
+    if (
+        not trial.case.against_plain
+        or trial.outcome.verdict != "accepted"
+        or _first_wrong_token(trial.outcome)
+    ):
+        return
+    plain = trial.run(trial.case.without_speculation())
+    pairs = zip(trial.outcome.facts["requests"], plain.facts.get("requests", ()), strict=False)
+    for number, (ours, theirs) in enumerate(pairs):
+        decided = next((index for index, lead in enumerate(ours["leads"]) if lead <= NEAR_TIE), None)
+        if ours["greedy"] and ours["tokens"][:decided] != theirs["tokens"][:decided]:
+            detail = f"request {number} gives {ours['tokens']} with it, and {theirs['tokens']} without"
+            yield run_mismatch(trial.outcome, "speculation changes greedy output", detail)
+            return
+
+
+def stops_where_asked(trial: Trial[RunCase]) -> Iterator[Violation]:
+    for number, request in enumerate(trial.outcome.facts.get("requests", ())):
+        tokens, stop = request["tokens"], request["stop_token"]
+        expected = min(request["limit"], tokens.index(stop) + 1 if stop in tokens else request["limit"])
+        if request["finished"] and len(tokens) != expected:
+            detail = f"request {number} has {len(tokens)} tokens, not {expected}"
+            yield run_mismatch(trial.outcome, "the output ends in the wrong place", detail)
+            return
+
+
+def sampled_output_is_the_models(trial: Trial[RunCase]) -> Iterator[Violation]:
+    """With a run's few tokens this sees only a gross bias. The sampler's own cases see finer ones."""
+    likelihoods = trial.outcome.facts.get("output_likelihoods")
+    if likelihoods and (rival := proven_rival(likelihoods["log_ratios"])):
+        detail = f"{likelihoods['draws']} tokens fit {rival} far better"
+        yield run_mismatch(trial.outcome, "sampled output does not follow the model's distribution", detail)
