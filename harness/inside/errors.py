@@ -41,9 +41,9 @@ _OF_THE_INSIDES = re.compile(
     re.IGNORECASE,
 )
 _FOR_USERS = re.compile(
-    r"support|compatib|requir|availab|allow|implement|install|recogni|\b(must|needs?|should|can ?not|only|please"
-    r"|invalid|unknown|not valid|not found|enable\w*|disable\w*|exceeds?|divi\w+|larger|smaller|than|enough"
-    r"|at (least|most))\b|(?<!\w)--[a-z]|VLLM_[A-Z]",
+    r"support|compatib|requir|availab|allow|implement|install|recogni|\b(must|needs?|should|can ?not|only"
+    r"|please|invalid|unknown|not valid|not found|enable\w*|disable\w*|exceeds?|divi\w+|larger|smaller"
+    r"|than|enough|at (least|most))\b|(?<!\w)--[a-z]|VLLM_[A-Z]",
     re.IGNORECASE,
 )
 _OUT_OF_MEMORY = ("can't allocate memory", "Cannot allocate memory", "std::bad_alloc")
@@ -91,7 +91,7 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
     raised_by_hand = _is_raise(frames[-1])
     guard = guard_at(_file(site), site.tb_lineno) if site is frames[-1] and raised_by_hand else None
     if guard:
-        on_purpose = bool(text) and speaks_to_user(vllm_path(_file(site)) or "", error)
+        on_purpose = bool(text) and (stage == "config" or speaks_to_user(vllm_path(_file(site)) or "", error))
     else:  # raised by an operation, or by a library on vLLM's behalf
         on_purpose = _is_validation(error) or (
             raised_by_hand

@@ -29,7 +29,7 @@ def judge(tmp_path, monkeypatch):
         exec(compile(source, str(path), "exec"), scope)
         with pytest.raises(BaseException) as caught:
             scope["check"](size)
-        return errors.outcome_of(caught.value, "config")
+        return errors.outcome_of(caught.value, "build")
 
     return run
 
