@@ -6,13 +6,14 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.kernels import interpreter
 from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.examination import Adapter, examine
 from vllm_harness.strategies.kernel.case import KernelCase
-from vllm_harness.strategies.kernel.specs import BLOCK_SIZES, HEAD_SIZES, KernelSpec
+from vllm_harness.strategies.kernel.specs import BLOCK_SIZES, HEAD_SIZES, KernelSpec, Rule
 
 __all__ = ["Batch", "Kernel", "attention_kernel", "check_kernel"]
 
@@ -51,7 +52,7 @@ def attention_kernel(
             where=f"{Path(adapter.__code__.co_filename).name}:{adapter.__name__}",
             supports=frozenset(supports) | odd,
             requires=required,
-            preconditions={"its precondition": precondition} if precondition else {},
+            preconditions={"its precondition": cast(Rule, precondition)} if precondition else {},
             head_sizes=sizes,
             block_sizes=blocks,
         )

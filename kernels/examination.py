@@ -14,10 +14,10 @@ import torch
 from vllm_harness.kernels import interpreter
 from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.memory import bits, poison
-from vllm_harness.kernels.problem import OUTPUT_SCALE, Sequence, Tensor, make_sequences
+from vllm_harness.kernels.problem import OUTPUT_SCALE, Sequence, make_sequences
 from vllm_harness.kernels.tolerance import Expected, Worst, expect, worst_element
 from vllm_harness.strategies.kernel.case import KernelCase
-from vllm_harness.strategies.kernel.relations import EXACT, Form, other_forms
+from vllm_harness.strategies.kernel.relations import EXACT, Sources
 
 # Calls the kernel, which fills `batch.output`. It may return the log-sum-exps, as [tokens, heads].
 Adapter = Callable[[Batch], Any]
@@ -46,22 +46,20 @@ def examine(adapter: Adapter, case: KernelCase, device: str = "cpu") -> Examinat
     """Raises what the kernel raises; on the interpreter that includes OutOfBounds."""
     sequences = make_sequences(case, device)
     examination, output = _examine_form(adapter, case, sequences, device)
-    for form in () if examination.faults else other_forms(case):
+    for form, sources in () if examination.faults else case.other_forms():
         backward = case.relation == "program_order" and device == "cpu"
         with interpreter.reversed_programs() if backward else contextlib.nullcontext():
             other, other_output = _examine_form(
-                adapter, form.case, _sequences_of(form, case, sequences), device
+                adapter, form, _sequences_of(form, sources, case, sequences), device
             )
         if other.faults and not backward:
             return other
         if output is not None and other_output is not None:
-            rows = _rows_of(form, case)
+            rows = _rows_of(form, sources, case)
             allowance = output.allowance[rows] * (case.relation not in EXACT)
             worst = worst_element(other_output.values, Expected(output.values[rows], allowance))
             if worst.share > 1:
-                difference = (
-                    f"{worst.actual:.9g} in place of {worst.expected:.9g}, at {_place(form.case, worst)}"
-                )
+                difference = f"{worst.actual:.9g} in place of {worst.expected:.9g}, at {_place(form, worst)}"
                 return _summary(worst, relation=f"{_RELATIONS[case.relation]} gives {difference}")
         if other.faults:
             return other
@@ -120,19 +118,21 @@ def _place(case: KernelCase, worst: Worst) -> str:
     return f"request {request}, query {row - starts[request]}, head {worst.index[1]}"
 
 
-def _sequences_of(form: Form, case: KernelCase, sequences: list[Sequence]) -> list[Sequence]:
+def _sequences_of(
+    form: KernelCase, sources: Sources, case: KernelCase, sequences: list[Sequence]
+) -> list[Sequence]:
     parts = []
-    for request, source in zip(form.case.requests, form.sources, strict=True):
+    for request, source in zip(form.requests, sources, strict=True):
         whole, skipped = sequences[source], request.context - case.requests[source].context
         queries = whole.queries[skipped : skipped + request.query]
         parts.append(Sequence(queries, whole.keys[: request.length], whole.values[: request.length]))
     return parts
 
 
-def _rows_of(form: Form, case: KernelCase) -> Tensor:
+def _rows_of(form: KernelCase, sources: Sources, case: KernelCase) -> list[int]:
     starts = _first_rows(case)
     return [
         starts[source] + request.context - case.requests[source].context + query
-        for request, source in zip(form.case.requests, form.sources, strict=True)
+        for request, source in zip(form.requests, sources, strict=True)
         for query in range(request.query)
     ]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from vllm_harness.strategies.kernel.case import KernelCase, Relation, Request
-from vllm_harness.strategies.kernel.relations import other_forms
+from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.kernel.fields import Changes, Relation, Request
 from vllm_harness.strategies.kernel.specs import KernelSpec
 
 Choose = Callable[[Sequence[Any]], Any]  # one of the options; the first is the simplest
@@ -94,7 +94,7 @@ class _Builder:
         self._choose_requests()
         self._choose_request_masks()
         related = dataclasses.replace(self.case, relation=self.choose(("none",) * 5 + get_args(Relation)))
-        self.case = related if other_forms(related) else self.case
+        self.case = related if related.other_forms() else self.case
         self.set("seed", range(4))
         return self.case
 
@@ -113,7 +113,7 @@ class _Builder:
             case = self.choose([other for other in others if other] or [self.case])
         self.case = case
 
-    def _changed(self, changes: dict[str, Any]) -> KernelCase | None:
+    def _changed(self, changes: Changes) -> KernelCase | None:
         case = self.case.but(**changes)
         taken = case and (case.spec or not self.spec.objection(case)) and self.spec.is_reachable(case)
         return case if taken else None

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.kernel.features import FEATURES, features
-from vllm_harness.strategies.kernel.shrinking import simpler_cases
-from vllm_harness.strategies.kernel.specs import KERNELS, KernelSpec, unknown_kernel
+from vllm_harness.strategies.kernel.fields import KernelFields, Request, features
+from vllm_harness.strategies.kernel.relations import Sources, related_forms
+from vllm_harness.strategies.kernel.shrinking import simpler_fields
+from vllm_harness.strategies.kernel.specs import HEAD_SIZES, KERNELS, KernelSpec, unknown_kernel
 from vllm_harness.strategies.plain import to_plain
 
-Relation = Literal["none", "repeat", "program_order", "page_order", "split_count", "alone", "chunks"]
+__all__ = ["KernelCase", "Request"]
 
 # The first feature means nothing without the others.
 _DEPENDENCIES = {
@@ -34,74 +33,9 @@ _UNDEFINED = (
 
 
 @dataclass(frozen=True)
-class Request:
-    """One sequence of the batch. With one query it is a decode; with none, it is empty."""
-
-    query: int = 1  # new tokens
-    context: int = 0  # tokens before them, already in the cache
-    causal: bool | None = None  # overrides the case's; kernels are then given a flag for each request
-    spans: tuple[tuple[int, int], ...] = ()  # first and last positions of ranges that see all of themselves
-    pinned: int = 0  # leading tokens that stay visible outside the window
-
-    @property
-    def length(self) -> int:
-        return self.context + self.query
-
-    def __post_init__(self) -> None:
-        if min(self.query, self.context, self.pinned) < 0 or self.pinned > self.length:
-            raise ValueError(
-                "query, context and pinned must not be negative, and pinned must fit the request"
-            )
-        if self.context and not self.query:
-            raise ValueError("a request with no query has no context either")
-        edges = [-1, *(edge for span in self.spans for edge in span), self.length]
-        if edges != sorted(set(edges)):
-            raise ValueError("spans must be in order, apart, longer than one token and inside the request")
-
-
-@dataclass(frozen=True)
-class KernelCase(Case):
+class KernelCase(KernelFields):
     TYPE: ClassVar[str] = "kernel"
     SUITE: ClassVar[str] = "kernels"
-
-    kernel: str  # one of KERNELS, or MODULE:ATTR for a user's own
-    requests: tuple[Request, ...] = (Request(),)
-    padding: int = 0  # trailing requests of length 0, each with a token row, as in a padded CUDA graph
-
-    kv_heads: int = 1
-    group: int = 1  # query heads for each KV head
-    head_size: int = 32
-    value_size: int = 0  # if it differs from head_size
-    block_size: int = 16
-    splits: int = 1  # parts into which the keys are cut: segments, KV splits, chunks or ranks
-
-    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
-    cache: Literal["same", "fp8_e4m3", "fp8_e5m2", "int8_per_token", "fp8_per_token"] = "same"
-    fp8_query: bool = False
-    fp8_output: bool = False
-
-    causal: bool = True
-    window: int = 0  # a query sees keys less than this far away
-    chunks: int = 0  # the window is this many aligned chunks instead, the query's own being the last
-    clamp_spans: bool = False  # the window bounds the past inside spans too
-
-    softcap: float = 0.0
-    alibi: Literal["none", "linear", "sqrt"] = "none"
-    sinks: bool = False
-    scores: Literal["ordinary", "huge", "negative", "dominant"] = "ordinary"
-
-    nan_filler: bool = False  # memory that must not matter holds NaN, not a finite number
-    strides: Literal["dense", "token", "head"] = "dense"  # what is followed by a gap in queries and outputs
-    layout: Literal["tokens", "heads", "fused", "packed", "latent"] = "tokens"
-    shuffled_pages: bool = False
-    shared_pages: bool = False  # requests have a prefix in common, as with prefix caching
-    padded_pages: bool = False
-    freed_pages: bool = False  # pages behind the window are replaced by the null page
-    high_pages: bool = False  # pages lie over 2**31 elements into the cache
-
-    mode: Literal["plain", "keys_from_cache", "infinite_lse", "base2_lse"] = "plain"
-    relation: Relation = "none"
-    seed: int = 0
 
     def __post_init__(self) -> None:
         if problem := self._size_problem() or self._feature_problem():
@@ -141,21 +75,6 @@ class KernelCase(Case):
         """None for a user's kernel, which only a worker can import."""
         return KERNELS.get(self.kernel)
 
-    @property
-    def heads(self) -> int:
-        return self.kv_heads * self.group
-
-    @property
-    def output_size(self) -> int:
-        return self.value_size or self.head_size
-
-    @functools.cached_property
-    def own_features(self) -> frozenset[str]:
-        return frozenset(name for name, is_on in FEATURES.items() if is_on(self))
-
-    def is_causal(self, request: Request) -> bool:
-        return self.causal if request.causal is None else request.causal
-
     def but(self, **changes: Any) -> Self | None:
         """This case with some fields changed, or None if that is no valid case."""
         try:
@@ -171,8 +90,23 @@ class KernelCase(Case):
             if lowered := lowered or self.but(kernel=name, requests=decodes, causal=True, **changes):
                 yield lowered
 
+    def other_forms(self) -> list[tuple[Self, Sources]]:
+        """The forms that `relation` asks for, less those that the kernel does not take."""
+        forms = ((self.but(relation="none", **changes), sources) for changes, sources in related_forms(self))
+        return [(form, sources) for form, sources in forms if form]
+
     def simpler(self) -> Iterator[Self]:
-        return simpler_cases(self)
+        """Only a called kernel or another form, which pose the same problem, may add a feature."""
+        seen, needed = {self}, self.features()
+        changes = simpler_fields(self, self.spec.head_sizes if self.spec else HEAD_SIZES)
+        plainer = (case for change in changes if (case := self.but(**change)) and case.features() <= needed)
+        for case in (*self.on_called_kernels(), *plainer, *(form for form, _ in self.other_forms())):
+            if case not in seen and (case._is_reachable() or not self._is_reachable()):
+                seen.add(case)
+                yield case
+
+    def _is_reachable(self) -> bool:
+        return self.spec is None or self.spec.is_reachable(self)
 
     def features(self) -> frozenset[str]:
         if self.spec is None:

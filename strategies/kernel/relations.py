@@ -4,32 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from vllm_harness.strategies.kernel.case import KernelCase, Request
+from vllm_harness.strategies.kernel.fields import Changes, KernelFields, Request
 
 # These change no arithmetic, so not one bit of the output may change.
 EXACT = ("repeat", "page_order")
+Sources = tuple[int, ...]  # for each request of a form, the original's request that it is part of
 
 
-@dataclass(frozen=True)
-class Form:
-    case: KernelCase
-    sources: tuple[int, ...]  # for each of its requests, the original's request that it is part of
-
-
-def other_forms(case: KernelCase) -> list[Form]:
-    """The forms that `case.relation` asks for, less those that the kernel does not take."""
-    return [
-        Form(form, sources)
-        for changes, sources in _changes(case)
-        if (form := case.but(relation="none", **changes)) is not None
-    ]
-
-
-def _changes(case: KernelCase) -> Iterator[tuple[dict[str, Any], tuple[int, ...]]]:
+def related_forms(case: KernelFields) -> Iterator[tuple[Changes, Sources]]:
     everyone = tuple(range(len(case.requests)))
     if case.relation in ("repeat", "program_order"):
         yield {}, everyone
@@ -46,7 +29,7 @@ def _changes(case: KernelCase) -> Iterator[tuple[dict[str, Any], tuple[int, ...]
             yield {"requests": requests, "shared_pages": False}, everyone
 
 
-def _can_be_chunked(case: KernelCase) -> bool:
+def _can_be_chunked(case: KernelFields) -> bool:
     looks_ahead = case.own_features & {"non_causal", "spans"}
     return "several_queries" in case.own_features and not looks_ahead
 

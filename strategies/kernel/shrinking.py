@@ -1,27 +1,17 @@
-"""The cases that are one step simpler than a kernel case.
+"""The changes that make a kernel case one step simpler.
 
-Each feature can be dropped in one step, which is how the runner tells a new cause from a known one. No step
-adds a feature, so shrinking cannot slip from one bug into another; the exceptions are the steps to a called
-kernel and to a relation's other form, which pose the same problem.
+Each feature can be dropped in one step, which is how the runner tells a new cause from a known one.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Iterator, Sequence
 
-from vllm_harness.strategies.kernel.relations import other_forms
-from vllm_harness.strategies.kernel.specs import HEAD_SIZES
-
-if TYPE_CHECKING:
-    from vllm_harness.strategies.kernel.case import KernelCase, Request
-
-C = TypeVar("C", bound="KernelCase")
-Changes = dict[str, Any]
+from vllm_harness.strategies.kernel.fields import Changes, KernelFields, Request
 
 # The values of each option, simplest first.
-_LADDERS: dict[str, tuple[Any, ...]] = {
+_LADDERS: dict[str, tuple[object, ...]] = {
     "relation": ("none",),
     "mode": ("plain",),
     "high_pages": (False,),
@@ -48,28 +38,7 @@ _LADDERS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def simpler_cases(case: C) -> Iterator[C]:
-    seen = {case}
-    for candidate in _candidates(case):
-        if candidate not in seen and (is_reachable(candidate) or not is_reachable(case)):
-            seen.add(candidate)
-            yield candidate
-
-
-def is_reachable(case: KernelCase) -> bool:
-    return case.spec is None or case.spec.is_reachable(case)
-
-
-def _candidates(case: C) -> Iterator[C]:
-    yield from case.on_called_kernels()
-    features = case.features()
-    for changes in _changes(case):
-        if (candidate := case.but(**changes)) and candidate.features() <= features:
-            yield candidate
-    yield from (cast(C, form.case) for form in other_forms(case))
-
-
-def _changes(case: KernelCase) -> Iterator[Changes]:
+def simpler_fields(case: KernelFields, head_sizes: Sequence[tuple[int, int]]) -> Iterator[Changes]:
     yield from _fewer_requests(case)
     for name, ladder in _LADDERS.items():
         current = getattr(case, name)
@@ -78,7 +47,7 @@ def _changes(case: KernelCase) -> Iterator[Changes]:
         )
     yield {"cache": "same", "fp8_query": False}
     yield from _simpler_masks(case)
-    yield from _smaller_sizes(case)
+    yield from _smaller_sizes(case, head_sizes)
     yield from _shorter_requests(case)
 
 
@@ -89,11 +58,11 @@ def _smaller(size: int, least: int) -> list[int]:
     return sorted(step for step in steps if least <= step < size)
 
 
-def _each(case: KernelCase, **changes: Any) -> Changes:
+def _each(case: KernelFields, changes: Changes) -> Changes:
     return {"requests": tuple(dataclasses.replace(request, **changes) for request in case.requests)}
 
 
-def _with_requests(case: KernelCase, requests: tuple[Request, ...]) -> Changes:
+def _with_requests(case: KernelFields, requests: tuple[Request, ...]) -> Changes:
     return {
         "requests": requests,
         "clamp_spans": case.clamp_spans and any(request.spans for request in requests),
@@ -107,7 +76,7 @@ def _resized(request: Request, query: int, context: int) -> Request:
     return dataclasses.replace(request, query=query, context=context, spans=spans, pinned=pinned)
 
 
-def _fewer_requests(case: KernelCase) -> Iterator[Changes]:
+def _fewer_requests(case: KernelFields) -> Iterator[Changes]:
     requests = case.requests
     yield from (_with_requests(case, (request,)) for request in requests)
     yield _with_requests(case, tuple(request for request in requests if request.query))
@@ -116,25 +85,25 @@ def _fewer_requests(case: KernelCase) -> Iterator[Changes]:
     )
 
 
-def _simpler_masks(case: KernelCase) -> Iterator[Changes]:
+def _simpler_masks(case: KernelFields) -> Iterator[Changes]:
     if "per_request_causal" in case.own_features:
-        yield from (_each(case, causal=None) | {"causal": causal} for causal in (True, False))
-        yield _each(case, causal=True)
-    yield _each(case, spans=()) | {"clamp_spans": False}
-    yield _each(case, pinned=0)
-    yield _each(case, pinned=0) | {"window": 0, "chunks": 0, "freed_pages": False, "clamp_spans": False}
+        yield from (_each(case, {"causal": None}) | {"causal": causal} for causal in (True, False))
+        yield _each(case, {"causal": True})
+    yield _each(case, {"spans": ()}) | {"clamp_spans": False}
+    yield _each(case, {"pinned": 0})
+    yield _each(case, {"pinned": 0}) | {"window": 0, "chunks": 0, "freed_pages": False, "clamp_spans": False}
     # A window of one is a feature, since callers pass it as "0 tokens back", which some kernels read as none.
     yield from ({"window": window} for window in ([2] if case.window == 1 else _smaller(case.window, 2)))
 
 
-def _smaller_sizes(case: KernelCase) -> Iterator[Changes]:
+def _smaller_sizes(case: KernelFields, sizes: Sequence[tuple[int, int]]) -> Iterator[Changes]:
     yield from ({"kv_heads": heads} for heads in _smaller(case.kv_heads, 1))
     if case.group > 1:
         yield {"group": 1}
         yield {"group": 1, "kv_heads": max(2, case.kv_heads)}  # the fault may need no more than two heads
         yield from ({"group": group} for group in (2, 3, 16, 17, 32) if group < case.group)
         yield {"group": 1 << (case.group - 1).bit_length()}
-    sizes, size = case.spec.head_sizes if case.spec else HEAD_SIZES, (case.head_size, case.value_size)
+    size = case.head_size, case.value_size
     for head_size, value_size in sizes[: sizes.index(size)] if size in sizes else sizes:
         yield {"head_size": head_size, "value_size": value_size}
     yield from ({"block_size": size} for size in (16, 32, 48) if size < case.block_size)
@@ -142,7 +111,7 @@ def _smaller_sizes(case: KernelCase) -> Iterator[Changes]:
     yield {"splits": 1 << (case.splits - 1).bit_length()}
 
 
-def _shorter_requests(case: KernelCase) -> Iterator[Changes]:
+def _shorter_requests(case: KernelFields) -> Iterator[Changes]:
     requests = case.requests
     longest = max(request.query for request in requests)
     # Turning queries into context keeps the keys; it is all at once for kernels that need one query length.

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
 
-from vllm_harness.strategies.kernel.features import FEATURES, features
+from vllm_harness.strategies.kernel.fields import FEATURES, Changes, KernelFields, features
 from vllm_harness.strategies.plain import suggestion
 
-if TYPE_CHECKING:
-    from vllm_harness.strategies.kernel.case import KernelCase
+Rule = Callable[[KernelFields], bool]
 
 # Pairs of the size of a key and, where it differs, of a value. The simplest comes first.
 HEAD_SIZES = ((32, 0), (64, 0), (128, 0), (256, 0), (48, 0), (80, 0), (96, 0), (160, 0))
@@ -19,7 +17,7 @@ _LATENT_SIZES = ((48, 32), (96, 64), (128, 128), (288, 256), (576, 512), (112, 9
 _UNEQUAL_SIZES = ((48, 32), (96, 64), (192, 128), (64, 48), (32, 64))
 
 # The fields that turn on a feature which a kernel cannot do without.
-REQUIRABLE: dict[str, dict[str, Any]] = {
+REQUIRABLE: dict[str, Changes] = {
     "half_precision": {"dtype": "float16"},
     "bfloat16": {"dtype": "bfloat16"},
     "non_causal": {"causal": False},
@@ -41,13 +39,13 @@ class KernelSpec:
     supports: frozenset[str]
     requires: frozenset[str] = frozenset()
     conflicts: tuple[frozenset[str], ...] = ()  # features that it does not take all at once
-    preconditions: Mapping[str, Callable[[KernelCase], bool]] = field(default_factory=dict)
+    preconditions: Mapping[str, Rule] = field(default_factory=dict)
     # What all its callers in vLLM keep to besides. A case that does not is valid, and is never generated.
-    callers_keep: Mapping[str, Callable[[KernelCase], bool]] = field(default_factory=dict)
+    callers_keep: Mapping[str, Rule] = field(default_factory=dict)
     head_sizes: tuple[tuple[int, int], ...] = HEAD_SIZES
     block_sizes: tuple[int, ...] = BLOCK_SIZES
     # Kernels that it calls, with the fields to change: a fault that one of them shows too is that one's.
-    calls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    calls: Mapping[str, Changes] = field(default_factory=dict)
     writes_cache: bool = False  # and computes no attention
     gpu_only: bool = False
 
@@ -56,7 +54,7 @@ class KernelSpec:
             for name in sorted(names - known):
                 raise ValueError(f"unknown feature {name!r}; {suggestion(name, known)}")
 
-    def objection(self, case: KernelCase) -> str | None:
+    def objection(self, case: KernelFields) -> str | None:
         """Why the case is not one for this kernel."""
         used = case.own_features
         if extra := used - self.supports - self.requires - UNIVERSAL:
@@ -71,10 +69,10 @@ class KernelSpec:
             None,
         )
 
-    def is_reachable(self, case: KernelCase) -> bool:
+    def is_reachable(self, case: KernelFields) -> bool:
         return all(holds(case) for holds in self.callers_keep.values())
 
-    def simplest_fields(self) -> dict[str, Any]:
+    def simplest_fields(self) -> Changes:
         head_size, value_size = self.head_sizes[0]
         fields = {"head_size": head_size, "value_size": value_size, "block_size": self.block_sizes[0]}
         for name, turning_on in REQUIRABLE.items():

@@ -14,7 +14,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.kernel.builder import build_case
 from vllm_harness.strategies.kernel.case import KernelCase, Request
 from vllm_harness.strategies.kernel.corpus import read_corpus
-from vllm_harness.strategies.kernel.features import FEATURES
+from vllm_harness.strategies.kernel.fields import FEATURES
 from vllm_harness.strategies.kernel.specs import KERNELS
 from vllm_harness.strategies.kernel.strategies import kernel_cases
 from vllm_harness.strategies.plain import DataError
