@@ -20,13 +20,14 @@ def install(session, *groups):
 
 @nox.session
 def lint(session):
-    """ruff on all code, and strict mypy on the source."""
-    # mypy finds the four folders under their one import name only through a strict editable install.
+    """ruff on all code; strict mypy and the direction of imports on the source."""
+    # The four folders are found under their one import name only through a strict editable install.
     strict = ["--config-settings", "editable_mode=strict", "--reinstall-package", "vllm-harness"]
     session.install("-e", ".", *strict, *nox.project.dependency_groups(PROJECT, "lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy", "-p", "vllm_harness")
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""Rewrites strategies/engine/pairs.jsonl. Run it after changing FACTORS."""
+"""Rewrites strategies/engine/pairs.jsonl. Run it after changing FACTORS; it needs the group `scripts`."""
 
 import json
 from pathlib import Path
