@@ -7,32 +7,20 @@ from pathlib import Path
 
 import click
 
-from vllm_harness.cli.shared import Shared, parse_suites, shared_options
+from vllm_harness.cli.shared import SEARCH_OPTIONS, Shared, parse_suites, shared_options
 from vllm_harness.cli.user_goldens import goldens_option, trusted_goldens
 from vllm_harness.commands.check import run_check
+from vllm_harness.records.suite_names import ALL_SUITES
 from vllm_harness.runner.session import Session
 from vllm_harness.targets.resolve import resolve_target
 
 
 @click.command("check")
-@click.option("--only", metavar="SUITE,...", help="Some of: golden, config, kernels, speculative.")
+@click.option("--only", metavar="SUITE,...", help=f"Some of: {', '.join(ALL_SUITES)}.")
 @goldens_option
 @click.option("--seed", type=int, help="Accepted for symmetry with fuzz; the cases of check are fixed.")
 @click.option("--since", metavar="TARGET", help="Fail only on findings that this target does not have.")
-@shared_options(
-    "vllm",
-    "base",
-    "jobs",
-    "device",
-    "known",
-    "plugin",
-    "oracles",
-    "model",
-    "method",
-    "kernel",
-    "trust",
-    "fail_on",
-)
+@shared_options(*SEARCH_OPTIONS)
 def command(
     shared: Shared, only: str | None, goldens: tuple[Path, ...], seed: int | None, since: str | None
 ) -> int:

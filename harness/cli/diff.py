@@ -57,7 +57,8 @@ def command(
         base, head = (resolve_target(spec, shared.base, progress.say) for spec in (old, new))
         source = changed_source(base, head)
         progress.say(f"Changed source: {plural(len(source.files), 'file')}")
-        left_out = suites[1:] if only is None and not saved and source.is_only_validation else []
+        narrowed = only is None and not saved and source.is_only_validation
+        left_out = [name for name in suites if narrowed and name != "config"]
         suites = [name for name in suites if name not in left_out]
         with Pair(base, head, shared.suite_options(focus=tuple(sorted(source.words))), shared.jobs) as pair:
             diff = Diff(pair, seconds, progress, expected)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from vllm_harness.cli.shared import Shared, parse_duration, shared_options
+from vllm_harness.cli.shared import SEARCH_OPTIONS, Shared, parse_duration, shared_options
 from vllm_harness.commands.fuzz import run_fuzz
 from vllm_harness.errors import HarnessError
 from vllm_harness.records.suite_names import SEARCH_SUITES
@@ -19,7 +19,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.suites.registry import check_suite_name
 
 
-@click.command("fuzz")
+@click.command("fuzz", epilog=f"SUITE is {', '.join(SEARCH_SUITES)}, a list of them, or all.")
 @click.argument("suite", nargs=-1, required=True)
 @click.option("--budget", default="5m", show_default=True, help="How long to search, all suites together.")
 @click.option("--seed", type=int, help="Default: a fresh one, which is printed.")
@@ -33,20 +33,7 @@ from vllm_harness.suites.registry import check_suite_name
 @click.option(
     "--stop-at", metavar="REGEX", help="End at the first new finding whose id, place or summary matches."
 )
-@shared_options(
-    "vllm",
-    "base",
-    "jobs",
-    "device",
-    "known",
-    "plugin",
-    "oracles",
-    "model",
-    "method",
-    "kernel",
-    "trust",
-    "fail_on",
-)
+@shared_options(*SEARCH_OPTIONS)
 def command(
     shared: Shared,
     suite: tuple[str, ...],
@@ -57,7 +44,7 @@ def command(
     ray: str | None,
     stop_at: str | None,
 ) -> int:
-    """Search for as long as you like. SUITE is config, kernels, speculative, a list of them, or all."""
+    """Search for as long as you like."""
     suites = _suites(",".join(suite))
     shared.require_suites(suites)
     try:

@@ -69,6 +69,7 @@ _OPTIONS = {
     ),
     "trust": click.option("--trust", is_flag=True, help="Let cases from files load the code that they name."),
 }
+SEARCH_OPTIONS = tuple(_OPTIONS)  # a command that runs whole suites takes them all
 
 
 @dataclass(frozen=True)

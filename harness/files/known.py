@@ -63,9 +63,13 @@ class KnownList:
 NOTHING_KNOWN = KnownList()
 
 
+def check_suite(name: str) -> None:
+    if name not in SEARCH_SUITES:
+        raise ValueError(f"unknown suite {name!r}; {suggestion(name, SEARCH_SUITES)}")
+
+
 def _check_entry(suite: str, reason: str, needs: Sequence[str]) -> None:
-    if suite not in SEARCH_SUITES:
-        raise ValueError(f"unknown suite {suite!r}; {suggestion(suite, SEARCH_SUITES)}")
+    check_suite(suite)
     if not reason.strip():
         raise ValueError("the reason is empty")
     for need in needs:

@@ -20,11 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("vllm-harness", "vllm-harness (defaults come from [tool.vllm-harness])").addoption
     add("--vllm", metavar="TARGET", help="A release number, an environment, a source tree or PATH@GITREF.")
     add("--vllm-base", metavar="TARGET", help="Lends a source tree its compiled parts and dependencies.")
-    add(
-        "--vllm-suites",
-        metavar="SUITE,...",
-        help="Add these as tests: golden, config, kernels, speculative, or all.",
-    )
+    add("--vllm-suites", metavar="SUITE,...", help="Add these suites of `check` as tests, or all.")
     add("--vllm-device", choices=("cpu", "cuda"), help="Where kernels and models run.")
     add(
         "--vllm-fail-on",

@@ -1,4 +1,4 @@
-"""The suites. Each is the package of that name under `suites`."""
+"""The suites. To add one, name it here, and write `NameSuite` in `suites/name/plan.py`."""
 
 SEARCH_SUITES = ("config", "kernels", "speculative")
 ALL_SUITES = ("golden", *SEARCH_SUITES)

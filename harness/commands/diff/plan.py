@@ -21,7 +21,6 @@ from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.suites.config.plan import ConfigSuite
 
-_SUITE_SOURCE = {"kernels": r"attention|triton", "speculative": r"spec_decode|sample|v1/core/|runner"}
 _WORKER_START_SECONDS = 15
 _A_RELEASES_FILES = 200  # such a change touches everything, and so points nowhere
 _CASES_A_ROUND = 1200
@@ -52,7 +51,7 @@ class Stream:
 
 
 def result_streams(pair: Pair, name: str, source: ChangedSource, seed: int) -> list[Stream]:
-    """The cases of the kernels or the speculative suite. Of the fixed ones, the nearest come first."""
+    """The cases of any suite but `config`. Of the fixed ones, the nearest come first."""
     suite = pair.head.suite(name)
 
     def urgency(case: Case) -> tuple[bool, bool]:
@@ -65,7 +64,7 @@ def result_streams(pair: Pair, name: str, source: ChangedSource, seed: int) -> l
 
     rng = random.Random(seed)
     drawn = (suite.fuzz_cases(rng.getrandbits(48), number) for number in itertools.count())
-    weight = 12 if source.touches(_SUITE_SOURCE[name]) and len(source.files) < _A_RELEASES_FILES else 3
+    weight = 12 if source.touches(suite.SOURCE) and len(source.files) < _A_RELEASES_FILES else 3
     return [
         Stream(name, "the fixed cases", fixed(), weight, 50),
         Stream(name, "a search", itertools.takewhile(bool, drawn), weight / 6, 50, endless=True),

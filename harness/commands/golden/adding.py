@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import tomli_w
 
@@ -40,7 +40,7 @@ def check_for(saved: Saved, right: Right) -> Check:
         if saved.suite == "golden":
             raise HarnessError(f"{saved.id} comes from the golden {saved.where!r}, which exists already")
         # How vLLM will mend it is not known, so any behaviour that the oracles accept is right.
-        suite = None if saved.suite == saved.case.SUITE else cast(Any, saved.suite)
+        suite = None if saved.suite == saved.case.SUITE else saved.suite
         return Check(title, saved.case, Expectation(clean=True), suite=suite)
     if isinstance(saved, Tried):
         outcome = saved.outcome

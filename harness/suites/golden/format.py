@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.files.known import check_suite
 from vllm_harness.files.reading import decode, read_toml, versioned
 from vllm_harness.records.finding import Severity
 from vllm_harness.records.outcome import Verdict
@@ -46,10 +47,14 @@ class Check:
     case: Case
     expect: Expectation
     or_expect: tuple[Expectation, ...] = ()  # other behaviours that are right too
-    suite: Literal["config", "kernels", "speculative"] | None = None  # whose oracles `clean` means
+    suite: str | None = None  # whose oracles `clean` means
     needs: tuple[str, ...] = ()  # "vllm/path.py" or "vllm/path.py:Class.member"
     since: str = ""  # the first release that has what it needs, if later ones are meant to keep it
     until: str = ""  # the first release that changes this behaviour on purpose
+
+    def __post_init__(self) -> None:
+        if self.suite is not None:
+            check_suite(self.suite)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ _CASES_A_ROUND = 200
 class KernelsSuite(Suite):
     NAME = "kernels"
     SHRINK_STEPS = 400
+    SOURCE = r"attention|triton"
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:
         super().__init__(options, run)

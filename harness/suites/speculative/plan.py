@@ -85,6 +85,7 @@ class SpeculativeSuite(Suite):
     NAME = "speculative"
     FIRST_ROUNDS = 1
     SHRINK_STEPS = 40
+    SOURCE = r"spec_decode|sample|v1/core/|runner"
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:
         super().__init__(options, run)
