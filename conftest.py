@@ -12,9 +12,9 @@ from vllm_harness.targets.target import PINNED_RELEASE
 pytest_plugins = ["pytester"]
 
 _UNTIMED = {"deadline": None, "suppress_health_check": [hypothesis.HealthCheck.too_slow]}
-hypothesis.settings.register_profile("gate", derandomize=True, database=None, **_UNTIMED)
+hypothesis.settings.register_profile("fixed", derandomize=True, database=None, **_UNTIMED)
 hypothesis.settings.register_profile("thorough", derandomize=False, max_examples=2000, **_UNTIMED)
-hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "gate"))
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "fixed"))
 
 
 def pytest_configure(config):

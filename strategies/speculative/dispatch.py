@@ -57,7 +57,7 @@ def crossed_cases(setup: MethodSetup) -> Iterator[EngineCase]:
         )
 
 
-def gate_cases(setup: MethodSetup) -> st.SearchStrategy[EngineCase]:
+def dispatch_cases(setup: MethodSetup) -> st.SearchStrategy[EngineCase]:
     # Most methods refuse parallel drafting at once, which would hide all that it is crossed with.
     parallel = st.sampled_from([{}, {}, {}, _PARALLEL_DRAFTING])
     choices = st.tuples(parallel, *(st.sampled_from([{}, *values]) for values in _FACTORS))

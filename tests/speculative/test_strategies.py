@@ -9,7 +9,7 @@ from vllm_harness.strategies.plain import DataError
 from vllm_harness.strategies.speculative import strategies as search
 from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, METHOD, Request, RunCase
 from vllm_harness.strategies.speculative.corpus import CACHED
-from vllm_harness.strategies.speculative.dispatch import crossed_cases, gate_cases
+from vllm_harness.strategies.speculative.dispatch import crossed_cases, dispatch_cases
 from vllm_harness.strategies.speculative.method_setups import MethodSetup
 from vllm_harness.strategies.speculative.tiny_models import TARGET, resized_for
 
@@ -91,7 +91,7 @@ def test_check_gives_a_method_every_value_that_the_search_can():
     def values(cases):
         return {(name, value) for case in cases for name, value in case.options.items()}
 
-    searched = draw_examples(gate_cases(EAGLE), count=150, seed=0)
+    searched = draw_examples(dispatch_cases(EAGLE), count=150, seed=0)
     assert values(crossed_cases(EAGLE)) == values(searched)
 
 

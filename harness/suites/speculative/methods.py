@@ -24,7 +24,7 @@ class Subject:
     method: Method
     setup: MethodSetup
     obstacle: str = ""  # why it cannot generate tokens here
-    starts: bool = True  # with this setup; otherwise only its plainest case says anything about the gate
+    starts: bool = True  # with this setup; otherwise only its plainest case says anything about dispatch
 
 
 def take_survey(run: Run, plugins: tuple[str, ...]) -> Survey:

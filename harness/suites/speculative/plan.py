@@ -1,4 +1,4 @@
-"""The `speculative` suite: each method's gate, its output and its drafter, and the rejection sampler."""
+"""The `speculative` suite: each method's dispatch, its output and its drafter, and the rejection sampler."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.speculative import corpus
-from vllm_harness.strategies.speculative import dispatch as dispatch_cases
 from vllm_harness.strategies.speculative import strategies as search
 from vllm_harness.strategies.speculative.case import METHOD, VERIFICATION, RunCase
+from vllm_harness.strategies.speculative.dispatch import crossed_cases, dispatch_cases, spelling_cases
 from vllm_harness.strategies.speculative.method_setups import KNOWN_METHODS, OWN_DRAFT
 from vllm_harness.strategies.speculative.sampler_cases import LOSSY_MODES, DistributionCase, VerifyCase
 from vllm_harness.suites.base import Suite, SuiteOptions
@@ -70,8 +70,8 @@ def _draw(strategy: st.SearchStrategy[T], count: int, chance: random.Random) -> 
 
 
 def _search_method(subject: Subject, chance: random.Random) -> Iterator[Case]:
-    """One case of the gate, and a few runs that share an engine."""
-    yield from _draw(dispatch_cases.gate_cases(subject.setup), 1, chance)
+    """One dispatch case, and a few runs that share an engine."""
+    yield from _draw(dispatch_cases(subject.setup), 1, chance)
     if subject.obstacle:
         return
     [options] = _draw(search.engine_options(), 1, chance)
@@ -113,7 +113,7 @@ class SpeculativeSuite(Suite):
 
     def oracles(self, case: Case) -> Sequence[Oracle]:
         if isinstance(case, EngineCase):
-            return self._gate_oracles(case)
+            return self._dispatch_oracles(case)
         if isinstance(case, RunCase):
             lossy = case.options.get(VERIFICATION) in LOSSY_MODES
             return [_first_of(*_HEALTH, *(() if lossy else _LOSSLESSNESS))]
@@ -127,7 +127,7 @@ class SpeculativeSuite(Suite):
             )
         ]
 
-    def _gate_oracles(self, case: EngineCase) -> list[Oracle]:
+    def _dispatch_oracles(self, case: EngineCase) -> list[Oracle]:
         survey = self._survey(case.plugins)
         method = next((item for item in survey.methods if item.name == case.options.get(METHOD)), None)
         if method is None:
@@ -155,7 +155,7 @@ class SpeculativeSuite(Suite):
             setup = subject.setup
             cases.append(setup.engine_case())
             if subject.starts:
-                cases += [*dispatch_cases.crossed_cases(setup), *dispatch_cases.spelling_cases(setup)]
+                cases += [*crossed_cases(setup), *spelling_cases(setup)]
             if not subject.obstacle:
                 crowd = [corpus.CROWD] if subject.method.needs_draft else []
                 cases += map(setup.run_case, (corpus.CACHED, corpus.CRAMPED, *crowd))

@@ -15,6 +15,7 @@ from vllm_harness.suites.speculative.methods import Subject
 from vllm_harness.suites.speculative.oracles.evidence import FALSE_ALARM, smallest_detectable_bias
 from vllm_harness.suites.speculative.oracles.sampler import output_is_unbiased, transition_groups
 
+_DISPATCHED = "gate cases"  # the key that released reports have
 _EVENTS = ("preemptions", "prefix-cache hits", "prefill chunks")
 
 
@@ -29,7 +30,7 @@ class Tally:
     def add(self, trial: Trial[Any]) -> None:
         case, outcome = trial.case, trial.outcome
         if isinstance(case, EngineCase):
-            self._counts[case.options[METHOD]]["gate cases"] += 1
+            self._counts[case.options[METHOD]][_DISPATCHED] += 1
         elif isinstance(case, RunCase) and outcome.verdict != "accepted":
             self._last_failure[case.method] = outcome.message
         elif isinstance(case, RunCase):
@@ -99,11 +100,11 @@ class Tally:
             if counts["logits compared"]:
                 logits = f"{counts['logits compared']} draft logits compared"
             yield (
-                f"{name}: {counts['gate cases']} gate cases, {counts['runs']} runs, "
+                f"{name}: {counts[_DISPATCHED]} dispatch cases, {counts['runs']} runs, "
                 f"{counts['drafts verified']} drafts verified, {logits}"
             )
         for obstacle, names in unexercised.items():
-            yield f"{', '.join(names)}: NOT EXERCISED beyond the gate: {obstacle}"
+            yield f"{', '.join(names)}: NOT EXERCISED beyond dispatch: {obstacle}"
         total = sum(self._counts.values(), collections.Counter())
         if total["runs"]:
             yield f"the runs met {', '.join(f'{total[event]} {event}' for event in _EVENTS)}"

@@ -1,4 +1,4 @@
-"""The gate between validation and the model runner: what passes has its own speculator, and the reverse."""
+"""From validation to the model runner: what passes has its own speculator, and the reverse."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The gate, on real vLLM with a faulty list of methods. One plugin, so that all share a worker."""
+"""Dispatch, on real vLLM with a faulty list of methods. One plugin, so that all share a worker."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from vllm_harness.strategies.speculative.case import DRAFT_LENGTH
 from vllm_harness.strategies.speculative.dispatch import VARIED, spelling_cases
 from vllm_harness.strategies.speculative.method_setups import MethodSetup
 
-PLUGINS = (str(Path(__file__).with_name("faulty_gate.py")),)
+PLUGINS = (str(Path(__file__).with_name("faulty_dispatch.py")),)
 
 
 def setup(name, like=None):
@@ -38,7 +38,7 @@ ONE_DRAFT_RANK = {"tensor-parallel-size": 2, "speculative-config.draft_tensor_pa
     ],
     ids=["missing", "borrowed", "refused", "crash", "own default", "ignored setting"],
 )
-def test_the_gate_reports(pinned, case, kind, words):
+def test_dispatch_reports(pinned, case, kind, words):
     [violation] = pinned.judge("speculative", case)
     assert violation.kind == kind
     assert words in violation.message
@@ -63,6 +63,6 @@ def test_the_gate_reports(pinned, case, kind, words):
         "setting as a method",
     ],
 )
-def test_the_gate_is_quiet(pinned, case, verdict):
+def test_dispatch_is_quiet(pinned, case, verdict):
     trial, violations = pinned.examine("speculative", case)
     assert (trial.outcome.verdict, violations) == (verdict, [])
