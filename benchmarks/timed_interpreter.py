@@ -29,5 +29,5 @@ class TimedInterpreter(Handler):
             facts["seconds"] = time.process_time() - began
             return lse
 
-        facts["faults"] = examine(timed, case).faults
+        facts["faults"] = examine(timed, case)["faults"]
         return Outcome("accepted", "kernel", facts=facts)

@@ -72,7 +72,7 @@ def check_kernel(kernel: Kernel, case: KernelCase, *, device: str = "cpu") -> No
         _start_interpreter()
     elif interpreter.installed():
         raise HarnessError("this process already interprets Triton kernels, so it cannot run them on a GPU")
-    for fault in examine(kernel.adapter, case, device).faults.values():
+    for fault in examine(kernel.adapter, case, device)["faults"].values():
         raise AssertionError(f"{fault} [{case.describe()}]")
 
 

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.memory import bits, poison
 from vllm_harness.kernels.problem import OUTPUT_SCALE, Sequence, make_sequences
 from vllm_harness.kernels.tolerance import Expected, Worst, expect, worst_element
+from vllm_harness.records.facts.kernel import KernelFacts, Subject
 from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.kernel.relations import EXACT, Sources
 
@@ -32,27 +32,17 @@ _RELATIONS = {
 }
 
 
-@dataclass
-class Examination:
-    """Only the first fault is given, since the later ones tend to follow from it."""
-
-    error: float | None = 0.0  # of the element nearest to failing; None if that is not a number
-    allowance: float = 0.0
-    # By subject: "reference", "inputs" or "relation".
-    faults: dict[str, str] = field(default_factory=dict)
-
-
-def examine(adapter: Adapter, case: KernelCase, device: str = "cpu") -> Examination:
+def examine(adapter: Adapter, case: KernelCase, device: str = "cpu") -> KernelFacts:
     """Raises what the kernel raises; on the interpreter that includes OutOfBounds."""
     sequences = make_sequences(case, device)
-    examination, output = _examine_form(adapter, case, sequences, device)
-    for form, sources in () if examination.faults else case.other_forms():
+    facts, output = _examine_form(adapter, case, sequences, device)
+    for form, sources in () if facts["faults"] else case.other_forms():
         backward = case.relation == "program_order" and device == "cpu"
         with interpreter.reversed_programs() if backward else contextlib.nullcontext():
             other, other_output = _examine_form(
                 adapter, form, _sequences_of(form, sources, case, sequences), device
             )
-        if other.faults and not backward:
+        if other["faults"] and not backward:
             return other
         if output is not None and other_output is not None:
             rows = _rows_of(form, sources, case)
@@ -60,23 +50,23 @@ def examine(adapter: Adapter, case: KernelCase, device: str = "cpu") -> Examinat
             worst = worst_element(other_output.values, Expected(output.values[rows], allowance))
             if worst.share > 1:
                 difference = f"{worst.actual:.9g} in place of {worst.expected:.9g}, at {_place(form, worst)}"
-                return _summary(worst, relation=f"{_RELATIONS[case.relation]} gives {difference}")
-        if other.faults:
+                return _summary(worst, {"relation": f"{_RELATIONS[case.relation]} gives {difference}"})
+        if other["faults"]:
             return other
-    return examination
+    return facts
 
 
 def _examine_form(
     adapter: Adapter, case: KernelCase, sequences: list[Sequence], device: str
-) -> tuple[Examination, Expected | None]:
+) -> tuple[KernelFacts, Expected | None]:
     """Also the kernel's own output, with the allowance, as what other forms should give."""
     batch = Batch(case, sequences, device)
     lse = adapter(batch)
     if case.spec and case.spec.writes_cache:
         changed = _changed_inputs(batch)
         if changed == ["cache"]:
-            return Examination(faults={"reference": "the cache differs from one written by PyTorch"}), None
-        return _with_changed_inputs(Examination(), changed), None
+            return _summary(None, {"reference": "the cache differs from one written by PyTorch"}), None
+        return _summary(None, _writes(changed)), None
 
     output = batch.output[: batch.tokens].double() * (OUTPUT_SCALE if case.fp8_output else 1)
     poison(batch.output)  # which leaves its buffer as it was, unless the kernel wrote into the gaps
@@ -88,24 +78,23 @@ def _examine_form(
             subject, worst = "the log-sum-exp", worst_lse
     if worst.share > 1:
         numbers = f"{worst.actual:.6g} where the reference has {worst.expected:.6g} ± {worst.allowance:.2g}"
-        examination = _summary(worst, reference=f"{subject} is {numbers}, at {_place(case, worst)}")
+        facts = _summary(worst, {"reference": f"{subject} is {numbers}, at {_place(case, worst)}"})
     else:
-        examination = _with_changed_inputs(_summary(worst), _changed_inputs(batch))
-    return examination, Expected(output, expected.allowance)
+        facts = _summary(worst, _writes(_changed_inputs(batch)))
+    return facts, Expected(output, expected.allowance)
 
 
-def _summary(worst: Worst, **faults: str) -> Examination:
-    return Examination(worst.error if math.isfinite(worst.error) else None, worst.allowance, faults)
+def _summary(worst: Worst | None, faults: dict[Subject, str]) -> KernelFacts:
+    error, allowance = (worst.error, worst.allowance) if worst else (0.0, 0.0)
+    return KernelFacts(error=error if math.isfinite(error) else None, allowance=allowance, faults=faults)
 
 
 def _changed_inputs(batch: Batch) -> list[str]:
     return sorted({name for name, tensor, before in batch.watched if not torch.equal(bits(tensor), before)})
 
 
-def _with_changed_inputs(examination: Examination, changed: list[str]) -> Examination:
-    if changed:
-        examination.faults["inputs"] = f"the kernel wrote to {' and '.join(changed)}"
-    return examination
+def _writes(changed: list[str]) -> dict[Subject, str]:
+    return {"inputs": f"the kernel wrote to {' and '.join(changed)}"} if changed else {}
 
 
 def _first_rows(case: KernelCase) -> list[int]:

@@ -86,7 +86,7 @@ def test_the_libraries_adapters_fit_their_real_signatures(pinned_target, monkeyp
     monkeypatch.setattr(libraries, "find", lambda name, _module: found.get(name, wrapper))
     options = {"dtype": "float16", "kv_heads": 2, "group": 2, "window": 20, "softcap": 2.0, "layout": "heads"}
     case = KernelCase(kernel, (Request(5, 27), Request(1, 40)), shuffled_pages=True, **options)
-    assert examine(getattr(libraries, kernel), case).faults == {}
+    assert examine(getattr(libraries, kernel), case)["faults"] == {}
 
 
 def test_a_script_fails_on_each_known_finding_and_passes_on_sound_cases(pinned, pinned_target):

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report
-from vllm_harness.records.trial import Trial
+from vllm_harness.runner.gaps import Gaps
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.kernel.case import KernelCase, Request
@@ -18,6 +17,7 @@ from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.kernels.plan import KernelsSuite
 from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
+from vllm_harness.targets.target import Target
 
 FAULTY = Path(__file__).with_name("faulty_kernels.py")
 ON_CPU = [name for name, spec in KERNELS.items() if not spec.gpu_only]
@@ -151,12 +151,11 @@ def test_on_triton_3_6_what_a_release_lacks_is_unsupported_and_the_rest_runs():
 
 
 def test_a_kernel_that_never_ran_is_a_problem():
-    suite = KernelsSuite(SuiteOptions(), run=None)
-    for kernel in ("merge", "mla_verify") * 20:
-        suite.observe(
-            Trial(simplest(kernel), Outcome("unsupported", "kernel", "the target has no such thing"), None)
-        )
-    assert suite.problems() == ["none of the 20 cases of the kernel merge could be run"]
+    target = Target("0.35.0", Path(), Path(), "0.35.0")
+    gaps = Gaps(Session(target, jobs=1), "kernels")
+    gaps.note(simplest("merge"), "the target has no such thing")
+    (problem,) = gaps.problems()
+    assert problem.startswith("1 kernels case could not be tested, and nothing expects that")
 
 
 def test_a_gpu_adds_production_sizes_and_the_compiled_libraries():

@@ -66,6 +66,7 @@ def test_a_lossy_mode_is_a_control_and_no_finding(pinned):
 
 def test_a_control_that_shows_no_bias_is_a_problem(pinned):
     suite = SpeculativeSuite(SuiteOptions(), pinned.run)
-    unbiased = Outcome("accepted", "run", facts={"transitions": [[60, 150, 90]]})
+    facts = {"transitions": [[60, 150, 90]], "strays": 0, "first_drafts_accepted": 210}
+    unbiased = Outcome("accepted", "run", facts=facts)
     suite.observe(Trial(control_case("fly"), unbiased, pinned.run))
     assert ["missed the bias of fly" in problem for problem in suite.problems()] == [True]

@@ -7,7 +7,6 @@ import dataclasses
 import importlib
 import traceback
 from pathlib import Path
-from typing import Any
 
 import torch
 import triton
@@ -23,6 +22,7 @@ from vllm_harness.kernels.adapters.registry import load_adapter
 from vllm_harness.kernels.adapters.target import Lacks
 from vllm_harness.kernels.api import Kernel
 from vllm_harness.kernels.examination import Adapter, examine
+from vllm_harness.records.facts.kernel import OUTSIDE_DECLARATION, Declaration, OwnKernelFacts
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.kernel.specs import KernelSpec
@@ -61,7 +61,6 @@ class KernelHandler(Handler):
         return self._device == "cpu" or outcome.error is None
 
     def _run_own(self, case: KernelCase) -> Outcome:
-        """Whatever the verdict, the facts say what the kernel takes: the controller cannot import it."""
         module, _, name = case.kernel.rpartition(":")
         kernel = getattr(import_user_module(module), name, None)
         if not isinstance(kernel, Kernel):
@@ -70,14 +69,16 @@ class KernelHandler(Handler):
         spec = kernel.spec
         sized = (case.head_size, case.value_size) in spec.head_sizes and case.block_size in spec.block_sizes
         if spec.objection(case) or not sized:
-            outcome = Outcome("unsupported", STAGE, "the case is outside what the kernel declares")
+            outcome = Outcome("unsupported", STAGE, OUTSIDE_DECLARATION)
         else:
             outcome = self._examine(kernel.adapter, case)
-        return dataclasses.replace(outcome, facts=outcome.facts | {"declared": _declared(spec)})
+        return dataclasses.replace(
+            outcome, facts={**outcome.facts, **OwnKernelFacts(declared=_declared(spec))}
+        )
 
     def _examine(self, adapter: Adapter, case: KernelCase) -> Outcome:
         try:
-            return Outcome("accepted", STAGE, facts=dataclasses.asdict(examine(adapter, case, self._device)))
+            return Outcome("accepted", STAGE, facts=dict(examine(adapter, case, self._device)))
         except interpreter.OutOfBounds as stray:
             file = vllm_path(stray.file) or Path(stray.file).name
             access = f"{stray.access} outside `{stray.argument}`"
@@ -95,9 +96,14 @@ class KernelHandler(Handler):
                     torch.cuda.empty_cache()
 
 
-def _declared(spec: KernelSpec) -> dict[str, Any]:
-    features = {"supports": sorted(spec.supports), "requires": sorted(spec.requires)}
-    return {"where": spec.where, "head_sizes": spec.head_sizes, "block_sizes": spec.block_sizes, **features}
+def _declared(spec: KernelSpec) -> Declaration:
+    return Declaration(
+        where=spec.where,
+        head_sizes=list(spec.head_sizes),
+        block_sizes=list(spec.block_sizes),
+        supports=sorted(spec.supports),
+        requires=sorted(spec.requires),
+    )
 
 
 def _failure(error: Exception, case: KernelCase, adapter: Adapter) -> Outcome:

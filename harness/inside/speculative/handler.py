@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import importlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -123,10 +123,12 @@ def _prepare_for_engines() -> None:
     argument_parser()
 
 
-def _attempt(stage: str, job: Callable[[], dict[str, Any]], plugins: Sequence[ModuleType] = ()) -> Outcome:
+def _attempt(
+    stage: str, job: Callable[[], Mapping[str, object]], plugins: Sequence[ModuleType] = ()
+) -> Outcome:
     with captured_warnings() as warned:
         try:
-            outcome = Outcome("accepted", stage, facts=job())
+            outcome = Outcome("accepted", stage, facts=dict(job()))
         except Exception as error:
             outcome = failure(error, stage, plugins)
     return dataclasses.replace(

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from vllm_harness.records.facts.speculative import Fit
+
 _TEMPERATURE_RATIOS = (0.25, 0.5, 0.7, 1.4, 2.0, 4.0)  # the true temperature over the claimed one
 _COPY_CHANCE = 0.9
 _IMPOSSIBLE = -500.0  # in place of log(0), which JSON cannot hold
@@ -19,6 +21,9 @@ class Likelihoods:
     def __init__(self) -> None:
         self.draws = 0
         self.log_ratios: dict[str, float] = collections.defaultdict(float)
+
+    def fit(self) -> Fit:
+        return Fit(draws=self.draws, log_ratios=self.log_ratios)
 
     def add(self, logits: torch.Tensor, tokens: Sequence[int]) -> None:
         """`logits` are after temperature."""

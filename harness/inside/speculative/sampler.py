@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import random
-from typing import Any
 
 import torch
 
 from vllm_harness.inside.speculative.sampler_kernels import SamplerKernels
+from vllm_harness.records.facts.speculative import DistributionFacts, VerifiedRow, VerifyFacts
 from vllm_harness.strategies.speculative.sampler_cases import (
     DistributionCase,
     DraftKind,
@@ -59,7 +59,7 @@ def _draft_token(kind: DraftKind, logits: torch.Tensor, chance: random.Random) -
     return chance.choice(fitting.nonzero().flatten().tolist() or range(len(logits)))
 
 
-def verify_batch(case: VerifyCase, device: str) -> dict[str, Any]:
+def verify_batch(case: VerifyCase, device: str) -> VerifyFacts:
     torch.manual_seed(case.seed)
     chance, dtype = random.Random(case.seed), getattr(torch, case.dtype)
     kernels = _kernels(case, [row.temperature for row in case.rows], case.steps, dtype, device)
@@ -75,7 +75,7 @@ def verify_batch(case: VerifyCase, device: str) -> dict[str, Any]:
         for step in range(case.steps):
             kernels.draft(requests, torch.randn(len(requests), case.vocab).to(dtype), positions, step)
     emitted = kernels.verify(requests, torch.cat(targets), drafts, positions)
-    rows = [
+    rows: list[VerifiedRow] = [
         {
             "drafts": row_drafts,
             "emitted": tokens,
@@ -100,7 +100,7 @@ class _Chains:
         self._target = self._logits(case.target)
         self._draft = self._logits(case.draft) * case.temperature
         self.transitions = [[0] * len(self._live) for _ in self._live]
-        self.strays = 0  # rounds that emitted nothing, or a token that is not live
+        self.strays = 0
         self.first_drafts_accepted = 0
 
     def generate(self, count: int) -> None:
@@ -138,7 +138,7 @@ class _Chains:
         return table.log()
 
 
-def sample_sequences(case: DistributionCase, device: str) -> dict[str, Any]:
+def sample_sequences(case: DistributionCase, device: str) -> DistributionFacts:
     torch.manual_seed(case.seed)
     chains = _Chains(case, device)
     for start in range(0, case.samples, _BATCH):

@@ -14,6 +14,7 @@ from vllm_harness.inside.speculative.engine import Engine
 from vllm_harness.inside.speculative.failures import place_of
 from vllm_harness.inside.speculative.likelihoods import Likelihoods
 from vllm_harness.inside.speculative.watch import DrafterWatch, Proposal
+from vllm_harness.records.facts.speculative import Acceptance, DrafterFacts, LogitGap, RunFacts, ServedRequest
 from vllm_harness.strategies.speculative.case import Request, RunCase
 
 _IDLE_STEPS = 200  # with no new token, after which the engine has stalled
@@ -44,31 +45,33 @@ class Scenario:
         ]
         self._by_id: dict[str, _Served] = {}
         self._seen: collections.Counter[str] = collections.Counter()
-        self._acceptances: list[dict[str, Any]] = []
+        self._acceptances: list[Acceptance] = []
         self._draft_likelihoods = Likelihoods()
         self._count_scheduling()
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> RunFacts:
         watch = DrafterWatch(self._engine, self._on_proposal) if self._engine.speculator else None
         self._engine.scramble_kv_cache(seed=1)
         self._serve()
         outputs = Likelihoods()
-        facts: dict[str, Any] = {
+        facts: RunFacts = {
             "requests": [self._compare_with_reference(served, outputs) for served in self._served],
-            "output_likelihoods": vars(outputs),
+            "output_likelihoods": outputs.fit(),
             "seen": dict(self._seen),
             "where": place_of(type(self._engine.speculator or self._engine.runner)),
         }
         if watch and all(served.finished for served in self._served):
-            facts |= {
+            whole: DrafterFacts = {
+                **facts,
                 "logit_gaps": self._compare_with_fresh_prefills(watch),
                 "acceptances": self._acceptances,
-                "draft_likelihoods": vars(self._draft_likelihoods),
+                "draft_likelihoods": self._draft_likelihoods.fit(),
                 "stray_tokens": watch.stray_tokens,
                 "foreign_blocks": sorted(watch.placement.foreign_blocks),
                 "position_offsets": sorted(watch.placement.position_offsets),
                 "step_offsets": sorted(watch.placement.step_offsets),
             }
+            return whole
         return facts
 
     def _stop_token(self, request: Request, prompt: list[int]) -> int | None:
@@ -168,7 +171,7 @@ class Scenario:
             twin = self._engine.sample_as_target(proposal.logits[0], proposal.slot, len(proposal.prefix) - 1)
             self._draft_likelihoods.add_twin(logits[0], proposal.drafts[0], twin)
 
-    def _compare_with_reference(self, served: _Served, likelihoods: Likelihoods) -> dict[str, Any]:
+    def _compare_with_reference(self, served: _Served, likelihoods: Likelihoods) -> ServedRequest:
         tokens = list(itertools.takewhile(lambda token: 0 <= token < self._engine.vocab, served.tokens))
         logits = self._engine.reference.logits(served.prompt + tokens)[len(served.prompt) - 1 : -1]
         if served.request.temperature and tokens:
@@ -180,13 +183,12 @@ class Scenario:
             "finished": served.finished,
             "limit": self._limit(served),
             "stop_token": served.stop_token,
-            # For each token inside the vocabulary, given those before it:
             "best": indices[:, 0].tolist(),
             "leads": (values[:, 0] - values[:, 1]).tolist(),
             "shortfalls": (values[:, 0] - logits[range(len(tokens)), tokens]).tolist(),
         }
 
-    def _compare_with_fresh_prefills(self, watch: DrafterWatch) -> list[dict[str, Any]]:
+    def _compare_with_fresh_prefills(self, watch: DrafterWatch) -> list[LogitGap]:
         """Each request's last proposal, which carries all the state before it, and then some others."""
         usable = [
             [item for item in served.proposals if item.logits is not None and not item.near_limit]
@@ -225,11 +227,11 @@ class Scenario:
         return first
 
 
-def _logit_gaps(served: Proposal, fresh: Proposal) -> list[dict[str, Any]]:
+def _logit_gaps(served: Proposal, fresh: Proposal) -> list[LogitGap]:
     """One for each draft, up to the first that the two chose differently: later ones follow from it."""
     if served.logits is None or fresh.logits is None:
         return []
-    gaps = []
+    gaps: list[LogitGap] = []
     for step, (ours, theirs) in enumerate(zip(served.logits, fresh.logits, strict=False)):
         gap = torch.where(ours == theirs, 0, ours - theirs).abs().nan_to_num(nan=1e9, posinf=1e9).max()
         gaps.append({"prefix": len(served.prefix), "draft": step, "gap": float(gap)})

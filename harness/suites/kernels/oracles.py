@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from vllm_harness.records.facts import facts_of
+from vllm_harness.records.facts.kernel import KernelFacts, OwnKernelFacts, Subject
 from vllm_harness.records.finding import Kind, Violation
+from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.kernel.case import KernelCase
 
@@ -35,17 +38,20 @@ def runs(trial: Trial[KernelCase]) -> Iterator[Violation]:
 ORACLES = (runs, stays_in_bounds, matches_reference, keeps_inputs, relation_holds)
 
 
-def _fault(trial: Trial[KernelCase], subject: str, kind: Kind) -> Iterator[Violation]:
-    if message := trial.outcome.facts.get("faults", {}).get(subject):
-        yield Violation(
-            kind, _culprit(trial, subject), subject, message, by_features=True, severity="wrong-output"
-        )
+def _faults(outcome: Outcome) -> dict[Subject, str]:
+    return facts_of(KernelFacts, outcome)["faults"] if outcome.verdict == "accepted" else {}
 
 
-def _culprit(trial: Trial[KernelCase], subject: str) -> str:
+def _fault(trial: Trial[KernelCase], subject: Subject, kind: Kind) -> Iterator[Violation]:
+    if subject in (faults := _faults(trial.outcome)):
+        where = _culprit(trial, subject)
+        yield Violation(kind, where, subject, faults[subject], by_features=True, severity="wrong-output")
+
+
+def _culprit(trial: Trial[KernelCase], subject: Subject) -> str:
     """The innermost kernel that shows the fault, so that a backend does not report its kernel's bug again."""
     for case in trial.case.on_called_kernels():
-        outcome = trial.run(case)
-        if subject in outcome.facts.get("faults", {}):
+        if subject in _faults(outcome := trial.run(case)):
             return _culprit(Trial(case, outcome, trial.run), subject)
-    return trial.case.spec.where if trial.case.spec else str(trial.outcome.facts["declared"]["where"])
+    spec = trial.case.spec
+    return spec.where if spec else facts_of(OwnKernelFacts, trial.outcome)["declared"]["where"]

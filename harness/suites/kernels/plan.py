@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.records.facts import facts_of
+from vllm_harness.records.facts.kernel import OUTSIDE_DECLARATION, KernelFacts, OwnKernelFacts
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
@@ -81,10 +83,10 @@ class KernelsSuite(Suite):
             reached += KERNELS[name].calls if name in KERNELS else ()
         return self.options.kernel is None or case.kernel in reached
 
-    def observe(self, trial: Trial[Any]) -> None:
-        facts = trial.outcome.facts
+    def observe(self, trial: Trial[KernelCase]) -> None:
         self._ran[trial.case.kernel] += trial.outcome.verdict != "unsupported"
-        if facts.get("allowance") and facts["error"] is not None:
+        facts = facts_of(KernelFacts, trial.outcome) if trial.outcome.verdict == "accepted" else None
+        if facts and facts["allowance"] and facts["error"] is not None:
             share = facts["error"] / facts["allowance"]
             largest = self._failing if facts["faults"] and share > 1 else self._passing
             largest[trial.case.kernel] = max(largest.get(trial.case.kernel, 0.0), share)
@@ -126,14 +128,14 @@ class KernelsSuite(Suite):
     def _ask_for_spec(self, name: str) -> KernelSpec:
         # No kernel takes this head size, so the worker only imports it.
         outcome = self.run(KernelCase(name, head_size=1, value_size=1))
-        if "declared" not in outcome.facts:
+        if outcome.message != OUTSIDE_DECLARATION:
             raise HarnessError(f"cannot test {name}: {outcome.message}")
-        declared = outcome.facts["declared"]
+        declared = facts_of(OwnKernelFacts, outcome)["declared"]
         return KernelSpec(
             name,
             declared["where"],
             frozenset(declared["supports"]),
             frozenset(declared["requires"]),
-            head_sizes=tuple(map(tuple, declared["head_sizes"])),
+            head_sizes=tuple((key, value) for key, value in declared["head_sizes"]),
             block_sizes=tuple(declared["block_sizes"]),
         )

@@ -57,7 +57,7 @@ _LOSSLESSNESS = (
 
 
 def _first_of(*oracles: Oracle) -> Oracle:
-    def first(trial: Trial[Any]) -> list[Violation]:
+    def first(trial: Trial[Case]) -> list[Violation]:
         return next((found for oracle in oracles if (found := list(oracle(trial)))), [])
 
     return first
@@ -101,12 +101,12 @@ class SpeculativeSuite(Suite):
         modes = {} if self.options.method else self._survey(self.options.plugins).modes
         return [mode for mode, known in modes.items() if known and (mode in LOSSY_MODES) == lossy]
 
-    def worker(self, case: Any) -> WorkerSpec:
+    def worker(self, case: Case) -> WorkerSpec:
         device = self.options.device
         env = tuple((_ENVIRONMENT | _DEVICE_ENVIRONMENT[device]).items())
         return WorkerSpec(_HANDLER, (("device", device),), env, real_gpu=device == "cuda")
 
-    def timeout(self, case: Any) -> float:
+    def timeout(self, case: Case) -> float:
         return 120 + (
             case.samples * case.length * case.steps / 50 if isinstance(case, DistributionCase) else 0
         )
@@ -193,7 +193,7 @@ class SpeculativeSuite(Suite):
     def gaps(self, *, whole: bool) -> Sequence[str]:
         return list(self._tally.gaps(self._subjects, self._survey(self.options.plugins), whole=whole))
 
-    def observe(self, trial: Trial[Any]) -> None:
+    def observe(self, trial: Trial[Case]) -> None:
         self._tally.add(trial)
 
     def notes(self) -> dict[str, Any]:

@@ -6,12 +6,17 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vllm_harness.records.facts import facts_of
+from vllm_harness.records.facts.speculative import RunFacts
 from vllm_harness.records.methods import Survey
+from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
+from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.speculative.case import METHOD, RunCase
 from vllm_harness.strategies.speculative.sampler_cases import LOSSY_MODES, DistributionCase
 from vllm_harness.suites.speculative.methods import Subject
+from vllm_harness.suites.speculative.oracles.drafter_health import drafter_of
 from vllm_harness.suites.speculative.oracles.evidence import FALSE_ALARM, smallest_detectable_bias
 from vllm_harness.suites.speculative.oracles.sampler import output_is_unbiased, transition_groups
 
@@ -27,28 +32,31 @@ class Tally:
         self._controls: dict[str, bool] = {}  # by mode: whether its bias was seen
         self._tests = 0
 
-    def add(self, trial: Trial[Any]) -> None:
+    def add(self, trial: Trial[Case]) -> None:
         case, outcome = trial.case, trial.outcome
         if isinstance(case, EngineCase):
             self._counts[case.options[METHOD]][_DISPATCHED] += 1
         elif isinstance(case, RunCase) and outcome.verdict != "accepted":
             self._last_failure[case.method] = outcome.message
         elif isinstance(case, RunCase):
-            self._add_run(self._counts[case.method], outcome.facts)
+            self._add_run(self._counts[case.method], outcome)
         elif isinstance(case, DistributionCase) and case.mode in LOSSY_MODES:
-            self._controls[case.mode] = any(output_is_unbiased(trial))
+            self._controls[case.mode] = any(output_is_unbiased(Trial(case, outcome, trial.run)))
         elif isinstance(case, DistributionCase) and outcome.verdict == "accepted":
             self._tests += 2  # the output, and the rate of acceptance
-            groups = [(sum(counts), odds) for counts, odds in transition_groups(trial)]
+            groups = [
+                (sum(counts), odds) for counts, odds in transition_groups(Trial(case, outcome, trial.run))
+            ]
             if bias := smallest_detectable_bias(groups):
                 self._biases[case.mode] = min(bias, self._biases.get(case.mode, 1))
 
-    def _add_run(self, counts: collections.Counter[str], facts: dict[str, Any]) -> None:
+    def _add_run(self, counts: collections.Counter[str], outcome: Outcome) -> None:
+        facts, drafter = facts_of(RunFacts, outcome), drafter_of(outcome)
+        weighed = drafter["draft_likelihoods"]["draws"] if drafter else 0
         counts.update(facts["seen"], runs=1)
-        counts["logits compared"] += len(facts.get("logit_gaps", ()))
-        draws = [facts.get(name, {}).get("draws", 0) for name in ("draft_likelihoods", "output_likelihoods")]
-        counts["drafts weighed"] += draws[0]
-        self._tests += sum(map(bool, draws))
+        counts["logits compared"] += len(drafter["logit_gaps"]) if drafter else 0
+        counts["drafts weighed"] += weighed
+        self._tests += bool(weighed) + bool(facts["output_likelihoods"]["draws"])
 
     def notes(self, subjects: Sequence[Subject], survey: Survey) -> dict[str, Any]:
         return {

@@ -4,33 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from vllm_harness.records.facts import facts_of
+from vllm_harness.records.facts.speculative import DrafterFacts
 from vllm_harness.records.finding import Violation
+from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.suites.speculative.oracles.evidence import proven_rival
-from vllm_harness.suites.speculative.oracles.losslessness import NEAR_TIE, run_mismatch
+from vllm_harness.suites.speculative.oracles.losslessness import NEAR_TIE, requests_of, run_mismatch
+
+
+def drafter_of(outcome: Outcome) -> DrafterFacts | None:
+    """None if the run had no drafter, or did not reach its end: other oracles judge those."""
+    ended = outcome.verdict == "accepted" and all(request["finished"] for request in requests_of(outcome))
+    return facts_of(DrafterFacts, outcome) if ended and "speculator" in outcome.chosen else None
 
 
 def drafts_are_in_the_vocabulary(trial: Trial[RunCase]) -> Iterator[Violation]:
-    if strays := trial.outcome.facts.get("stray_tokens"):
+    if (facts := drafter_of(trial.outcome)) and (strays := facts["stray_tokens"]):
         signature = "a draft token is outside the vocabulary"
         message = f"{signature}: the target's embedding has no row {strays[0]}"
-        yield Violation("out-of-bounds", trial.outcome.facts["where"], signature, message)
+        yield Violation("out-of-bounds", facts["where"], signature, message)
 
 
 def writes_only_its_own_blocks(trial: Trial[RunCase]) -> Iterator[Violation]:
-    if blocks := trial.outcome.facts.get("foreign_blocks"):
+    if (facts := drafter_of(trial.outcome)) and (blocks := facts["foreign_blocks"]):
         signature = "the drafter writes KV outside the blocks of its requests"
         message = f"{signature}: block {blocks[0]}; does num_lookahead_tokens cover every draft?"
-        yield Violation("out-of-bounds", trial.outcome.facts["where"], signature, message)
+        yield Violation("out-of-bounds", facts["where"], signature, message)
 
 
 def positions_follow_the_sequence(trial: Trial[RunCase]) -> Iterator[Violation]:
-    facts, signature = trial.outcome.facts, "draft positions are out of step"
-    if len(offsets := facts.get("position_offsets", ())) > 1:
+    facts, signature = drafter_of(trial.outcome), "draft positions are out of step"
+    if facts and len(offsets := facts["position_offsets"]) > 1:
         detail = f"a token's position less its index in attention takes the values {offsets}, not just one"
         yield run_mismatch(trial.outcome, signature, detail)
-    elif skew := next((offset for offset in facts.get("step_offsets", ()) if offset), 0):
+    elif facts and (skew := next(filter(None, facts["step_offsets"]), 0)):
         yield run_mismatch(
             trial.outcome, signature, f"a draft sits {skew:+} from the index after the one before"
         )
@@ -38,7 +47,8 @@ def positions_follow_the_sequence(trial: Trial[RunCase]) -> Iterator[Violation]:
 
 def logits_equal_a_fresh_prefill(trial: Trial[RunCase]) -> Iterator[Violation]:
     """What a drafter proposes depends on the tokens so far, and not on how they came to it."""
-    worst = max(trial.outcome.facts.get("logit_gaps", ()), key=lambda item: item["gap"], default=None)
+    facts = drafter_of(trial.outcome)
+    worst = max(facts["logit_gaps"] if facts else [], key=lambda item: item["gap"], default=None)
     if worst and worst["gap"] > NEAR_TIE:
         detail = f"by {worst['gap']:.3g}, for draft {worst['draft']} after {worst['prefix']} tokens"
         yield run_mismatch(trial.outcome, "draft logits differ from those of a fresh prefill", detail)
@@ -46,7 +56,7 @@ def logits_equal_a_fresh_prefill(trial: Trial[RunCase]) -> Iterator[Violation]:
 
 def drafts_follow_their_logits(trial: Trial[RunCase]) -> Iterator[Violation]:
     """Verification trusts that a draft was drawn from its logits, at the request's temperature, by itself."""
-    likelihoods = trial.outcome.facts.get("draft_likelihoods")
+    likelihoods = facts["draft_likelihoods"] if (facts := drafter_of(trial.outcome)) else None
     if likelihoods and (rival := proven_rival(likelihoods["log_ratios"])):
         if rival != "shared noise":
             signature = "drafts are not drawn from their logits at the request's temperature"
@@ -56,7 +66,7 @@ def drafts_follow_their_logits(trial: Trial[RunCase]) -> Iterator[Violation]:
 
 
 def right_drafts_are_accepted(trial: Trial[RunCase]) -> Iterator[Violation]:
-    for item in trial.outcome.facts.get("acceptances", ()):
+    for item in facts["acceptances"] if (facts := drafter_of(trial.outcome)) else ():
         if item["lead"] > NEAR_TIE and item["accepted"] != item["expected"]:
             detail = f"{item['expected']} were right, and {item['accepted']} were accepted"
             yield run_mismatch(trial.outcome, "scripted drafts are not accepted as scripted", detail)

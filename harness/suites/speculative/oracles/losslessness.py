@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
+from vllm_harness.records.facts import facts_of
+from vllm_harness.records.facts.speculative import RunFacts, ServedRequest
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
+from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.suites.speculative.oracles.evidence import proven_rival
 
@@ -15,7 +17,11 @@ from vllm_harness.suites.speculative.oracles.evidence import proven_rival
 NEAR_TIE = 1e-3
 
 
-def runs_to_the_end(trial: Trial[Any]) -> Iterator[Violation]:
+def requests_of(outcome: Outcome) -> list[ServedRequest]:
+    return facts_of(RunFacts, outcome)["requests"] if outcome.verdict == "accepted" else []
+
+
+def runs_to_the_end(trial: Trial[Case]) -> Iterator[Violation]:
     """vLLM may refuse to start. Once it has started, any error is a defect."""
     outcome, error = trial.outcome, trial.outcome.error
     if error and outcome.verdict == "crashed":
@@ -25,18 +31,17 @@ def runs_to_the_end(trial: Trial[Any]) -> Iterator[Violation]:
         yield Violation(
             "fail-open", error.where, error.template, f"it started, then failed: {outcome.message}"
         )
-    elif not all(request["finished"] for request in outcome.facts.get("requests", ())):
-        yield Violation(
-            "crash", outcome.facts["where"], "stall", "the engine stalls: a request never finishes"
-        )
+    elif isinstance(trial.case, RunCase) and not all(item["finished"] for item in requests_of(outcome)):
+        where = facts_of(RunFacts, outcome)["where"]
+        yield Violation("crash", where, "stall", "the engine stalls: a request never finishes")
 
 
 def run_mismatch(outcome: Outcome, signature: str, detail: str) -> Violation:
-    return Violation("mismatch", outcome.facts["where"], signature, f"{signature}: {detail}")
+    return Violation("mismatch", facts_of(RunFacts, outcome)["where"], signature, f"{signature}: {detail}")
 
 
 def _first_wrong_token(outcome: Outcome) -> str | None:
-    for number, request in enumerate(outcome.facts.get("requests", ())):
+    for number, request in enumerate(requests_of(outcome)):
         for index, token in enumerate(request["tokens"]):
             if index == len(request["best"]):
                 return f"token {index} of request {number} is {token}, outside the vocabulary"
@@ -66,7 +71,7 @@ def greedy_output_is_as_without_speculation(trial: Trial[RunCase]) -> Iterator[V
     ):
         return
     plain = trial.run(trial.case.without_speculation())
-    pairs = zip(trial.outcome.facts["requests"], plain.facts.get("requests", ()), strict=False)
+    pairs = zip(requests_of(trial.outcome), requests_of(plain), strict=False)
     for number, (ours, theirs) in enumerate(pairs):
         decided = next((index for index, lead in enumerate(ours["leads"]) if lead <= NEAR_TIE), None)
         if ours["greedy"] and ours["tokens"][:decided] != theirs["tokens"][:decided]:
@@ -76,7 +81,7 @@ def greedy_output_is_as_without_speculation(trial: Trial[RunCase]) -> Iterator[V
 
 
 def stops_where_asked(trial: Trial[RunCase]) -> Iterator[Violation]:
-    for number, request in enumerate(trial.outcome.facts.get("requests", ())):
+    for number, request in enumerate(requests_of(trial.outcome)):
         tokens, stop = request["tokens"], request["stop_token"]
         expected = min(request["limit"], tokens.index(stop) + 1 if stop in tokens else request["limit"])
         if request["finished"] and len(tokens) != expected:
@@ -87,7 +92,7 @@ def stops_where_asked(trial: Trial[RunCase]) -> Iterator[Violation]:
 
 def sampled_output_is_the_models(trial: Trial[RunCase]) -> Iterator[Violation]:
     """With a run's few tokens this sees only a gross bias. The sampler's own cases see finer ones."""
-    likelihoods = trial.outcome.facts.get("output_likelihoods")
-    if likelihoods and (rival := proven_rival(likelihoods["log_ratios"])):
-        detail = f"{likelihoods['draws']} tokens fit {rival} far better"
+    fit = facts_of(RunFacts, trial.outcome)["output_likelihoods"] if requests_of(trial.outcome) else None
+    if fit and (rival := proven_rival(fit["log_ratios"])):
+        detail = f"{fit['draws']} tokens fit {rival} far better"
         yield run_mismatch(trial.outcome, "sampled output does not follow the model's distribution", detail)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
+from vllm_harness.records.facts import facts_of
+from vllm_harness.records.facts.speculative import DistributionFacts, VerifiedRow, VerifyFacts
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, VerifyCase, next_token_odds
@@ -23,9 +24,10 @@ def _greedy_output(drafts: list[int], best: list[int]) -> list[int]:
     return best[: agreed + 1]
 
 
-def _rows(trial: Trial[VerifyCase]) -> Iterator[tuple[float, dict[str, Any]]]:
-    for row, facts in zip(trial.case.rows, trial.outcome.facts.get("rows", ()), strict=False):
-        yield row.temperature, facts
+def _rows(trial: Trial[VerifyCase]) -> Iterator[tuple[float, VerifiedRow]]:
+    if trial.outcome.verdict == "accepted":
+        temperatures = (row.temperature for row in trial.case.rows)
+        yield from zip(temperatures, facts_of(VerifyFacts, trial.outcome)["rows"], strict=True)
 
 
 def greedy_is_exact(trial: Trial[VerifyCase]) -> Iterator[Violation]:
@@ -51,13 +53,15 @@ def emits_drafts_and_one_more(trial: Trial[VerifyCase]) -> Iterator[Violation]:
 
 def transition_groups(trial: Trial[DistributionCase]) -> list[tuple[list[int], list[float]]]:
     """For each token: the counts of what followed it, and the target's odds for that."""
-    counts = trial.outcome.facts.get("transitions", ())
+    counts = facts_of(DistributionFacts, trial.outcome)["transitions"]
     return [(row, next_token_odds(trial.case.target, n)) for n, row in enumerate(counts) if any(row)]
 
 
 def output_is_unbiased(trial: Trial[DistributionCase]) -> Iterator[Violation]:
+    if trial.outcome.verdict != "accepted":
+        return
     groups = transition_groups(trial)
-    if strays := trial.outcome.facts.get("strays"):
+    if strays := facts_of(DistributionFacts, trial.outcome)["strays"]:
         yield _mismatch("a token is outside the vocabulary, or at -inf", f"in {strays} rounds")
     elif sum(evidence_of_bias(*group) for group in groups) >= THRESHOLD:
         counts, odds = max(groups, key=lambda group: evidence_of_bias(*group))
@@ -68,9 +72,10 @@ def output_is_unbiased(trial: Trial[DistributionCase]) -> Iterator[Violation]:
 
 def accepts_as_often_as_it_can(trial: Trial[DistributionCase]) -> Iterator[Violation]:
     """A sampler that refuses every draft is unbiased too, and of no use."""
-    case, accepted = trial.case, trial.outcome.facts.get("first_drafts_accepted")
-    if accepted is None or (case.mode != "standard" and case.steps > 1):
+    case = trial.case
+    if trial.outcome.verdict != "accepted" or (case.mode != "standard" and case.steps > 1):
         return  # a block is judged as a whole, so its first draft has no rate of its own
+    accepted = facts_of(DistributionFacts, trial.outcome)["first_drafts_accepted"]
     target, draft = next_token_odds(case.target, 0), next_token_odds(case.draft, 0)
     if not case.probabilistic:
         draft = [float(token == draft.index(max(draft))) for token in range(len(draft))]
