@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 import json
+import pkgutil
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
-from vllm_harness.strategies.plain import DataError, from_plain, suggestion, to_plain
+from vllm_harness.strategies.plain import DataError, Table, from_plain, suggestion, to_plain
 
 # Stored files name a case's type, so a name here is never changed or reused.
 _CASE_TYPES = {
@@ -36,17 +36,15 @@ class Case:
         name = getattr(cls, "TYPE", "engine") if name is None else name
         if not isinstance(name, str) or name not in _CASE_TYPES:
             raise DataError(f"unknown case type {name!r}; {suggestion(str(name), _CASE_TYPES)}")
-        module, attribute = _CASE_TYPES[name].split(":")
-        found: type[Case] = getattr(importlib.import_module(f"vllm_harness.strategies.{module}"), attribute)
+        found: type[Case] = pkgutil.resolve_name(f"{__package__}.{_CASE_TYPES[name]}")
         return found
 
     @classmethod
-    def from_json(cls, data: Any) -> Self:
+    def from_json(cls, data: object) -> Self:
         return from_plain(cls, data, "case")
 
-    def to_json(self) -> dict[str, Any]:
-        data: dict[str, Any] = to_plain(self)
-        return data
+    def to_json(self) -> Table:
+        return to_plain(self)
 
     def key(self) -> str:
         """Equal for equal cases; use it where a hash is needed."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 # By the shape of a name, so that an option added to vLLM tomorrow is caught too.
 _CODE_OPTION = re.compile(
@@ -31,11 +30,11 @@ def is_code_variable(name: str, value: str = "") -> bool:
 
 
 def code_loading_parts(
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
     arguments: Iterable[str],
     yaml: str,
     env: Mapping[str, str],
-    model_configs: Iterable[Mapping[str, Any]],
+    model_configs: Iterable[Mapping[str, object]],
 ) -> list[str]:
     """Errs on the side of caution: what it cannot read as a table, it does not vouch for."""
     parts = [f"--{name}" for name in _suspects(options, "")]
@@ -46,7 +45,7 @@ def code_loading_parts(
     return parts
 
 
-def _suspects(value: Any, name: str) -> Iterator[str]:
+def _suspects(value: object, name: str) -> Iterator[str]:
     if name and (is_code_option(name) or _abbreviates_code_option(name)) and value is not False:
         yield name
     elif isinstance(value, Mapping):

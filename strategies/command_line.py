@@ -8,6 +8,8 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_harness.strategies.plain import Json
+
 Options = dict[str, Any]
 
 _NUMBER = re.compile(r"-?\d*\.?\d+([eE][-+]?\d+)?")
@@ -95,7 +97,7 @@ def from_words(words: Sequence[str]) -> tuple[Options, list[str]]:
     return options, leftover
 
 
-def parse_value(word: str) -> Any:
+def parse_value(word: str) -> Json:
     """A number or JSON table if writing it out again gives vLLM the same thing, else the word."""
     try:
         value = json.loads(word)
@@ -104,7 +106,7 @@ def parse_value(word: str) -> Any:
     return value if isinstance(value, dict) or (_NUMBER.fullmatch(word) and str(value) == word) else word
 
 
-def _entry(group: list[str]) -> tuple[str, Any]:
+def _entry(group: list[str]) -> tuple[str, Json]:
     spelling, equals, attached = group[0].partition("=")
     values = [attached, *group[1:]] if equals else group[1:]
     flag, dot, keys = spelling.partition(".")
@@ -122,7 +124,7 @@ def _entry(group: list[str]) -> tuple[str, Any]:
     return flag, parse_value(values[0]) if len(values) == 1 else [parse_value(word) for word in values]
 
 
-def _word(value: Any) -> str:
+def _word(value: object) -> str:
     return json.dumps(value) if isinstance(value, dict | list) else str(value)
 
 

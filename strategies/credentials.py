@@ -6,9 +6,9 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from vllm_harness.strategies.command_line import parse_value
+from vllm_harness.strategies.plain import Json
 
 REDACTED = "REDACTED"
 
@@ -63,7 +63,7 @@ def redacted_text(text: str) -> str:
     return _SECRET_TEXT.sub(REDACTED, text)
 
 
-def redacted(value: Any, *, secret: bool = False) -> Any:
+def redacted(value: Json, *, secret: bool = False) -> Json:
     """Plain data of the same shape, less what has the name or the look of a secret."""
     if isinstance(value, Mapping):
         return {
@@ -73,15 +73,21 @@ def redacted(value: Any, *, secret: bool = False) -> Any:
         return [redacted(item, secret=secret) for item in value]
     if secret and value and value is not True:
         return REDACTED
-    if not isinstance(value, str):
-        return value
+    return _redacted_word(value) if isinstance(value, str) else value
+
+
+def _redacted_word(value: str, *, secret: bool = False) -> str:
+    if secret and value:
+        return REDACTED
     if value.startswith("{") and isinstance(table := parse_value(value), dict) and redacted(table) != table:
         return json.dumps(redacted(table))
     return redacted_text(value)
 
 
 def redacted_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    return {name: redacted(item, secret=_is_secret_variable(name, item)) for name, item in variables.items()}
+    return {
+        name: _redacted_word(item, secret=_is_secret_variable(name, item)) for name, item in variables.items()
+    }
 
 
 def redacted_words(words: Iterable[str]) -> Iterator[str]:
@@ -89,6 +95,6 @@ def redacted_words(words: Iterable[str]) -> Iterator[str]:
     for word in words:
         if word.lstrip("\\ \t\r\n").startswith("-"):
             flag, equals, value = word.partition("=")
-            yield redacted_text(flag) + equals + redacted(value, secret=_is_secret(flag, value))
+            yield redacted_text(flag) + equals + _redacted_word(value, secret=_is_secret(flag, value))
         else:
-            yield redacted(word, secret=_is_secret(flag, word))
+            yield _redacted_word(word, secret=_is_secret(flag, word))

@@ -8,9 +8,16 @@ import functools
 import sys
 import types
 import typing
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+    Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
+else:
+    Json = object  # which `from_plain` passes through
+Table = dict[str, Json]
 T = TypeVar("T")
 
 _SCALAR_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
@@ -28,7 +35,11 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"expected one of: {', '.join(choices)}"
 
 
-def to_plain(value: Any) -> Any:
+@overload
+def to_plain(value: DataclassInstance) -> Table: ...
+@overload
+def to_plain(value: object) -> Json: ...
+def to_plain(value: object) -> object:
     """Fields left at their default are omitted, so a stored value shows only what matters."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         tag = getattr(value, "TYPE", None)
@@ -44,12 +55,12 @@ def to_plain(value: Any) -> Any:
     return value
 
 
-def from_plain(kind: type[T], data: Any, place: str = "") -> T:
+def from_plain(kind: type[T], data: object, place: str = "") -> T:
     """Build a `kind` from plain data. `place` is the path to `data`, for error messages."""
     return typing.cast(T, _decode(kind, data, place))
 
 
-def _default(field: dataclasses.Field[Any]) -> Any:
+def _default(field: dataclasses.Field[object]) -> object:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
@@ -57,14 +68,15 @@ def _fail(place: str, problem: str) -> DataError:
     return DataError(f"{place}: {problem}" if place else problem)
 
 
-def _expect(data: Any, kind: Any, name: str, place: str) -> None:
+def _expect(data: object, kind: type[T], name: str, place: str) -> T:
     if not isinstance(data, kind) or (isinstance(data, bool) and kind is not bool):
         raise _fail(place, f"expected {name}, got {data!r:.60}")
+    return data
 
 
-def _decode(kind: Any, data: Any, place: str) -> Any:
+def _decode(kind: Any, data: object, place: str) -> object:
     origin, args = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
+    if kind in (Json, Any):
         return data
     if origin in (types.UnionType, typing.Union):
         return _decode_union(args, data, place)
@@ -73,23 +85,23 @@ def _decode(kind: Any, data: Any, place: str) -> Any:
             raise _fail(place, f"unknown value {data!r:.60}; {suggestion(str(data), map(str, args))}")
         return data
     if origin in (tuple, list):
-        _expect(data, list | tuple, "a list", place)
+        data = data if isinstance(data, tuple) else _expect(data, list, "a list", place)
         kinds = args[:1] * len(data) if origin is list or args[-1] is ... else args
         if len(kinds) != len(data):
             raise _fail(place, f"expected {len(kinds)} items, got {len(data)}")
         return origin(_decode(kinds[index], item, f"{place}[{index}]") for index, item in enumerate(data))
     if origin in (dict, Mapping):
-        _expect(data, dict, "a table", place)
-        return {key: _decode(args[1], item, f"{place}.{key}") for key, item in data.items()}
+        table = _expect(data, dict, "a table", place)
+        return {key: _decode(args[1], item, f"{place}.{key}") for key, item in table.items()}
     if dataclasses.is_dataclass(kind):
         return _decode_dataclass(kind, data, place)
-    _expect(data, int | float if kind is float else kind, _SCALAR_NAMES[kind], place)
-    if kind is float and not abs(data) <= sys.float_info.max:
+    value = _expect(data, int if kind is float and type(data) is int else kind, _SCALAR_NAMES[kind], place)
+    if kind is float and not abs(value) <= sys.float_info.max:
         raise _fail(place, f"expected a finite number, got {data!r:.60}")
     return kind(data)
 
 
-def _decode_union(kinds: tuple[Any, ...], data: Any, place: str) -> Any:
+def _decode_union(kinds: tuple[object, ...], data: object, place: str) -> object:
     if data is None and type(None) in kinds:
         return None
     errors = []
@@ -105,10 +117,9 @@ def _decode_union(kinds: tuple[Any, ...], data: Any, place: str) -> Any:
 _hints = functools.cache(typing.get_type_hints)
 
 
-def _decode_dataclass(kind: Any, data: Any, place: str) -> Any:
-    _expect(data, dict, "a table", place)
+def _decode_dataclass(kind: Any, data: object, place: str) -> object:
+    data = dict(_expect(data, dict, "a table", place))
     if hasattr(kind, "subtype"):
-        data = dict(data)
         try:
             kind = kind.subtype(data.pop("type", None))
         except DataError as error:

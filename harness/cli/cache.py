@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 import click
+from rich import filesize
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.cache import cache_root
@@ -29,10 +30,10 @@ def list_parts() -> None:
     if parts:
         click.echo(f"{'NAME':<14}{'SIZE':>10}{'UNSHARED':>10}  LAST USED")
     for part in parts:
-        total, own = part.size()
+        total, own = map(filesize.decimal, part.size())
         day = time.strftime("%Y-%m-%d", time.localtime(part.last_used()))
         state = "in use" if part.is_in_use() else "an interrupted install" if part.is_unfinished else ""
-        click.echo(f"{part.name:<14}{_size(total):>10}{_size(own):>10}  {day}  {state}".rstrip())
+        click.echo(f"{part.name:<14}{total:>10}{own:>10}  {day}  {state}".rstrip())
     click.echo(f"A further release takes {RELEASE_COST}.")
 
 
@@ -77,7 +78,3 @@ def _chosen(names: tuple[str, ...], days: float) -> list[Part]:
         return [parts[name] for name in dict.fromkeys(names)]
     cutoff = time.time() - days * _DAY_SECONDS
     return [part for part in parts.values() if part.is_unfinished or part.last_used() <= cutoff]
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import click
 
-from vllm_harness.cli.shared import SEARCH_OPTIONS, Shared, parse_duration, shared_options
+from vllm_harness.cli.shared import SEARCH_OPTIONS, Shared, parse_duration, parse_suites, shared_options
 from vllm_harness.commands.fuzz import run_fuzz
 from vllm_harness.errors import HarnessError
 from vllm_harness.records.suite_names import SEARCH_SUITES
 from vllm_harness.runner.campaign.folder import Campaign
 from vllm_harness.runner.campaign.shard import Shard
 from vllm_harness.strategies.case import Case
-from vllm_harness.suites.registry import check_suite_name
 
 
 @click.command("fuzz", epilog=f"SUITE is {', '.join(SEARCH_SUITES)}, a list of them, or all.")
@@ -45,7 +44,7 @@ def command(
     stop_at: str | None,
 ) -> int:
     """Search for as long as you like."""
-    suites = _suites(",".join(suite))
+    suites = parse_suites(",".join(suite), SEARCH_SUITES)
     shared.require_suites(suites)
     try:
         pattern = re.compile(stop_at) if stop_at else None
@@ -66,9 +65,3 @@ def command(
                 session, suites, seconds, seed, known, progress, campaign, pattern, part, trusted
             )
     return shared.finish(report)
-
-
-def _suites(text: str) -> list[str]:
-    choices = (*SEARCH_SUITES, "all")
-    names = {check_suite_name(name.strip().lower(), choices) for name in text.strip(", ").split(",")}
-    return [name for name in SEARCH_SUITES if names & {name, "all"}]

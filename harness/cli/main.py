@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import importlib
 import io
+import pkgutil
 import signal
 import sys
 import traceback
@@ -20,17 +20,7 @@ from vllm_harness.reports.text import printable
 from vllm_harness.strategies.credentials import redacted_text
 
 # Each module has a `command`, and is imported only when it is needed.
-_COMMANDS = {
-    "check": "check",
-    "try": "try_command",
-    "fuzz": "fuzz",
-    "diff": "diff",
-    "replay": "replay",
-    "bisect": "bisect",
-    "golden": "golden",
-    "report": "report",
-    "cache": "cache",
-}
+_COMMANDS = ("check", "try", "fuzz", "diff", "replay", "bisect", "golden", "report", "cache")
 
 
 class _Commands(click.Group):
@@ -40,7 +30,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"vllm_harness.cli.{_COMMANDS[cmd_name]}").command
+        module = "try_command" if cmd_name == "try" else cmd_name
+        command: click.Command = pkgutil.resolve_name(f"vllm_harness.cli.{module}:command")
         return command
 
 

@@ -23,7 +23,7 @@ from vllm_harness.reports.formats import RENDERERS
 from vllm_harness.reports.progress import Progress
 from vllm_harness.reports.terminal import Line, print_lines, report_lines
 from vllm_harness.runner.session import Session
-from vllm_harness.suites.base import SuiteOptions
+from vllm_harness.suites.base import SuiteOptions, absolute_modules
 from vllm_harness.suites.registry import check_suite_name
 from vllm_harness.targets.resolve import resolve_target
 
@@ -89,8 +89,7 @@ class Shared:
     outputs: dict[str, Path] = field(default_factory=dict)
 
     def suite_options(self, focus: tuple[str, ...] = ()) -> SuiteOptions:
-        plugins = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in self.plugin)
-        oracles = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in self.oracles)
+        plugins, oracles = absolute_modules(self.plugin), absolute_modules(self.oracles)
         return SuiteOptions(self.device, plugins, tuple(self.model), self.method, self.kernel, oracles, focus)
 
     def require_suites(self, suites: Sequence[str]) -> None:
@@ -178,12 +177,11 @@ def shared_options(*names: str, reports: bool = True) -> Callable[[Callable[...,
 
 
 def parse_suites(only: str | None, choices: Sequence[str] = ALL_SUITES) -> list[str]:
-    if only is None:
-        return list(choices)
-    names = {check_suite_name(name.strip().lower(), choices) for name in only.split(",") if name.strip()}
+    words = [word.strip().lower() for word in ("all" if only is None else only).split(",")]
+    names = {check_suite_name(word, (*choices, "all")) for word in words if word}
     if not names:
-        raise HarnessError(f"--only names no suite; expected some of: {', '.join(choices)}")
-    return [name for name in choices if name in names]
+        raise HarnessError(f"{only!r} names no suite; expected some of: {', '.join(choices)}")
+    return [name for name in choices if names & {name, "all"}]
 
 
 def parse_duration(text: str) -> float:

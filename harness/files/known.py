@@ -90,7 +90,7 @@ def built_in_list() -> Path:
 def read_known(path: Path) -> KnownList:
     data = read_toml(path)
     known = decode(KnownList, versioned(path, data, FINDINGS_FORMAT), path)
-    if data["format"] > 1:
+    if data["format"] != 1:
         return known
     return KnownList(tuple(replace(entry, shrunk=False) for entry in known.finding), known.unsupported)
 

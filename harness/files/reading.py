@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.strategies.plain import DataError, from_plain
+from vllm_harness.strategies.command_line import Options
+from vllm_harness.strategies.plain import DataError, Json, Table, from_plain
 
 T = TypeVar("T")
 
@@ -26,14 +26,6 @@ MAX_VALUES = 2_000_000  # a few lines of YAML aliases can stand for billions
 _OVERLONG_TOML_KEY = re.compile(
     rf"""^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}""", re.MULTILINE
 )
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (b"", "utf-8-sig"),
-)
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
@@ -45,33 +37,31 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     if len(data) > limit:
         size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
         raise HarnessError(f"{path}: larger than the limit of {size}")
-    encoding = next(name for mark, name in _ENCODINGS if data.startswith(mark))
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise HarnessError(f"{path}: line {line} is not valid UTF-8; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Table:
     return _read_table(path, "JSON", lambda text: json.loads(text, object_pairs_hook=_without_conflicts))
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    def parse(text: str) -> Any:
+def read_toml(path: Path) -> Table:
+    def parse(text: str) -> object:
         if _OVERLONG_TOML_KEY.search(text):  # tomllib takes quadratic time and memory over one
             raise RecursionError
         return tomllib.loads(text)
 
-    data: dict[str, Any] = _with_nulls(_read_table(path, "TOML", parse))
-    return data
+    return {key: _with_nulls(item) for key, item in _read_table(path, "TOML", parse).items()}
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> Options:
     import yaml  # here, since few commands need it
 
-    def parse(text: str) -> Any:
+    def parse(text: str) -> object:
         try:
             return yaml.safe_load(text)
         except yaml.MarkedYAMLError as error:
@@ -83,7 +73,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return _read_table(path, "YAML", parse, MAX_YAML_BYTES)
 
 
-def versioned(path: Path, data: dict[str, Any], newest: int = FORMAT) -> dict[str, Any]:
+def versioned(path: Path, data: Table, newest: int = FORMAT) -> Table:
     """`data` without its `format` key, once that is known to be one that this release reads."""
     version = data.get("format")
     if isinstance(version, bool) or not isinstance(version, int) or version < 1:
@@ -96,16 +86,14 @@ def versioned(path: Path, data: dict[str, Any], newest: int = FORMAT) -> dict[st
     return {key: value for key, value in data.items() if key != "format"}
 
 
-def decode(kind: type[T], data: Any, path: Path, place: str = "") -> T:
+def decode(kind: type[T], data: object, path: Path, place: str = "") -> T:
     try:
         return from_plain(kind, data, place)
     except DataError as error:
         raise HarnessError(f"{path}: {error}") from None
 
 
-def _read_table(
-    path: Path, language: str, parse: Callable[[str], Any], limit: int = MAX_BYTES
-) -> dict[str, Any]:
+def _read_table(path: Path, language: str, parse: Callable[[str], object], limit: int = MAX_BYTES) -> Table:
     too_deep = HarnessError(f"{path}: nested deeper than the limit of {MAX_DEPTH} levels")
     try:
         data = parse(read_text(path, limit))
@@ -115,7 +103,7 @@ def _read_table(
         raise HarnessError(f"{path}: not valid {language}: {error}") from None
     if not isinstance(data, dict):
         raise HarnessError(f"{path}: expected a {language} object at the top, got {data!r:.40}")
-    level: list[Any] = [data]
+    level: list[Collection[object]] = [data]
     values = 0
     for _ in range(MAX_DEPTH):
         if (values := values + sum(map(len, level))) > MAX_VALUES:
@@ -127,14 +115,14 @@ def _read_table(
     return data
 
 
-def _with_nulls(value: Any) -> Any:
+def _with_nulls(value: Json) -> Json:
     if isinstance(value, dict):
         return None if value == TOML_NULL else {key: _with_nulls(item) for key, item in value.items()}
     return [_with_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
+def _without_conflicts(pairs: list[tuple[str, Json]]) -> Table:
+    table: Table = {}
     for key, value in pairs:
         if key in table and table[key] != value:
             raise ValueError(f"the key {key!r} is given twice, with different values")

@@ -7,9 +7,9 @@ import shlex
 from pathlib import Path
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.findings import with_own_command
 from vllm_harness.files.reading import FINDINGS_FORMAT, decode, read_json, versioned
 from vllm_harness.records.change import Change
+from vllm_harness.records.finding import Finding
 from vllm_harness.records.report import Report
 
 _OWN_KEYS = {field.name for field in dataclasses.fields(Report)} - {"extra", "failed"}
@@ -26,7 +26,8 @@ def read_report(path: Path) -> Report:
     report.target.setdefault("description", report.target.get("name", "unknown"))
     report.extra = {key: value for key, value in data.items() if key not in _OWN_KEYS | _DERIVED_KEYS}
     report.failed = data.get("exit_status") == 1 and not any(map(report.fails_run, report.findings))
-    report.findings = [with_own_command(item, path, report.target, only=True) for item in report.findings]
+    several = len(report.findings) > 1
+    report.findings = [_replayed_again(item, path, report.target, only=several) for item in report.findings]
     for key in ("changes", "set_apart"):
         if key in report.extra:
             changes = decode(list[Change], report.extra[key], path, key)
@@ -34,6 +35,15 @@ def read_report(path: Path) -> Report:
     for name, suite in report.suites.items():
         decode(list[str], suite.notes.get("lines", []), path, f"suites.{name}.notes.lines")
     return report
+
+
+def _replayed_again(finding: Finding, path: Path, target: dict[str, str], *, only: bool) -> Finding:
+    """A stored command is someone's text, which could do anything. Trust, too, is for the reader to give."""
+    words = ["vllm-harness", "replay", str(path.absolute()), *(["--id", finding.id] if only else [])]
+    for option, key in (("--vllm", "name"), ("--base", "base")):
+        words += [option, target[key]] if target.get(key) else []
+    words += ["--device", "cuda"] if " --device cuda" in finding.replay else []
+    return dataclasses.replace(finding, replay=shlex.join(words))
 
 
 def _compared_again(change: Change, path: Path, report: Report) -> Change:

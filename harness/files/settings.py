@@ -12,6 +12,7 @@ from typing import Any, Literal
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.reading import decode, read_text, read_toml
 from vllm_harness.records.finding import Severity
+from vllm_harness.strategies.plain import Json, Table
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ def read_settings(start: Path) -> dict[str, Any]:
     return defaults
 
 
-def _own_table(path: Path) -> Any:
-    tools = decode(dict[str, Any], read_toml(path).get("tool", {}), path, "tool")
+def _own_table(path: Path) -> Json:
+    tools = decode(Table, read_toml(path).get("tool", {}), path, "tool")
     for name, table in tools.items():
         spelling = name.lower().replace("_", "-")
         if spelling == "vllm-harness":

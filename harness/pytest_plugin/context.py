@@ -22,7 +22,7 @@ from vllm_harness.runner.gaps import Gaps
 from vllm_harness.runner.matching import Matcher
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.case import Case
-from vllm_harness.suites.base import SuiteOptions
+from vllm_harness.suites.base import SuiteOptions, absolute_modules
 from vllm_harness.suites.golden.format import USER_FOLDER
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.workers.machine import default_jobs
@@ -71,9 +71,9 @@ class Context:
                 )
             options = SuiteOptions(
                 device=self._option("device") or "cpu",
-                plugins=_modules(self._option("plugin")),
+                plugins=absolute_modules(self._option("plugin") or ()),
                 models=tuple(self._settings.get("model", ())),
-                oracles=_modules(self._settings.get("oracles")),
+                oracles=absolute_modules(self._settings.get("oracles", ())),
             )
             # Under xdist, each process has workers of its own.
             share = default_jobs() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
@@ -123,10 +123,6 @@ class Context:
 
     def _option(self, name: str) -> Any:
         return self._config.getoption(f"--vllm-{name}") or self._settings.get(name)
-
-
-def _modules(names: list[str] | None) -> tuple[str, ...]:
-    return tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in names or ())
 
 
 def _discard(reason: str) -> None:

@@ -72,7 +72,7 @@ class SuiteItem(_NamedItem):
 def suite_items(session: pytest.Session, names: str) -> Iterator[pytest.Item]:
     """A user's own goldens are not among them: those are collected as the files that they are."""
     try:
-        suites = parse_suites(None if names == "all" else names)
+        suites = parse_suites(names)
     except HarnessError as error:
         raise pytest.UsageError(f"--vllm-suites: {printable(str(error))}") from None
     for suite in suites:

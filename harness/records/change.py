@@ -12,7 +12,7 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.records.outcome import Verdict
 from vllm_harness.records.report import Report
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.plain import DataError, from_plain
+from vllm_harness.strategies.plain import DataError, Table, from_plain
 
 ChangeKind = Literal[
     "newly-accepted",
@@ -44,7 +44,7 @@ class Side:
     faults: tuple[str, ...] = ()  # what oracles saw in a kernel's or a run's result
 
     @property
-    def values(self) -> dict[str, Any]:
+    def values(self) -> Table:
         facts = {name: value for name, value in self.facts.items() if name != "settings"}
         return {**self.chosen, **facts, **self.facts.get("settings", {})}
 
@@ -65,7 +65,7 @@ class Change:
     def fails_gate(self) -> bool:
         return self.kind not in SET_APART and not self.acknowledged
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Table:
         sides = {"base": dataclasses.asdict(self.base), "head": dataclasses.asdict(self.head)}
         return vars(self) | sides | {"case": self.case.to_json()}
 

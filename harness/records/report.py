@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from vllm_harness.records.finding import SEVERITIES, Finding, Severity
+from vllm_harness.strategies.plain import Table, from_plain
 
 GoldenStatus = Literal["fails", "unsupported", "holds", "not applicable"]  # the worst first
 INTERRUPTED = 130
@@ -28,12 +29,17 @@ class GoldenResult:
 class SuiteResult:
     verdicts: dict[str, int] = field(default_factory=dict)
     unsupported: dict[str, int] = field(default_factory=dict)  # by cause
-    notes: dict[str, Any] = field(default_factory=dict)
+    notes: Table = field(default_factory=dict)
     seconds: float = 0.0
 
     @property
     def cases(self) -> int:
         return sum(self.verdicts.values())
+
+    @property
+    def lines(self) -> list[str]:
+        """The notes that are shown to the user as they are."""
+        return from_plain(list[str], self.notes.get("lines", []))
 
 
 @dataclass

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from vllm_harness.records.change import SET_APART, Change, ChangeKind, Side
 from vllm_harness.reports.text import clipped, plural
@@ -69,7 +68,7 @@ def _side_text(side: Side, other: Side) -> str:
     return "\n".join([ending, *side.faults, *values])
 
 
-def _value_text(name: str, value: Any, other: Any) -> str:
+def _value_text(name: str, value: object, other: object) -> str:
     """Two long lists would be cut off before the place where they differ."""
     if isinstance(value, list) and isinstance(other, list) and len(str(value)) > _VALUE_WIDTH:
         own = [item for item in value if item not in other]

@@ -148,11 +148,7 @@ def _suites(report: Report) -> Iterator[Html]:
         return [tag("td", name), *(tag("td", f"{number:,}", class_="number") for number in numbers)]
 
     if report.suites:
-        lines = [
-            f"{name}: {line}"
-            for name, suite in report.suites.items()
-            for line in suite.notes.get("lines", ())
-        ]
+        lines = [f"{name}: {line}" for name, suite in report.suites.items() for line in suite.lines]
         causes = [
             tag("li", f"{name}: {count:,} times, {cause}")
             for name, suite in report.suites.items()

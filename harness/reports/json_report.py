@@ -5,14 +5,16 @@ from __future__ import annotations
 import collections
 import dataclasses
 import json
-from typing import Any
+from typing import get_args
 
 from vllm_harness.files.findings import finding_to_json
 from vllm_harness.files.reading import FINDINGS_FORMAT
 from vllm_harness.records.finding import worst_first
+from vllm_harness.records.outcome import Verdict
 from vllm_harness.records.report import Report
+from vllm_harness.strategies.plain import Table
 
-VERDICTS = ("accepted", "refused", "crashed", "unsupported")
+VERDICTS = get_args(Verdict)
 
 
 def counts(report: Report) -> dict[str, int]:
@@ -28,7 +30,7 @@ def counts(report: Report) -> dict[str, int]:
     }
 
 
-def report_to_json(report: Report) -> dict[str, Any]:
+def report_to_json(report: Report) -> Table:
     return {
         "format": FINDINGS_FORMAT,
         "command": report.command,

@@ -66,7 +66,7 @@ def _tests(report: Report) -> Iterator[_Test]:
                 name,
                 "cases ran",
                 "passed",
-                text="\n".join([suite_summary(name, suite), *suite.notes.get("lines", ())]),
+                text="\n".join([suite_summary(name, suite), *suite.lines]),
             )
         if unsupported:
             causes = "\n".join(f"{count:,}: {cause}" for cause, count in suite.unsupported.items())

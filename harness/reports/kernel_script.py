@@ -9,14 +9,13 @@ from __future__ import annotations
 import ast
 import dataclasses
 import textwrap
-from typing import Any
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.kernels.adapters.registry import ADAPTERS
 from vllm_harness.kernels.indices import INDICES
 from vllm_harness.kernels.paging import page_count
 from vllm_harness.reports.kernel_source import Cutter, used_names
-from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.kernel.case import KernelCase, Request
 
 _WIDTH = 110
 
@@ -179,7 +178,7 @@ def _heading(case: KernelCase) -> str:
 
 
 def _case_source(case: KernelCase, used: set[str]) -> str:
-    def namespace(owner: Any, *derived: str) -> str:
+    def namespace(owner: KernelCase | Request, *derived: str) -> str:
         names = [field.name for field in dataclasses.fields(owner) if field.name != "requests"] + [*derived]
         values = ", ".join(f"{name}={getattr(owner, name)!r}" for name in names if f".{name}" in used)
         return textwrap.fill(f"SimpleNamespace({values})", _WIDTH - 10, subsequent_indent=" " * 8)

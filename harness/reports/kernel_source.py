@@ -7,7 +7,6 @@ import builtins
 from collections.abc import Iterable, Iterator
 from importlib import resources
 from types import SimpleNamespace
-from typing import Any
 
 from vllm_harness.strategies.kernel.case import KernelCase
 
@@ -100,7 +99,7 @@ class _Specialiser(ast.NodeTransformer):
                 break
         return block
 
-    def visit_If(self, node: ast.If) -> Any:
+    def visit_If(self, node: ast.If) -> ast.If | list[ast.stmt]:
         if (taken := self._decided(node.test)) is not None:
             return self.block(node.body if taken else node.orelse)
         node.test, node.body, node.orelse = (
@@ -110,7 +109,7 @@ class _Specialiser(ast.NodeTransformer):
         )
         return node if node.body else []
 
-    def visit_IfExp(self, node: ast.IfExp) -> Any:
+    def visit_IfExp(self, node: ast.IfExp) -> object:
         taken = self._decided(node.test)
         return self.generic_visit(node) if taken is None else self.visit(node.body if taken else node.orelse)
 
@@ -129,7 +128,7 @@ class _Specialiser(ast.NodeTransformer):
         node.annotation = ast.Name("object", ast.Load())
         return self.generic_visit(node)
 
-    def visit_Expr(self, node: ast.Expr) -> Any:
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | list[ast.stmt]:
         is_check = isinstance(node.value, ast.Call) and ast.unparse(node.value.func) == "need"
         return [] if is_check or isinstance(node.value, ast.Constant) else self.generic_visit(node)
 

@@ -96,9 +96,7 @@ def _lists(report: Report) -> dict[str, list[str]]:
             for cause, count in suite.unsupported.items()
         ],
         "Notes of the suites": [
-            code(f"{name}: {line}")
-            for name, suite in report.suites.items()
-            for line in suite.notes.get("lines", ())
+            code(f"{name}: {line}") for name, suite in report.suites.items() for line in suite.lines
         ],
     }
 

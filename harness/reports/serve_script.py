@@ -6,12 +6,12 @@ import json
 import re
 import shlex
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_harness.inside.engine.model_folders import needs_tokenizer, tokenizer_files
-from vllm_harness.strategies.command_line import nested, to_words
+from vllm_harness.strategies.command_line import Options, nested, to_words
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES, UNCOMPILED_ARCHITECTURE, Config
+from vllm_harness.strategies.plain import Json, Table
 from vllm_harness.strategies.speculative.case import PLAIN_OPTIONS, RunCase
 
 _RUN_OPTIONS = {"dtype": "float32", "enforce-eager": True, "attention-backend": "TRITON_ATTN"}
@@ -19,9 +19,9 @@ _RUN_OPTIONS = {"dtype": "float32", "enforce-eager": True, "attention-backend": 
 
 @dataclass(frozen=True)
 class Invocation:
-    files: dict[str, Any]  # by relative path: text, or else data for a JSON file
+    files: Table  # by relative path: text, or else data for a JSON file
     model: str
-    options: dict[str, Any]  # one entry a flag
+    options: Options  # one entry a flag
     arguments: tuple[str, ...]
     env: dict[str, str]
 
@@ -31,9 +31,9 @@ class Invocation:
 
 
 def engine_case_of(case: RunCase) -> EngineCase:
-    draft: dict[str, Any] = {"draft": "draft", "draft_config": case.draft} if case.draft else {}
     options = PLAIN_OPTIONS | case.options | _RUN_OPTIONS
-    return EngineCase(model="target", model_config=case.model, options=options, plugins=case.plugins, **draft)
+    draft = "draft" if case.draft else ""
+    return EngineCase("target", case.model, draft, case.draft or {}, options, plugins=case.plugins)
 
 
 def invocation(case: EngineCase) -> Invocation:
@@ -43,7 +43,7 @@ def invocation(case: EngineCase) -> Invocation:
     )
     if needs_tokenizer(case):
         files |= {f"{model}/{name}": content for name, content in tokenizer_files(case.target_json).items()}
-    stand_ins: dict[str, Any] = {"load-format": "dummy"}
+    stand_ins: Options = {"load-format": "dummy"}
     stand_ins |= {} if needs_tokenizer(case) else {"skip-tokenizer-init": True}
     options, arguments = nested(stand_ins | case.all_options(draft)), case.arguments
     if case.via == "yaml" or case.yaml:
@@ -88,15 +88,14 @@ def _folder(role: str, name: str) -> str:
     return f"{role}/{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:120]}" if keeps_name else role
 
 
-def _model_files(folder: str, config: Config) -> dict[str, Any]:
-    files = {"config.json": config}
+def _model_files(folder: str, config: Config) -> Table:
     # A config may name a profile as if it were a Hub id. A folder of that name serves as well.
     named = sorted(set(re.findall(r'"profile/([\w-]+)"', json.dumps(config))) & PROFILES.keys())
     others = {f"profile/{name}/config.json": PROFILES[name] for name in named}
-    return {f"{folder}/{name}": content for name, content in files.items()} | others
+    return {f"{folder}/config.json": config, **others}
 
 
-def _write(path: str, content: Any) -> str:
+def _write(path: str, content: Json) -> str:
     if isinstance(content, str):
         return f"printf %s {shlex.quote(content)} > {path}"
     # No line of JSON can be the bare word that ends the document.

@@ -103,7 +103,7 @@ def suite_summary(name: str, suite: SuiteResult) -> str:
 
 def _suite_lines(name: str, suite: SuiteResult) -> Iterator[Line]:
     yield f"\n{suite_summary(name, suite)}", "bold"
-    yield from ((f"  {line}", "") for line in suite.notes.get("lines", ()))
+    yield from ((f"  {line}", "") for line in suite.lines)
     causes = sorted(suite.unsupported.items(), key=lambda item: (-item[1], item[0]))
     for cause, count in causes[:_CAUSES_SHOWN]:
         yield f"  {count:,} unsupported: {clipped(cause, 160)}", "yellow"

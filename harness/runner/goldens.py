@@ -13,7 +13,7 @@ from vllm_harness.records.report import GoldenResult, GoldenStatus, Report, Suit
 from vllm_harness.runner.saving import replay_command
 from vllm_harness.runner.search import count_outcome
 from vllm_harness.runner.session import Session
-from vllm_harness.suites.golden.features import is_outlived, missing_feature, should_apply
+from vllm_harness.suites.golden.features import missing_feature, should_apply
 from vllm_harness.suites.golden.format import Check, Golden
 from vllm_harness.suites.golden.oracles import differences
 
@@ -32,7 +32,7 @@ class CheckResult:
 
 
 def run_golden_check(session: Session, check: Check) -> CheckResult:
-    if is_outlived(session.target, check):
+    if session.target.is_at_least(check.until):
         return CheckResult(check, "not applicable", f"changed on purpose in {check.until}")
     if feature := missing_feature(session.target, check):
         if should_apply(session.target, check):

@@ -14,11 +14,12 @@ from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report, SuiteResult
 from vllm_harness.records.trial import Trial
-from vllm_harness.runner.campaign.notes import Notes, merge_notes
+from vllm_harness.runner.campaign.notes import merge_notes, with_lines
 from vllm_harness.runner.gaps import Gaps
 from vllm_harness.runner.session import Session
 from vllm_harness.runner.triage import Sighting, Triage
 from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.plain import Table
 
 Witness = Callable[[Trial[Case], Sequence[Violation], float], None]  # the last is the seconds that it took
 
@@ -50,7 +51,7 @@ class Search:
         self._listener = listener
         self.lock = threading.Lock()  # held while a case is counted
         self._clock: float | None = time.monotonic()
-        self._earlier_notes: Notes = {}
+        self._earlier_notes: Table = {}
 
     def carry_on_from(self, earlier: SuiteResult) -> None:
         self.result = self.report.suites[self.suite.NAME] = earlier
@@ -96,7 +97,7 @@ class Search:
             sightings += [(trial.case, violation) for violation in violations]
         self._update_result()
         if status := self.result.notes.get("status"):
-            self._listener(StatusChanged(self.suite.NAME, status))
+            self._listener(StatusChanged(self.suite.NAME, str(status)))
         return sightings
 
     def finish(self, *, whole: bool = True) -> None:
@@ -123,8 +124,7 @@ class Search:
         result = self.result
         result.verdicts = dict(sorted(result.verdicts.items()))  # not in the order in which threads finished
         result.unsupported = dict(sorted(result.unsupported.items()))
-        result.notes = notes = self.suite.notes()
+        result.notes = self.suite.notes()
         if self._earlier_notes:
-            result.notes = merged = merge_notes(self._earlier_notes, notes)
-            merged["lines"] = [f"in all: {merged['status']}"] if "status" in merged else []
-            merged["lines"] += [f"latest run: {line}" for line in notes.get("lines", ())]
+            lines = [f"latest run: {line}" for line in result.lines]
+            result.notes = with_lines(merge_notes(self._earlier_notes, result.notes), lines)

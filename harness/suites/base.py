@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -13,6 +13,7 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.plain import Table
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class SuiteOptions:
     kernel: str | None = None
     oracles: tuple[str, ...] = ()  # modules with the user's own oracles for engine cases
     focus: tuple[str, ...] = ()  # words from changed source, toward which a search may steer
+
+
+def absolute_modules(names: Iterable[str]) -> tuple[str, ...]:
+    """A worker has another working directory."""
+    return tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in names)
 
 
 class Suite(ABC):
@@ -78,7 +84,7 @@ class Suite(ABC):
     def observe(self, trial: Trial[Any]) -> None:  # noqa: B027
         """See each searched case, in order, on one thread: for steering, and for `notes`."""
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> Table:
         """JSON for the reports. The strings under "lines" are shown to the user as they are."""
         return {}
 

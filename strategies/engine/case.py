@@ -177,7 +177,7 @@ class EngineCase(Case):
             yield self.replace(model="dense", model_config={})
 
 
-def _without(table: dict[str, Any], *keys: str) -> dict[str, Any]:
+def _without(table: Options, *keys: str) -> Options:
     return {key: value for key, value in table.items() if key not in keys}
 
 

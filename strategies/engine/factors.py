@@ -10,6 +10,7 @@ from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS, TARGETS, Config
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
+from vllm_harness.strategies.plain import Json
 
 TRITON_BACKENDS = ("TRITON_ATTN", "TRITON_MLA")
 METHOD, DRAFT_TOKENS = "speculative-config.method", "speculative-config.num_speculative_tokens"
@@ -63,7 +64,7 @@ def deepest_stage(case: EngineCase) -> EngineCase:
     return case.replace(upto="compile" if backend is None or backend in TRITON_BACKENDS else "build")
 
 
-def _each(option: str, *values: Any) -> dict[str, Change]:
+def _each(option: str, *values: Json) -> dict[str, Change]:
     return {str(value): Change({option: value}) for value in values}
 
 

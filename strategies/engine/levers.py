@@ -17,10 +17,11 @@ from vllm_harness.strategies.engine.factors import METHOD, Change, speculation
 from vllm_harness.strategies.engine.option_context import context_for
 from vllm_harness.strategies.engine.option_space import MADE_UP, GuardSite, Option, OptionSpace
 from vllm_harness.strategies.gpus import DEFAULT_GPU
+from vllm_harness.strategies.plain import Json, Table
 
 _LARGEST_LEVER = 7  # options and other changes
 _VALUES_KEPT = 6  # of one setting
-_CHECKPOINT_VALUES: tuple[Any, ...] = (
+_CHECKPOINT_VALUES: tuple[Json, ...] = (
     1,
     2,
     4,
@@ -47,7 +48,7 @@ def size_of(case: EngineCase) -> int:
 
 
 class Levers:
-    def __init__(self, space: OptionSpace, plain_settings: Mapping[str, Any]) -> None:
+    def __init__(self, space: OptionSpace, plain_settings: Mapping[str, object]) -> None:
         self._plain, self._architectures = plain_settings, set(space.architectures)
         self._options: dict[str, list[Option]] = collections.defaultdict(list)
         for option in space.options:
@@ -55,7 +56,7 @@ class Levers:
                 self._options[name].append(option)
         self._cases: dict[str, dict[str, tuple[int, EngineCase]]] = collections.defaultdict(dict)
 
-    def learn(self, case: EngineCase, settings: Mapping[str, Any]) -> None:
+    def learn(self, case: EngineCase, settings: Mapping[str, object]) -> None:
         if (size := size_of(case)) > _LARGEST_LEVER:
             return
         for path, value in settings.items():
@@ -106,7 +107,7 @@ class Levers:
         if not any(re.search("hf_|architecture|model_type", name) for name in names) or rng.random() < 0.3:
             return []
         words = [word for word in _words(guard) if word.isidentifier()]
-        edits: dict[str, Any] = {}
+        edits: Table = {}
         if (architectures := [word for word in words if word in self._architectures]) and rng.random() < 0.7:
             edits["architectures"] = [rng.choice(architectures)]
         keys = [word for word in words if word.islower()]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.gpus import DEFAULT_GPU
+from vllm_harness.strategies.plain import Json
 
 MADE_UP = "nonesuch"
 
@@ -30,9 +31,9 @@ class Survey(Case):
 class Option:
     name: str  # as EngineCase.options spells it, or an environment variable
     values: tuple[Any, ...] = ()  # allowed by its type and bounds, and not the default
-    edges: tuple[Any, ...] = ()  # at or just past a bound
-    oddities: tuple[Any, ...] = ()  # meaningless, and so tried only as far as `config`
-    default: Any = None
+    edges: tuple[Json, ...] = ()  # at or just past a bound
+    oddities: tuple[Json, ...] = ()  # meaningless, and so tried only as far as `config`
+    default: Json = None
     is_variable: bool = False
     documentation: str = ""
 
@@ -52,7 +53,7 @@ class GuardSite:
     template: str
     near: tuple[str, ...] = ()  # names in its own condition and message
     far: tuple[str, ...] = ()  # names that decide whether it is reached
-    constants: tuple[Any, ...] = ()  # what those conditions compare with
+    constants: tuple[Json, ...] = ()  # what those conditions compare with
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm_harness.strategies.plain import Json
+
 Config = dict[str, Any]
 
 UNCOMPILED_ARCHITECTURE = "HarnessUncompiledForCausalLM"  # workers register it with vLLM
@@ -26,7 +28,7 @@ _DECODER: Config = {
 }
 
 
-def _model(architecture: str, model_type: str, **settings: Any) -> Config:
+def _model(architecture: str, model_type: str, **settings: Json) -> Config:
     return {"architectures": [architecture], "model_type": model_type, **_DECODER, **settings}
 
 

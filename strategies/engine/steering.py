@@ -7,7 +7,7 @@ import dataclasses
 import random
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.factors import METHOD, Change, changed, speculation
@@ -26,7 +26,7 @@ class _Attempt(NamedTuple):
 
 
 class Steering:
-    def __init__(self, space: OptionSpace, plain_settings: Mapping[str, Any]) -> None:
+    def __init__(self, space: OptionSpace, plain_settings: Mapping[str, object]) -> None:
         self._space, self._levers = space, Levers(space, plain_settings)
         self._methods = space.values(METHOD)
         self._neighbours = {
@@ -45,7 +45,7 @@ class Steering:
         )
         self._tries: collections.Counter[tuple[str, int]] = collections.Counter()
 
-    def learn(self, case: EngineCase, settings: Mapping[str, Any]) -> None:
+    def learn(self, case: EngineCase, settings: Mapping[str, object]) -> None:
         """From an accepted case."""
         self._note_attempt(_Attempt(case))
         self._levers.learn(case, settings)

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Protocol, TypeVar, get_args
 
 from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.kernel.fields import Changes, Relation, Request
 from vllm_harness.strategies.kernel.specs import KernelSpec
 
-Choose = Callable[[Sequence[Any]], Any]  # one of the options; the first is the simplest
+T = TypeVar("T")
+
+
+class Choose(Protocol):
+    def __call__(self, options: Sequence[T], /) -> T:
+        """One of the options. The first is the simplest."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ PRODUCTION = Sizes(
 )
 
 # Later options may depend on earlier ones.
-_OPTIONS: dict[str, tuple[Any, ...]] = {
+_OPTIONS: dict[str, tuple[object, ...]] = {
     "dtype": ("float16", "bfloat16"),
     "cache": ("fp8_e4m3", "fp8_e4m3", "fp8_e5m2", "int8_per_token", "fp8_per_token"),
     "fp8_query": (True, True, True),
@@ -93,12 +98,13 @@ class _Builder:
         self.set("shuffled_pages", (False, True, True))
         self._choose_requests()
         self._choose_request_masks()
-        related = dataclasses.replace(self.case, relation=self.choose(("none",) * 5 + get_args(Relation)))
+        relations: tuple[Relation, ...] = get_args(Relation)
+        related = dataclasses.replace(self.case, relation=self.choose(relations[:1] * 5 + relations))
         self.case = related if related.other_forms() else self.case
         self.set("seed", range(4))
         return self.case
 
-    def set(self, name: str, values: Sequence[Any]) -> None:
+    def set(self, name: str, values: Sequence[object]) -> None:
         """If the kernel does not take the chosen value, another that it does take is chosen."""
         current, value = getattr(self.case, name), self.choose(values)
         if value == current:
@@ -185,10 +191,9 @@ class _Builder:
             ("spans", "spans", self._spans),
         ):
             if feature in self.spec.supports and self.choose([False] * (self.reluctance // 2 + 2) + [True]):
-                requests = tuple(
-                    dataclasses.replace(request, **{name: self.choose(values(request))})
-                    for request in self.case.requests
-                )
+                changes: list[Changes] = [{name: self.choose(values(item))} for item in self.case.requests]
+                pairs = zip(self.case.requests, changes, strict=True)
+                requests = tuple(dataclasses.replace(request, **change) for request, change in pairs)
                 self.case = self._changed({"requests": requests}) or self.case
         self.set("clamp_spans", (False, True))
 

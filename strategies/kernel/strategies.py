@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from hypothesis import strategies as st
 
 from vllm_harness.strategies.kernel.builder import PRODUCTION, SMALL, build_case
@@ -11,9 +9,7 @@ from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.kernel.specs import KERNELS, KernelSpec, unknown_kernel
 
 
-def kernel_cases(
-    kernel: str | KernelSpec | Any, *, production: bool = False
-) -> st.SearchStrategy[KernelCase]:
+def kernel_cases(kernel: object, *, production: bool = False) -> st.SearchStrategy[KernelCase]:
     """Cases for a kernel: a built-in one's name, or what `attention_kernel` returned.
 
     Sizes suit the interpreter, unless `production` asks for those of a real server.

@@ -11,7 +11,9 @@ from typing import Any, ClassVar, Self
 
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.code_options import code_loading_parts
+from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.credentials import redacted
+from vllm_harness.strategies.engine.profiles import Config
 from vllm_harness.strategies.speculative.tiny_models import TARGET
 
 METHOD = "speculative-config.method"
@@ -21,7 +23,7 @@ DRAFT_SCHEDULE = "speculative-config.num_speculative_tokens_per_batch_size"
 VERIFICATION = "speculative-config.rejection_sample_method"
 
 # What a run has unless its options say otherwise. With every feature off, a shrunk case names those it needs.
-PLAIN_OPTIONS: dict[str, Any] = {
+PLAIN_OPTIONS: Options = {
     "max-model-len": 96,
     "max-num-seqs": 8,
     "max-num-batched-tokens": 256,
@@ -93,9 +95,9 @@ class RunCase(Case):
     SUITE: ClassVar[str] = "speculative"
 
     requests: tuple[Request, ...] = (Request(),)
-    options: dict[str, Any] = field(default_factory=dict)
-    model: dict[str, Any] = field(default_factory=TARGET.copy)
-    draft: dict[str, Any] | None = None
+    options: Options = field(default_factory=dict)
+    model: Config = field(default_factory=TARGET.copy)
+    draft: Config | None = None
     plugins: tuple[str, ...] = ()
     seed: int = 0  # of the prompts and the sampling; the weights are always the same
     against_plain: bool = False  # also serve the requests with no speculation, and compare

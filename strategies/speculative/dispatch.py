@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from hypothesis import strategies as st
 
@@ -107,7 +106,7 @@ _SPELLED_OUT = ("eagle_aux_hidden_state_layer_ids", "dflash_config", *_DSPARK)
 def spelling_cases(setup: MethodSetup) -> Iterator[EngineCase]:
     for settings in _SPELLINGS.get(setup.name, ()):
         rest = {key: value for key, value in PROFILES[setup.name].items() if key not in _SPELLED_OUT}
-        yield setup.engine_case(
+        yield setup.engine_case().replace(
             draft="published", draft_config=rest | nested(settings) | {VARIED: list(settings)[-1]}
         )
 
@@ -122,7 +121,7 @@ def with_setting_changed(case: EngineCase) -> EngineCase:
     return case.replace(draft_config=config)
 
 
-def _another(value: Any) -> Any:
+def _another(value: int | list[int]) -> int | list[int]:
     if isinstance(value, list):
         return [item + 1 for item in value]
     return not value if isinstance(value, bool) else value * 2

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.engine.case import EngineCase
@@ -55,15 +54,13 @@ class MethodSetup:
             scenario.requests, options, model, draft, self.plugins, scenario.seed, scenario.against_plain
         )
 
-    def engine_case(self, options: Options | None = None, **fields: Any) -> EngineCase:
+    def engine_case(self, options: Options | None = None) -> EngineCase:
         model = "dense-mtp" if self.like == "mtp" else "dense"
-        draft: dict[str, Any] = {"draft": METHOD_DRAFTS.get(self.like, "")}
-        if self.draft:
-            draft = {"draft": OWN_DRAFT, "draft_config": tiny_models.resized_for(PROFILES[model], self.draft)}
         return EngineCase(
             model=model,
             options=self._options(options or {}),
             env=self.env,
             plugins=self.plugins,
-            **draft | fields,
+            draft=OWN_DRAFT if self.draft else METHOD_DRAFTS.get(self.like, ""),
+            draft_config=tiny_models.resized_for(PROFILES[model], self.draft) if self.draft else {},
         )

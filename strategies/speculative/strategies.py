@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import TypeVar, get_args
 
 from hypothesis import strategies as st
 
@@ -27,15 +27,16 @@ from vllm_harness.strategies.speculative.sampler_cases import (
     VerifyCase,
 )
 
+T = TypeVar("T")
+U = TypeVar("U")
+
 _SEEDS = st.integers(0, 1 << 20)
 _TEMPERATURES = st.sampled_from([0.5, 1.0, 2.0])
 _MOST_DRAFTS = 5
 _BLOCKS = "num-gpu-blocks-override"
 
 
-def _sometimes(
-    values: st.SearchStrategy[Any], *, one_in: int, otherwise: Any = None
-) -> st.SearchStrategy[Any]:
+def _sometimes(values: st.SearchStrategy[T], *, one_in: int, otherwise: U) -> st.SearchStrategy[T | U]:
     return st.sampled_from(range(one_in)).flatmap(lambda n: values if n == one_in - 1 else st.just(otherwise))
 
 
@@ -52,14 +53,14 @@ def engine_options(draw: st.DrawFn) -> Options:
     schedules = st.integers(0, drafts - 1).map(lambda fewer: [[1, 1, drafts], [2, 8, fewer]])
     options = {
         DRAFT_LENGTH: drafts,
-        DRAFT_SAMPLING: draw(_sometimes(st.just("probabilistic"), one_in=2)),
-        VERIFICATION: draw(_sometimes(st.just("block"), one_in=5)),
-        DRAFT_SCHEDULE: draw(_sometimes(schedules, one_in=6)),
+        DRAFT_SAMPLING: draw(_sometimes(st.just("probabilistic"), one_in=2, otherwise=None)),
+        VERIFICATION: draw(_sometimes(st.just("block"), one_in=5, otherwise=None)),
+        DRAFT_SCHEDULE: draw(_sometimes(schedules, one_in=6, otherwise=None)),
         "block-size": block,
         "max-model-len": length,
         "max-num-seqs": seqs,
-        _BLOCKS: draw(_sometimes(few_blocks, one_in=2)) if length < 96 else None,
-        "max-num-batched-tokens": draw(_sometimes(small_budgets, one_in=3)),
+        _BLOCKS: draw(_sometimes(few_blocks, one_in=2, otherwise=None)) if length < 96 else None,
+        "max-num-batched-tokens": draw(_sometimes(small_budgets, one_in=3, otherwise=None)),
         "enable-prefix-caching": draw(st.sampled_from([True, True, False])),
         "async-scheduling": draw(st.booleans()),
     }
@@ -83,7 +84,7 @@ def requests(draw: st.DrawFn, *, options: Options) -> Request:
         arrival=draw(_sometimes(st.integers(1, 6), one_in=2, otherwise=0)),
         temperature=temperature,
         script=tuple(draw(script)),
-        stop_at=draw(_sometimes(st.integers(0, 6), one_in=4)),
+        stop_at=draw(_sometimes(st.integers(0, 6), one_in=4, otherwise=None)),
     )
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-_SIZES: dict[str, Any] = {
+from vllm_harness.strategies.engine.profiles import Config
+
+_SIZES: Config = {
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_attention_heads": 1,
@@ -16,7 +18,7 @@ _SIZES: dict[str, Any] = {
 }
 _LAYERS = 2
 
-TARGET: dict[str, Any] = {
+TARGET: Config = {
     "model_type": "qwen3",
     "architectures": ["Qwen3ForCausalLM"],
     "num_hidden_layers": _LAYERS,
@@ -31,7 +33,7 @@ MTP_TARGET = TARGET | {
 # Two layers: in the first, a token's KV does not depend on what attention read, which hides mistakes.
 PLAIN_DRAFT = TARGET | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 _BLOCK_DRAFT = {"mask_token_id": 60, "target_layer_ids": [0, 1]}
-DRAFTS: dict[str, dict[str, Any]] = {
+DRAFTS: dict[str, Config] = {
     "draft_model": TARGET,
     "eagle": PLAIN_DRAFT,
     "eagle3": PLAIN_DRAFT
@@ -48,7 +50,7 @@ DRAFTS: dict[str, dict[str, Any]] = {
 }
 
 
-def resized_for(target: Mapping[str, Any], draft: Mapping[str, Any]) -> dict[str, Any]:
+def resized_for(target: Config, draft: Config) -> Config:
     """A draft's config with the sizes of a small target. Every setting that is not a size is kept."""
     layers = min(draft.get("num_hidden_layers", 1), _LAYERS)
     resized = {key: _resized(key, value, target) for key, value in draft.items()}
@@ -57,7 +59,7 @@ def resized_for(target: Mapping[str, Any], draft: Mapping[str, Any]) -> dict[str
     return resized | {key: target[key] for key in _SIZES} | {"num_hidden_layers": layers}
 
 
-def _resized(key: str, value: Any, target: Mapping[str, Any]) -> Any:
+def _resized(key: str, value: Any, target: Config) -> object:
     vocab = target["vocab_size"]
     if isinstance(value, Mapping):
         return {inner: _resized(inner, item, target) for inner, item in value.items()}

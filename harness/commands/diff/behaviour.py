@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
@@ -12,6 +12,7 @@ from vllm_harness.records.trial import Trial
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.plain import Json
 
 # A value of an outcome, such as ("chosen", "backend") or ("settings", "cache_config.block_size").
 Place = tuple[str, str]
@@ -29,7 +30,7 @@ class Behaviour:
     def outcome(self) -> Outcome:
         return self.trial.outcome
 
-    def tables(self) -> dict[str, dict[str, Any]]:
+    def tables(self) -> dict[str, Mapping[str, Json]]:
         facts = self.outcome.facts
         return {
             "chosen": self.outcome.chosen,
@@ -37,7 +38,7 @@ class Behaviour:
             "settings": facts.get("settings", {}),
         }
 
-    def value(self, place: Place) -> Any:
+    def value(self, place: Place) -> Json:
         """None for what is not there. A section of settings that is there is "set"."""
         table, name = self.tables()[place[0]], place[1]
         if name in table:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 from vllm_harness.commands.diff.behaviour import Behaviour, Place
 from vllm_harness.commands.diff.differences import Difference
 from vllm_harness.commands.diff.pair import Comparison
 from vllm_harness.records.change import Change, Side
 from vllm_harness.reports.text import clipped
+from vllm_harness.strategies.plain import Table
 
 _VALUES_NAMED = 3
 
@@ -34,7 +34,7 @@ def change_of(suite: str, comparison: Comparison, found: Sequence[Difference]) -
 
 
 def _side(behaviour: Behaviour, places: Sequence[Place]) -> Side:
-    def values(table: str) -> dict[str, Any]:
+    def values(table: str) -> Table:
         return {place[1]: behaviour.value(place) for place in places if place[0] == table}
 
     outcome, settings = behaviour.outcome, values("settings")
@@ -44,7 +44,7 @@ def _side(behaviour: Behaviour, places: Sequence[Place]) -> Side:
         message=outcome.message,
         where=outcome.error.where if outcome.error else "",
         exception=outcome.error.exception if outcome.error else "",
-        chosen={name: value for name, value in values("chosen").items() if value is not None},
+        chosen={name: str(value) for name, value in values("chosen").items() if value is not None},
         facts=values("facts") | ({"settings": settings} if settings else {}),
         faults=tuple(f"{item.kind} in {item.where}: {item.message}" for item in behaviour.violations),
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_harness.commands.diff.behaviour import Behaviour, Place, changed_places, portable
 from vllm_harness.commands.diff.source import has_guard
@@ -109,7 +108,7 @@ def _of_values(base: Behaviour, head: Behaviour) -> Iterator[Difference]:
         yield Difference("choice" if place[0] == "chosen" else "setting", place, variant)
 
 
-def _is_word(*values: Any) -> bool:
+def _is_word(*values: object) -> bool:
     """Numbers and lists follow from other options, so each pair of them is not a cause of its own."""
     return all(value is None or isinstance(value, bool | str) for value in values)
 

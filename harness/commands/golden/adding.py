@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import tomli_w
 
@@ -19,7 +19,7 @@ from vllm_harness.records.finding import Finding
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.reports.text import clipped, printable
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.plain import to_plain
+from vllm_harness.strategies.plain import Json, to_plain
 from vllm_harness.suites.golden.format import Check, Expectation, Proof
 from vllm_harness.suites.golden.oracles import differences
 
@@ -99,7 +99,7 @@ def _key_words(message: str) -> tuple[str, ...]:
     return (max(runs, key=len),) if runs else ()
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: Json) -> Json:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items()}
     if isinstance(value, list):

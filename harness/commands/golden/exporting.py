@@ -8,7 +8,6 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.reports.bug_report import reproducer
@@ -195,7 +194,7 @@ def _comment(text: str, indent: str = "") -> str:
     return textwrap.fill(clipped(printable(text), 2000), 84, initial_indent=lead, subsequent_indent=lead)
 
 
-def _literal(value: Any, *, compact: bool = False) -> str:
+def _literal(value: object, *, compact: bool = False) -> str:
     return pprint.pformat(value, indent=1, width=76, sort_dicts=False, compact=compact)
 
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import filelock
 
@@ -145,5 +145,5 @@ def _read(path: Path, key: str, kind: type[T]) -> T:
     return decode(kind, versioned(path, read_json(path)).get(key), path, key)
 
 
-def _write(path: Path, key: str, value: Any) -> None:
+def _write(path: Path, key: str, value: object) -> None:
     write_atomically(path, json.dumps({"format": FORMAT, key: to_plain(value)}) + "\n")

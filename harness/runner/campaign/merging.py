@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from vllm_harness.records.finding import SEVERITIES, Finding
 from vllm_harness.records.report import GoldenResult, Report, SuiteResult, badness
-from vllm_harness.runner.campaign.notes import merge_notes
+from vllm_harness.runner.campaign.notes import merge_notes, with_lines
 from vllm_harness.runner.campaign.shard import Shard
 
 T = TypeVar("T")
@@ -72,14 +72,11 @@ def _suite(parts: Mapping[str, SuiteResult]) -> SuiteResult:
     if len(results) == 1:
         return results[0]
     notes = functools.reduce(merge_notes, (result.notes for result in results))
-    notes["lines"] = [f"in all: {notes['status']}"] if "status" in notes else []
-    notes["lines"] += [
-        f"{label}: {line}" for label, part in parts.items() for line in part.notes.get("lines", ())
-    ]
+    lines = [f"{label}: {line}" for label, part in parts.items() for line in part.lines]
     return SuiteResult(
         verdicts=_total(result.verdicts for result in results),
         unsupported=_total(result.unsupported for result in results),
-        notes=notes,
+        notes=with_lines(notes, lines),
         seconds=sum(result.seconds for result in results),
     )
 
@@ -107,7 +104,7 @@ def _goldens(results: Iterable[GoldenResult]) -> list[GoldenResult]:
 def _add_extras(merged: Report, reports: Sequence[Report]) -> None:
     """Lists are joined. Any other key has one value, or else each run's in a list."""
     for key in _distinct(report.extra for report in reports):
-        values: list[Any] = [report.extra[key] for report in reports if key in report.extra]
+        values = [report.extra[key] for report in reports if key in report.extra]
         if all(isinstance(value, list) for value in values):
             merged.extra[key] = _distinct(values)
         elif all(value == values[0] for value in values):

@@ -19,10 +19,6 @@ def should_apply(target: Target, check: Check) -> bool:
     return target.is_at_least(check.since)
 
 
-def is_outlived(target: Target, check: Check) -> bool:
-    return target.is_at_least(check.until)
-
-
 def _has(target: Target, feature: str) -> bool:
     file, _, symbol = feature.partition(":")
     path = target.package.parent / file

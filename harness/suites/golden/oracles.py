@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
@@ -46,7 +45,7 @@ def says(text: str, words: str) -> bool:
     return any(choice in text.casefold() for choice in words.casefold().split("|"))
 
 
-def _unequal(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> Iterator[str]:
+def _unequal(expected: Mapping[str, object], actual: Mapping[str, object]) -> Iterator[str]:
     for name, value in expected.items():
         found = actual.get(name, _ABSENT)
         if isinstance(value, dict):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.records.facts import facts_of
@@ -19,6 +18,7 @@ from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.kernel.corpus import covering_cases, read_corpus
 from vllm_harness.strategies.kernel.specs import KERNELS, KernelSpec, unknown_kernel
 from vllm_harness.strategies.kernel.strategies import kernel_cases
+from vllm_harness.strategies.plain import Table
 from vllm_harness.suites.base import Suite, SuiteOptions
 from vllm_harness.suites.kernels.oracles import ORACLES
 
@@ -91,7 +91,7 @@ class KernelsSuite(Suite):
             largest = self._failing if facts["faults"] and share > 1 else self._passing
             largest[trial.case.kernel] = max(largest.get(trial.case.kernel, 0.0), share)
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> Table:
         where = "the GPU" if self.options.device == "cuda" else "Triton's interpreter"
         nearest_miss = max(self._passing.values(), default=0.0)
         count = len(+self._ran)

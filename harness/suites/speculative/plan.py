@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from hypothesis import strategies as st
 
@@ -16,6 +16,7 @@ from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.plain import Table
 from vllm_harness.strategies.speculative import corpus
 from vllm_harness.strategies.speculative import strategies as search
 from vllm_harness.strategies.speculative.case import METHOD, VERIFICATION, RunCase
@@ -196,7 +197,7 @@ class SpeculativeSuite(Suite):
     def observe(self, trial: Trial[Case]) -> None:
         self._tally.add(trial)
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> Table:
         return self._tally.notes(self._subjects, self._survey(self.options.plugins))
 
     def problems(self) -> Sequence[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from vllm_harness.records.facts import facts_of
 from vllm_harness.records.facts.speculative import RunFacts
@@ -13,6 +12,7 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.plain import Table
 from vllm_harness.strategies.speculative.case import METHOD, RunCase
 from vllm_harness.strategies.speculative.sampler_cases import LOSSY_MODES, DistributionCase
 from vllm_harness.suites.speculative.methods import Subject
@@ -58,7 +58,7 @@ class Tally:
         counts["drafts weighed"] += weighed
         self._tests += bool(weighed) + bool(facts["output_likelihoods"]["draws"])
 
-    def notes(self, subjects: Sequence[Subject], survey: Survey) -> dict[str, Any]:
+    def notes(self, subjects: Sequence[Subject], survey: Survey) -> Table:
         return {
             "lines": [*self._method_lines(subjects), *self._sampler_lines(survey)],
             "methods": {
