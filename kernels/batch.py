@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels.indices import INDICES
 from vllm_harness.kernels.memory import bits, paged_buffer, poison, token_buffer
@@ -16,7 +18,6 @@ from vllm_harness.kernels.problem import (
     KEY_SCALE,
     OUTPUT_SCALE,
     Sequence,
-    Tensor,
     alibi_slopes,
     quantized,
     query_scale,
@@ -36,8 +37,8 @@ class Cache(NamedTuple):
 
     keys: Tensor
     values: Tensor
-    key_scales: Tensor = None  # [pages, block_size, kv_heads], with per-token scales
-    value_scales: Tensor = None
+    key_scales: Tensor | None = None  # [pages, block_size, kv_heads], with per-token scales
+    value_scales: Tensor | None = None
 
 
 def _indices(name: str) -> functools.cached_property[Tensor]:
@@ -70,7 +71,7 @@ class Batch:
         """A float32 workspace, full of NaN."""
         return poison(torch.empty(shape, device=self.device))
 
-    def _constant(self, name: str, values: Any, dtype: Any) -> Tensor:
+    def _constant(self, name: str, values: object, dtype: torch.dtype) -> Tensor:
         return self.watch(name, torch.as_tensor(values, dtype=dtype, device=self.device))
 
     def rows(self, name: str, parts: list[Tensor]) -> Tensor:
@@ -118,7 +119,7 @@ class Batch:
     pinned = _indices("pinned")  # [requests]
 
     @functools.cached_property
-    def alibi_slopes(self) -> Tensor:
+    def alibi_slopes(self) -> Tensor | None:
         return (
             self.watch("alibi_slopes", alibi_slopes(self.case, self.device))
             if self.case.alibi != "none"
@@ -126,7 +127,7 @@ class Batch:
         )
 
     @functools.cached_property
-    def sinks(self) -> Tensor:
+    def sinks(self) -> Tensor | None:
         return self.watch("sinks", sink_scores(self.case, self.device)) if self.case.sinks else None
 
     @functools.cached_property
@@ -146,7 +147,7 @@ class Batch:
         return self._constant("v_scale", scale, torch.float32)
 
     @functools.cached_property
-    def output_scale(self) -> Tensor:
+    def output_scale(self) -> Tensor | None:
         return self._constant("output_scale", OUTPUT_SCALE, torch.float32) if self.case.fp8_output else None
 
     @functools.cached_property
@@ -154,7 +155,7 @@ class Batch:
         """It holds every token of every request, new ones included."""
         memory: list[Tensor] = []
 
-        def pages(*shape: int, dtype: Any = None) -> Tensor:
+        def pages(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
             stored = self.dtype if self.case.cache == "same" else CACHE_DTYPES[self.case.cache]
             tensor, used = paged_buffer(self.case, page_count(self.case), shape, dtype or stored, self.device)
             memory.extend(used)
@@ -162,8 +163,8 @@ class Batch:
 
         cache = Cache(*lay_out(self.case, pages))
         if self.case.cache.endswith("per_token"):
-            scales = [pages(self.case.block_size, self.case.kv_heads, dtype=torch.float32) for _ in range(2)]
-            cache = Cache(cache.keys, cache.values, *scales)
+            both = [pages(self.case.block_size, self.case.kv_heads, dtype=torch.float32) for _ in range(2)]
+            cache = Cache(cache.keys, cache.values, *both)
         slots = torch.tensor([*itertools.chain(*token_slots(self.case))], device=self.device)
         kept = slots >= 0
         place = slots[kept] // self.case.block_size, slots[kept] % self.case.block_size
@@ -181,7 +182,7 @@ class Batch:
                 torch.cat([each.values for each in self.sequences])[kept],
             ),
         ):
-            if self.case.cache.endswith("per_token"):
+            if scales is not None:
                 scales[place] = token_scales(numbers, target.dtype)
                 scale = scales[place][..., None]
             if self.case.cache != "same":
@@ -192,7 +193,7 @@ class Batch:
         return cache
 
 
-def lay_out(case: KernelCase, pages: Any) -> tuple[Tensor, Tensor]:
+def lay_out(case: KernelCase, pages: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
     """Keys and values, as views of what `pages(*shape_of_one)` gives."""
     block, heads, key_size, value_size = case.block_size, case.kv_heads, case.head_size, case.output_size
     if case.layout == "heads":

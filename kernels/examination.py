@@ -6,9 +6,9 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels import interpreter
 from vllm_harness.kernels.batch import Batch
@@ -20,7 +20,7 @@ from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.kernel.relations import EXACT, Sources
 
 # Calls the kernel, which fills `batch.output`. It may return the log-sum-exps, as [tokens, heads].
-Adapter = Callable[[Batch], Any]
+Adapter = Callable[[Batch], Tensor | None]
 
 _RELATIONS = {
     "repeat": "a repeat",

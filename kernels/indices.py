@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from vllm_harness.kernels.paging import make_block_table, new_token_slots
 from vllm_harness.strategies.kernel.case import KernelCase, Request
@@ -20,7 +19,7 @@ def _spans(case: KernelCase) -> list[list[tuple[int, int]]]:
 
 
 # By the batch's attribute: the dtype and the values.
-INDICES: dict[str, tuple[str, Callable[[KernelCase], list[Any]]]] = {
+INDICES: dict[str, tuple[str, Callable[[KernelCase], Sequence[object]]]] = {
     "query_start": ("int32", lambda case: [0, *itertools.accumulate(each.query for each in _requests(case))]),
     "seq_lens": ("int32", lambda case: [request.length for request in _requests(case)]),
     "block_table": ("int32", make_block_table),

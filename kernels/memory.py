@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import mmap
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels.paging import first_page
-from vllm_harness.kernels.problem import Tensor
 from vllm_harness.strategies.kernel.case import KernelCase
 
 GAP = 64  # elements; a multiple of 16, so that rows stay aligned
@@ -31,8 +30,8 @@ def fill(case: KernelCase, tensor: Tensor) -> Tensor:
 
 
 def paged_buffer(
-    case: KernelCase, pages: int, shape: tuple[int, ...], dtype: Any, device: str
-) -> tuple[Any, ...]:
+    case: KernelCase, pages: int, shape: tuple[int, ...], dtype: torch.dtype, device: str
+) -> tuple[Tensor, list[Tensor]]:
     """A tensor of pages of that shape, and the parts of its memory that are in use."""
     size = math.prod(shape)
     stride = size + GAP if case.padded_pages else size
@@ -46,7 +45,9 @@ def paged_buffer(
     return buffer[:, :size].unflatten(1, shape), used
 
 
-def token_buffer(case: KernelCase, heads: int, size: int, dtype: Any, device: str) -> tuple[Any, ...]:
+def token_buffer(
+    case: KernelCase, heads: int, size: int, dtype: torch.dtype, device: str
+) -> tuple[Tensor, Tensor]:
     """A tensor of [tokens, heads, size] with the case's strides, and all of its memory."""
     tokens = sum(request.query for request in case.requests) + case.padding
     head_stride = size + GAP if case.strides == "head" else size

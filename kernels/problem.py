@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels.paging import shared_tokens
 from vllm_harness.strategies.kernel.case import KernelCase
-
-Tensor = Any  # torch has no types where this is checked
 
 CACHE_DTYPES = {
     "fp8_e4m3": torch.float8_e4m3fn,
@@ -49,29 +47,29 @@ def value_scale(case: KernelCase) -> float:
     return KEY_SCALE if case.layout == "latent" else VALUE_SCALE
 
 
-def alibi_slopes(case: KernelCase, device: str) -> Tensor:
+def alibi_slopes(case: KernelCase, device: str | torch.device) -> Tensor:
     return 2 ** -torch.linspace(1, 6, case.heads, device=device)
 
 
-def sink_scores(case: KernelCase, device: str) -> Tensor:
+def sink_scores(case: KernelCase, device: str | torch.device) -> Tensor:
     return (torch.arange(case.heads, device=device) * 5 % 7 / 2 - 0.75).to(getattr(torch, case.dtype))
 
 
-def token_scales(numbers: Tensor, dtype: Any) -> Tensor:
+def token_scales(numbers: Tensor, dtype: torch.dtype) -> Tensor:
     """A power of two for each token and head, near the one that would fill the format's range."""
     return 2 ** (numbers.float().abs().amax(-1) / _largest(dtype)).log2().round()
 
 
-def _largest(dtype: Any) -> float:
+def _largest(dtype: torch.dtype) -> float:
     return float((torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max)
 
 
-def quantized(numbers: Tensor, scale: Any, dtype: Any) -> Tensor:
+def quantized(numbers: Tensor, scale: float | Tensor, dtype: torch.dtype) -> Tensor:
     codes = (numbers.float() / scale).clamp(-_largest(dtype), _largest(dtype))
     return (codes if dtype.is_floating_point else codes.round()).to(dtype)
 
 
-def _storable(case: KernelCase, numbers: Tensor, scale: Any) -> Tensor:
+def _storable(case: KernelCase, numbers: Tensor, scale: float | Tensor) -> Tensor:
     """The nearest numbers that the cache can hold."""
     if case.cache == "same":
         return numbers

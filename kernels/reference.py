@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from vllm_harness.kernels.problem import Sequence, Tensor, alibi_slopes, sink_scores, softmax_scale
+from vllm_harness.kernels.problem import Sequence, alibi_slopes, sink_scores, softmax_scale
 from vllm_harness.strategies.kernel.case import KernelCase, Request
 
 
@@ -33,7 +34,11 @@ def visible(case: KernelCase, request: Request, query: Tensor, key: Tensor) -> T
 
 
 def attend(
-    case: KernelCase, request: Request, sequence: Sequence, dtype: Any = torch.float64, among: Tensor = True
+    case: KernelCase,
+    request: Request,
+    sequence: Sequence,
+    dtype: torch.dtype = torch.float64,
+    among: Tensor | bool = True,
 ) -> Attention:
     """One request's attention, with every step rounded to `dtype`. `among` can leave out keys."""
     queries = sequence.queries.to(dtype).transpose(0, 1)

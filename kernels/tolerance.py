@@ -10,8 +10,9 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from vllm_harness.kernels.problem import OUTPUT_SCALE, Sequence, Tensor
+from vllm_harness.kernels.problem import OUTPUT_SCALE, Sequence
 from vllm_harness.kernels.reference import Attention, attend
 from vllm_harness.strategies.kernel.case import KernelCase, Request
 

@@ -6,9 +6,10 @@ import copy
 import dataclasses
 import functools
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels.adapters.target import Lacks
 from vllm_harness.kernels.batch import Batch
@@ -19,7 +20,7 @@ LAYER = "model.layers.0.self_attn.attn"
 class StandIn(SimpleNamespace):
     """A layer or a model's config, with only what backends are known to read."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"the stand-in for a model has no {name}")
 
 
@@ -30,7 +31,7 @@ def _default_config() -> Any:
     return VllmConfig()
 
 
-def engine_config(batch: Batch, layer: Any, **model: Any) -> Any:
+def engine_config(batch: Batch, layer: StandIn, **model: object) -> object:
     """vLLM's own default config, around a one-layer model of the case's sizes."""
     case = batch.case
     config = copy.copy(_default_config())
@@ -65,11 +66,11 @@ def cache_dtype_name(batch: Batch) -> str:
     return names.get(batch.case.cache, f"{batch.case.cache}_head")
 
 
-def scales(batch: Batch) -> dict[str, Any]:
+def scales(batch: Batch) -> dict[str, Tensor]:
     return {"_q_scale": batch.q_scale, "_k_scale": batch.k_scale, "_v_scale": batch.v_scale}
 
 
-def common_metadata(batch: Batch, **needed: Any) -> Any:
+def common_metadata(batch: Batch, **needed: object) -> object:
     """`needed` are fields that the case cannot do without."""
     from vllm.v1.attention.backend import CommonAttentionMetadata
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels.adapters.prefill import packed_cache
 from vllm_harness.kernels.adapters.target import call, find
 from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.memory import bits
-from vllm_harness.kernels.problem import Tensor
 
 
 def erase_new_tokens(batch: Batch) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels.adapters.target import call, find
 from vllm_harness.kernels.batch import Batch
-from vllm_harness.kernels.problem import Tensor
 
 
 def _common_arguments(batch: Batch, query: Tensor, output: Tensor) -> dict[str, Any]:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels.adapters.target import call, find
 from vllm_harness.kernels.batch import Batch
-from vllm_harness.kernels.problem import Tensor
 from vllm_harness.kernels.reference import attend
+from vllm_harness.strategies.kernel.case import Request
 
 
 def _partial(
-    batch: Batch, name: str, among: Callable[[Any, Tensor], Tensor], empty: float
+    batch: Batch, name: str, among: Callable[[Request, Tensor], Tensor], empty: float
 ) -> tuple[Tensor, Tensor]:
     """Attention over the keys that `among` picks by position. A query that sees none gets `empty`."""
     outputs, lses = [], []
@@ -33,7 +33,7 @@ def merge(batch: Batch) -> Tensor:
     merge_states = find("merge_attn_states", "vllm.v1.attention.ops.triton_merge_attn_states")
     chunk_size = max(1, math.ceil(max(request.context for request in case.requests) / case.splits))
 
-    def state(among: Callable[[Any, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    def state(among: Callable[[Request, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         output, lse = _partial(batch, "a partial output", among, empty=0)
         if case.mode == "infinite_lse":  # FlashAttention 2's mark of an empty row
             lse = lse.nan_to_num(neginf=math.inf)
@@ -43,8 +43,8 @@ def merge(batch: Batch) -> Tensor:
         return state(lambda request, key: (key < request.context) & (key // chunk_size == number))
 
     def merged(
-        output: Tensor, prefix: tuple[Tensor, Tensor], suffix: tuple[Tensor, Tensor], **options: Any
-    ) -> Any:
+        output: Tensor, prefix: tuple[Tensor, Tensor], suffix: tuple[Tensor, Tensor], **options: object
+    ) -> tuple[Tensor, Tensor]:
         lse = batch.scratch(case.heads, batch.tokens)
         call(merge_states, output=output, output_lse=lse, **_halves(prefix, suffix), **options)
         return output, lse

@@ -9,6 +9,7 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels.adapters.backend_parts import (
     LAYER,
@@ -22,10 +23,9 @@ from vllm_harness.kernels.adapters.cache_write import erase_new_tokens
 from vllm_harness.kernels.adapters.decode import uniformly_padded
 from vllm_harness.kernels.adapters.target import Lacks, call, find, need
 from vllm_harness.kernels.batch import Batch
-from vllm_harness.kernels.problem import Tensor
 
 
-def _start(batch: Batch, backend: Any) -> tuple[Any, Any]:
+def _start(batch: Batch, backend: Any) -> tuple[StandIn, Any]:
     """A layer, with the backend's implementation, and a metadata builder."""
     from vllm.config import set_current_vllm_config
     from vllm.v1.kv_cache_interface import MLAAttentionSpec

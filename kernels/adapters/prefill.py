@@ -6,13 +6,12 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels.adapters.target import call, find, need
 from vllm_harness.kernels.batch import Batch
-from vllm_harness.kernels.problem import Tensor
 
 
 def prefill(batch: Batch) -> None:
@@ -43,14 +42,14 @@ def packed_cache(batch: Batch) -> tuple[Tensor, Tensor]:
     )
 
 
-def _new_keys_and_values(batch: Batch) -> tuple[Tensor, Tensor]:
+def _new_keys_and_values(batch: Batch) -> tuple[Tensor | None, Tensor | None]:
     if batch.case.mode == "keys_from_cache":  # as in a layer that shares another's cache
         need(find("_fwd_kernel", "vllm.v1.attention.ops.prefix_prefill").fn, "KV_FROM_CACHE")
         return None, None
     return batch.key, batch.value
 
 
-def _common_arguments(batch: Batch) -> dict[str, Any]:
+def _common_arguments(batch: Batch) -> dict[str, object]:
     return {
         "kv_cache_dtype": "auto" if batch.case.cache == "same" else batch.case.cache,
         "max_seq_len": batch.max_seq_len,

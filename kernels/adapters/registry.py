@@ -1,8 +1,6 @@
 """Where each built-in kernel's adapter is. Importing this imports no torch, so the controller may."""
 
-from __future__ import annotations
-
-import importlib
+import pkgutil
 from typing import Any
 
 ADAPTERS = {
@@ -26,5 +24,4 @@ ADAPTERS = {
 
 
 def load_adapter(kernel: str) -> Any:
-    module, name = ADAPTERS[kernel].split(":")
-    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    return pkgutil.resolve_name(f"{__package__}.{ADAPTERS[kernel]}")

@@ -8,9 +8,11 @@ import importlib
 import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-_recordings: list[list[Callable[[], Any]]] = []
+T = TypeVar("T")
+
+_recordings: list[list[Callable[[], object]]] = []
 
 
 class Lacks(Exception):
@@ -25,13 +27,13 @@ def find(name: str, *modules: str) -> Any:
     raise Lacks(f"the target has no {name}")
 
 
-def need(function: Any, *parameters: str) -> None:
+def need(function: Callable[..., object], *parameters: str) -> None:
     for parameter in parameters:
         if parameter not in inspect.signature(function).parameters:
             raise Lacks(f"the target's {function.__name__} takes no {parameter}")
 
 
-def call(function: Any, *positional: Any, **named: Any) -> Any:
+def call(function: Callable[..., T], *positional: object, **named: object) -> T:
     need(function, *named)
     for calls in _recordings:
         calls.append(functools.partial(function, *positional, **named))
@@ -39,7 +41,7 @@ def call(function: Any, *positional: Any, **named: Any) -> Any:
 
 
 @contextlib.contextmanager
-def recorded_calls() -> Iterator[list[Callable[[], Any]]]:
+def recorded_calls() -> Iterator[list[Callable[[], object]]]:
     """An adapter's last call is the kernel itself, which can then be timed without its preparation."""
     _recordings.append([])
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_harness.kernels.adapters.backend_parts import (
     LAYER,
@@ -18,7 +19,7 @@ from vllm_harness.kernels.adapters.target import call, find, need
 from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.memory import paged_buffer, poison
 from vllm_harness.kernels.paging import page_count, token_slots
-from vllm_harness.kernels.problem import CACHE_DTYPES, Tensor
+from vllm_harness.kernels.problem import CACHE_DTYPES
 
 
 def _empty_cache(batch: Batch, backend: Any) -> tuple[Tensor, list[Tensor]]:
@@ -38,7 +39,7 @@ def _empty_cache(batch: Batch, backend: Any) -> tuple[Tensor, list[Tensor]]:
     return cache.transpose(-3, -2) if swap else cache, used
 
 
-def _start(batch: Batch, backend: Any, attention_type: str) -> tuple[Any, Any]:
+def _start(batch: Batch, backend: Any, attention_type: str) -> tuple[StandIn, object]:
     """A layer, with the backend's implementation, and the metadata for the batch."""
     from vllm.config import set_current_vllm_config
     from vllm.v1.kv_cache_interface import AttentionSpec

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from vllm_harness.kernels.adapters.target import call, find
 from vllm_harness.kernels.batch import Batch
 
 
-def _common_arguments(batch: Batch) -> dict[str, Any]:
+def _common_arguments(batch: Batch) -> dict[str, object]:
     case = batch.case
     arguments = {
         "q": batch.query,

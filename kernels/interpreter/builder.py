@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import triton.language as tl
@@ -68,16 +67,16 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def get_bf16(self, value: float) -> Handle:
         return rounded_to(tl.bfloat16, np.array([value], np.float32))
 
-    def get_all_ones_value(self, dtype: Any) -> Handle:
+    def get_all_ones_value(self, dtype: tl.dtype) -> Handle:
         return Handle(~np.zeros(1, numpy_dtype(dtype)), dtype.scalar)
 
-    def cast_impl(self, source: Handle, dtype: Any) -> Handle:
+    def cast_impl(self, source: Handle, dtype: tl.dtype) -> Handle:
         numbers, dtype = numbers_of(source), dtype.scalar
         if numbers.dtype.kind == "f" and dtype.is_int():
             return Handle(saturate_to_int(numbers, numpy_dtype(dtype)), dtype)
         return rounded_to(dtype, numbers)
 
-    def create_fp_to_fp(self, source: Handle, dtype: Any, rounding: Any) -> Handle:
+    def create_fp_to_fp(self, source: Handle, dtype: tl.dtype, rounding: ir.ROUNDING_MODE | None) -> Handle:
         numbers, dtype = numbers_of(source), dtype.scalar
         if "fp8e4b15" in (source.dtype.name, dtype.name):
             raise NotInterpretable("the interpreter has no float8e4b15")
@@ -87,7 +86,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
             return Handle(emulated.encode(numbers, toward_zero=True), dtype)
         return Handle(truncate(numbers, numpy_dtype(dtype)), dtype)
 
-    def create_bitcast(self, source: Handle, dtype: Any) -> Handle:
+    def create_bitcast(self, source: Handle, dtype: tl.dtype) -> Handle:
         dtype = dtype.scalar
         if isinstance(source.dtype, memory.ArgumentPointer) and dtype.is_ptr():
             dtype = source.dtype.reinterpreted(dtype.element_ty)
@@ -109,7 +108,9 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_fma(self, x: Handle, y: Handle, z: Handle) -> Handle:
         return rounded_to(z.dtype, numbers_of(x).astype(np.float64) * numbers_of(y) + numbers_of(z))
 
-    def create_clampf(self, operand: Handle, low: Handle, high: Handle, propagate_nan: Any) -> Handle:
+    def create_clampf(
+        self, operand: Handle, low: Handle, high: Handle, propagate_nan: ir.PROPAGATE_NAN
+    ) -> Handle:
         lower, upper = (
             (np.fmax, np.fmin) if propagate_nan == ir.PROPAGATE_NAN.NONE else (np.maximum, np.minimum)
         )
@@ -122,7 +123,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
             dtype = tl.pointer_type(dtype.element_ty)
         return Handle(np.where(condition.data, chosen.data, otherwise.data), dtype)
 
-    def create_dot(self, left: Handle, right: Handle, accumulator: Handle, *_precision: Any) -> Handle:
+    def create_dot(self, left: Handle, right: Handle, accumulator: Handle, *_precision: object) -> Handle:
         total = numbers_of(accumulator)
         wide = np.float32 if total.dtype == np.float16 else total.dtype
         product = numbers_of(left).astype(wide, copy=False) @ numbers_of(right).astype(wide, copy=False)
@@ -131,7 +132,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_expand_dims(self, operand: Handle, axis: int) -> Handle:
         return Handle(operand.data[(slice(None),) * axis + (None,)], operand.dtype)
 
-    def create_splat(self, block: Any, operand: Handle) -> Handle:
+    def create_splat(self, block: tl.block_type, operand: Handle) -> Handle:
         return Handle(operand.data.repeat(block.numel).reshape(block.shape), operand.dtype)
 
     def create_addptr(self, pointers: Handle, offsets: Handle) -> Handle:
@@ -139,36 +140,36 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         steps *= _width(pointers.dtype.element_ty.name)
         return Handle(pointers.data + steps, pointers.dtype)
 
-    def create_load(self, pointers: Handle, *_hints: Any) -> Handle:
+    def create_load(self, pointers: Handle, *_hints: object) -> Handle:
         return memory.load(pointers, None, None)
 
     def create_masked_load(
-        self, pointers: Handle, mask: Handle, other: Handle | None, *_hints: Any, **_named_hints: Any
+        self, pointers: Handle, mask: Handle, other: Handle | None, *_hints: object, **_named_hints: object
     ) -> Handle:
         return memory.load(pointers, mask.data, None if other is None else other.data)
 
-    def create_store(self, pointers: Handle, values: Handle, *_hints: Any) -> None:
+    def create_store(self, pointers: Handle, values: Handle, *_hints: object) -> None:
         memory.store(pointers, values.data, None)
 
-    def create_masked_store(self, pointers: Handle, values: Handle, mask: Handle, *_hints: Any) -> None:
+    def create_masked_store(self, pointers: Handle, values: Handle, mask: Handle, *_hints: object) -> None:
         memory.store(pointers, values.data, mask.data)
 
-    def create_atomic_cas(self, pointers: Handle, *operands: Any) -> Any:
+    def create_atomic_cas(self, pointers: Handle, *operands: object) -> object:
         memory.check("atomic", pointers, None)
         return super().create_atomic_cas(pointers, *operands)
 
     def create_atomic_rmw(
-        self, kind: Any, pointers: Handle, values: Handle, mask: Handle, *order: Any
-    ) -> Any:
+        self, kind: ir.ATOMIC_OP, pointers: Handle, values: Handle, mask: Handle, *order: object
+    ) -> object:
         if values.dtype.name in FORMATS:
             raise NotInterpretable(f"the interpreter has no atomics on {values.dtype.name}")
         memory.check("atomic", pointers, mask.data)
         return super().create_atomic_rmw(kind, pointers, values, mask, *order)
 
-    def create_inline_asm(self, *_operands: Any) -> None:
+    def create_inline_asm(self, *_operands: object) -> None:
         raise NotInterpretable("the interpreter cannot run inline assembly")
 
-    def create_extern_elementwise(self, _library: str, _path: str, symbol: str, *_operands: Any) -> None:
+    def create_extern_elementwise(self, _library: str, _path: str, symbol: str, *_operands: object) -> None:
         raise NotInterpretable(f"the interpreter has no {symbol}")
 
 

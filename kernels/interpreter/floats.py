@@ -72,13 +72,13 @@ FORMATS: dict[str, Format] = {
 }
 
 
-def truncate(values: Array, dtype: np.dtype[Any]) -> Array:
+def truncate(values: Array, dtype: np.dtype) -> Array:
     """Round toward zero, to one of numpy's own float types."""
     nearest = values.astype(dtype)
     return np.where(np.abs(nearest) > np.abs(values), np.nextafter(nearest, dtype.type(0)), nearest)
 
 
-def saturate_to_int(values: Array, dtype: np.dtype[Any]) -> Array:
+def saturate_to_int(values: Array, dtype: np.dtype) -> Array:
     """A GPU clamps a float that does not fit the integer type, and turns NaN into 0."""
     limits, wide = np.iinfo(dtype), values.astype(np.float64)
     too_high = wide >= limits.max

@@ -7,11 +7,12 @@ import functools
 import inspect
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import FunctionType
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import jit
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -22,6 +23,8 @@ from vllm_harness.kernels.interpreter.memory import ArgumentPointer
 from vllm_harness.kernels.interpreter.replay import SEMANTIC
 from vllm_harness.kernels.interpreter.syntax import interpretable
 from vllm_harness.kernels.interpreter.values import Handle, numpy_dtype, scalar, tensor_class
+
+Grid = Sequence[int] | Callable[[Mapping[str, object]], Sequence[int]]
 
 
 @dataclass
@@ -45,18 +48,18 @@ def reversed_programs() -> Iterator[None]:
 
 
 @functools.cache
-def parameters(function: Any) -> list[Any]:
+def parameters(function: FunctionType) -> list[jit.KernelParam]:
     """Triton's own reading of the annotations."""
     declared = inspect.signature(function).parameters.values()
     return [jit.KernelParam(index, parameter, False, False) for index, parameter in enumerate(declared)]
 
 
 @functools.cache
-def _dtype(name: str) -> Any:
+def _dtype(name: str) -> tl.dtype:
     return tl.str_to_ty(name, None)
 
 
-def _pointer(tensor: Any, name: str) -> Any:
+def _pointer(tensor: torch.Tensor | jit.TensorWrapper, name: str) -> tl.tensor:
     if tensor.device.type != "cpu":
         raise NotInterpretable(f"the interpreter needs CPU tensors, and `{name}` is on {tensor.device}")
     plain = dtype = _dtype(jit.mangle_type(tensor))
@@ -69,7 +72,7 @@ def _pointer(tensor: Any, name: str) -> Any:
     return tensor_class(plain)(Handle(np.array([address], np.uint64), dtype))
 
 
-def _argument(value: Any, name: str, annotation: str = "") -> Any:
+def _argument(value: object, name: str, annotation: str = "") -> object:
     """What the compiled kernel would receive: a float has 32 bits, and an annotation decides the type."""
     if isinstance(value, int | float):
         return scalar(value, _dtype(annotation or jit.mangle_type(value)))
@@ -77,7 +80,7 @@ def _argument(value: Any, name: str, annotation: str = "") -> Any:
         return _pointer(value, name)
     if isinstance(value, tuple):
         items = [_argument(item, f"{name}[{index}]") for index, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
     if isinstance(value, TensorDescriptor):
         return SEMANTIC.make_tensor_descriptor(
             base=_pointer(value.base, name),
@@ -89,7 +92,9 @@ def _argument(value: Any, name: str, annotation: str = "") -> Any:
     return value
 
 
-def launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
+def launch(
+    kernel: jit.JITFunction, /, *args: object, grid: Grid, warmup: bool = False, **kwargs: object
+) -> None:
     if warmup:
         return
     for hook in kernel.pre_run_hooks:
@@ -116,6 +121,6 @@ def launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs
 _signature = functools.cache(inspect.signature)
 
 
-def call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call(kernel: jit.JITFunction, /, *args: object, **kwargs: object) -> object:
     """One kernel function calls another."""
     return interpretable(kernel.fn)(*args, **kwargs)

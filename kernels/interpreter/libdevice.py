@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import triton.language as tl
@@ -39,8 +38,8 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {name: getattr(np, name) for name 
 }
 
 
-def stand_in(name: str) -> Callable[..., Any]:
-    def function(*operands: Any, **_compiler: Any) -> Any:
+def stand_in(name: str) -> Callable[..., tl.tensor]:
+    def function(*operands: object, **_compiler: object) -> tl.tensor:
         if name not in _FUNCTIONS:
             raise NotInterpretable(f"the interpreter has no libdevice.{name}")
         tensors = [SEMANTIC.to_tensor(operand) for operand in operands]

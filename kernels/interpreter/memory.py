@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 from types import CodeType, FrameType
-from typing import Any
 
 import numpy as np
 import triton.language as tl
@@ -22,7 +21,7 @@ KERNEL_CODE: set[CodeType] = set()
 class ArgumentPointer(tl.pointer_type):  # type: ignore[misc]
     """The dtype of a pointer's handle. Arithmetic and reshaping pass a dtype on, and with it the bounds."""
 
-    def __init__(self, element_ty: Any, argument: str, start: int, size: int, *, aligned: bool) -> None:
+    def __init__(self, element_ty: tl.dtype, argument: str, start: int, size: int, *, aligned: bool) -> None:
         super().__init__(element_ty)
         self.argument = argument
         self.start = start
@@ -30,12 +29,12 @@ class ArgumentPointer(tl.pointer_type):  # type: ignore[misc]
         self.aligned = aligned  # every address is a whole number of elements from the start
         self.width = numpy_dtype(element_ty).itemsize
 
-    def reinterpreted(self, element_ty: Any) -> ArgumentPointer:
+    def reinterpreted(self, element_ty: tl.dtype) -> ArgumentPointer:
         aligned = self.aligned and self.width % numpy_dtype(element_ty).itemsize == 0
         return ArgumentPointer(element_ty, self.argument, self.start, self.size, aligned=aligned)
 
     @property
-    def __array_interface__(self) -> dict[str, Any]:
+    def __array_interface__(self) -> dict[str, object]:
         shape, typestr = (self.size // self.width,), numpy_dtype(self.element_ty).str
         return {"version": 3, "data": (self.start, False), "shape": shape, "typestr": typestr}
 

@@ -7,7 +7,7 @@ import importlib
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import triton
 import triton.language as tl
@@ -40,7 +40,7 @@ def installed() -> bool:
     return stock.InterpretedFunction.run is launch.launch
 
 
-def _replace(owner: Any, name: str, replacement: Any) -> None:
+def _replace(owner: type | ModuleType, name: str, replacement: object) -> None:
     if not hasattr(owner, name):
         raise HarnessError(
             f"Triton {triton.__version__} has no {owner.__name__}.{name}, "
@@ -49,7 +49,7 @@ def _replace(owner: Any, name: str, replacement: Any) -> None:
     setattr(owner, name, replacement)
 
 
-def _builtins_of(owner: Any) -> list[tuple[str, Any]]:
+def _builtins_of(owner: object) -> list[tuple[str, Callable[..., object]]]:
     return inspect.getmembers(owner, tl.core.is_builtin)
 
 
@@ -73,14 +73,14 @@ def _supply_libdevice() -> None:
 def _replace_compiler_constructs() -> None:
     """Stands in for the parts of the language that the code generator, not the builder, gives meaning to."""
 
-    def static_assert(cond: Any, msg: str = "", **_compiler: Any) -> None:
+    def static_assert(cond: object, msg: str = "", **_compiler: object) -> None:
         if not cond:
             raise AssertionError(msg)
 
-    def hint(input: Any, values: Any, **_compiler: Any) -> Any:
+    def hint(input: tl.tensor, values: object, **_compiler: object) -> tl.tensor:
         return input
 
-    constructs: dict[str, Callable[..., Any]] = {
+    constructs: dict[str, Callable[..., object]] = {
         "range": syntax.dynamic_range,
         "static_range": syntax.static_range,
         "static_assert": static_assert,
@@ -112,14 +112,16 @@ def _bind_builtins_once() -> None:
         _replace(tl.tensor, name, functools.partialmethod(_call_as_method, method))
 
 
-def _call_as_method(tensor: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_as_method(
+    tensor: tl.tensor, method: triton.JITFunction, /, *args: object, **kwargs: object
+) -> object:
     return method(tensor, *args, **kwargs)
 
 
 def _let_tensors_win_over_constants() -> None:
     """`CONSTANT * tensor` is a tensor to the compiler; left to Python it is a constant that holds one."""
 
-    def deferring(operator: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def deferring(operator: Callable[..., object]) -> Callable[..., object]:
         return lambda left, right: NotImplemented if isinstance(right, tl.tensor) else operator(left, right)
 
     for name in _CONSTEXPR_OPERATORS.split():

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import triton.language as tl
+from triton import JITFunction
 
 from vllm_harness.kernels.interpreter.errors import DivergentBranch
 from vllm_harness.kernels.interpreter.floats import Array
 from vllm_harness.kernels.interpreter.values import Handle, numbers_of, rounded_to, tensor_class
 
-_UFUNCS: dict[Any, np.ufunc] = {
+Blocks: TypeAlias = tl.tensor | tuple[tl.tensor, ...]
+Axis: TypeAlias = int | tl.constexpr
+
+_UFUNCS: dict[object, np.ufunc] = {
     tl.standard._sum_combine.fn: np.add,
     tl.standard._prod_combine.fn: np.multiply,
     tl.standard._elementwise_max.fn: np.fmax,
@@ -20,11 +24,11 @@ _UFUNCS: dict[Any, np.ufunc] = {
 }
 
 
-def _tensor(data: Array, dtype: Any) -> Any:
+def _tensor(data: Array, dtype: tl.dtype) -> tl.tensor:
     return tensor_class(dtype, data.shape)(Handle(data if data.shape else data.reshape(1), dtype))
 
 
-def _combine(function: Any, dtypes: Sequence[Any], operands: Sequence[Array]) -> list[Array]:
+def _combine(function: JITFunction, dtypes: Sequence[tl.dtype], operands: Sequence[Array]) -> list[Array]:
     """Apply a combining function lane by lane; `operands` are its left ones, then its right ones."""
     shape = operands[0].shape
     size = operands[0].size
@@ -41,7 +45,9 @@ def _combine(function: Any, dtypes: Sequence[Any], operands: Sequence[Array]) ->
     return [result.handle.data[:size].reshape(shape) for result in results]
 
 
-def reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_compiler: Any) -> Any:
+def reduce(
+    input: Blocks, axis: Axis | None, combine_fn: JITFunction, keep_dims: object = False, **_compiler: object
+) -> Blocks:
     if isinstance(input, tl.tensor):
         return reduce((input,), axis, combine_fn, keep_dims)[0]
     axis = tl.core._unwrap_if_constexpr(axis)
@@ -63,7 +69,9 @@ def reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_co
     return tuple(map(_tensor, columns, dtypes))
 
 
-def associative_scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_compiler: Any) -> Any:
+def associative_scan(
+    input: Blocks, axis: Axis, combine_fn: JITFunction, reverse: object = False, **_compiler: object
+) -> Blocks:
     if isinstance(input, tl.tensor):
         return associative_scan((input,), axis, combine_fn, reverse)[0]
     axis, direction = int(axis), -1 if reverse else 1

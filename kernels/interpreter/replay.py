@@ -65,7 +65,7 @@ class _Recorder:
         self._variables = {
             id(handle): (name, handle) for name, handle in zip(self._parameters, operands, strict=True)
         }
-        self._constants: dict[str, Any] = {}
+        self._constants: dict[str, object] = {}
         self._fixed: dict[int, Handle] = {}  # results that depend on no operand
         self._unbroadcast: dict[int, Handle] = {}
         self._statements: list[tuple[str, str, list[str], bool]] = []
@@ -73,22 +73,22 @@ class _Recorder:
         self.aliased = len(self._variables) < len(operands)
         self._complete = True
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         member = getattr(BUILDER, name)
         if not callable(member) or name.endswith("_ty"):
             return member
 
-        def instruction(*operands: Any) -> Any:
+        def instruction(*operands: object) -> object:
             result = member(*operands)
             self._record(name, member, operands, result)
             return result
 
         return instruction
 
-    def _record(self, name: str, member: Any, operands: tuple[Any, ...], result: Any) -> None:
+    def _record(self, name: str, member: object, operands: tuple[object, ...], result: object) -> None:
         handles = [operand for operand in operands if isinstance(operand, Handle)]
         nested = any(
-            isinstance(item, Handle) for each in operands if type(each) in (list, tuple) for item in each
+            isinstance(item, Handle) for each in operands if isinstance(each, list | tuple) for item in each
         )
         if nested or not isinstance(result, Handle | None):
             self._complete = False
@@ -113,7 +113,7 @@ class _Recorder:
         if result is not None:
             self._variables[id(result)] = variable, result
 
-    def _name(self, value: Any) -> str:
+    def _name(self, value: object) -> str:
         if isinstance(value, Handle):
             if id(value) in self._variables:
                 return self._variables[id(value)][0]
@@ -122,7 +122,7 @@ class _Recorder:
         self._constants[name] = value
         return name
 
-    def replayer(self, result: Any) -> Callable[..., Any] | None:
+    def replayer(self, result: object) -> Callable[..., object] | None:
         """A function from the operands' handles to the result, unless the call did more than was recorded."""
         if isinstance(result, tl.tensor) and (result.handle is None or isinstance(result.handle, Handle)):
             returned = self._name(result.handle)
@@ -138,14 +138,16 @@ class _Recorder:
                 lines.insert(0, f"{variable} = {function}({', '.join(arguments)})")
                 used.update(arguments)
         exec(f"def replay({', '.join(self._parameters)}): {'; '.join(lines)}", self._constants)
-        return self._constants["replay"]  # type: ignore[no-any-return]
+        return self._constants["replay"]  # type: ignore[return-value]
 
 
-def replayed(builtin: Callable[..., Any]) -> Callable[..., Any]:
+def replayed(builtin: Callable[..., tl.tensor]) -> Callable[..., object]:
     """The builtin, callable from kernel code."""
-    recordings: dict[object, Callable[..., Any] | None] = {}
+    recordings: dict[object, Callable[..., object] | None] = {}
 
-    def record(key: object, handles: list[Handle], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def record(
+        key: object, handles: list[Handle], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         if key in recordings or (recorder := _Recorder(handles)).aliased:
             return builtin(*args, **kwargs, _semantic=SEMANTIC)
         SEMANTIC.builder = recorder
@@ -158,7 +160,7 @@ def replayed(builtin: Callable[..., Any]) -> Callable[..., Any]:
         recordings[key] = recorder.replayer(result)
         return class_of(result)(result.handle) if recordings[key] and result is not None else result
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if "_semantic" in kwargs or SEMANTIC.builder is not BUILDER:  # one builtin calls another
             return builtin(*args, **kwargs | {"_semantic": SEMANTIC})
         handles: list[Handle] = []
@@ -169,7 +171,7 @@ def replayed(builtin: Callable[..., Any]) -> Callable[..., Any]:
         replay = recordings.get(key)
         return replay(*handles) if replay else record(key, handles, args, kwargs)
 
-    def operator(left: Any, right: Any, _semantic: Any = None) -> Any:
+    def operator(left: tl.tensor, right: object, _semantic: object = None) -> object:
         """`a + b` or `a[:, None]`: the commonest calls, whose keys are quicker to build by hand."""
         if _semantic or SEMANTIC.builder is not BUILDER:
             return builtin(left, right, _semantic=SEMANTIC)

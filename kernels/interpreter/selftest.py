@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import torch
 import triton
@@ -14,50 +14,52 @@ from vllm_harness.kernels.interpreter.errors import OutOfBounds
 from vllm_harness.kernels.interpreter.launch import SETTINGS
 
 
-def _gives(kernel: Any, expected: torch.Tensor, *before: Any, after: tuple[Any, ...] = ()) -> bool:
+def _gives(
+    kernel: triton.JITFunction, expected: torch.Tensor, *before: object, after: tuple[object, ...] = ()
+) -> bool:
     target = torch.zeros_like(expected)
     kernel[(1,)](*before, target, *after)
     return bool(torch.allclose(target.double(), expected.double(), rtol=1e-6, atol=0, equal_nan=True))
 
 
-def _bfloat16_dot(probes: Any) -> bool:
+def _bfloat16_dot(probes: ModuleType) -> bool:
     matrix = (torch.arange(256.0).reshape(16, 16) % 7 - 3).bfloat16()
     return _gives(probes.square_matrix, matrix.float() @ matrix.float(), matrix)
 
 
-def _bfloat16_arithmetic(probes: Any) -> bool:
+def _bfloat16_arithmetic(probes: ModuleType) -> bool:
     source = torch.tensor([-2.0, 0.5, 3.0, 0.25], dtype=torch.bfloat16)
     return _gives(probes.arithmetic, torch.tensor([6.5, 1.75, 6.5, 1.75]), source)
 
 
-def _rounding_casts(probes: Any) -> bool:
+def _rounding_casts(probes: ModuleType) -> bool:
     # Among them are ties, and values that round up to the next power of two.
     source = torch.tensor([1.00390625, 1.01171875, 1.0625, 1.1875, 1.125, 1.999, -0.001, math.nan])
     narrow = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
     return all(_gives(probes.cast, source.to(dtype), source, after=(8,)) for dtype in narrow)
 
 
-def _float8_limits(probes: Any) -> bool:
+def _float8_limits(probes: ModuleType) -> bool:
     saturated = torch.tensor([57344.0, -57344.0]).to(torch.float8_e5m2)
     stored = torch.tensor([math.nan, 448.0]).to(torch.float8_e4m3fn)
     saturates = _gives(probes.cast, saturated, torch.tensor([1e6, -1e6]), after=(2,))
     return saturates and _gives(probes.cast, stored.float(), stored, after=(2,))
 
 
-def _connectives(probes: Any) -> bool:
+def _connectives(probes: ModuleType) -> bool:
     return _gives(probes.connectives, torch.tensor([2, 5, 5, 6]))
 
 
-def _scalar_types(probes: Any) -> bool:
+def _scalar_types(probes: ModuleType) -> bool:
     expected = torch.tensor([0.0, 0.0, 2.0**32, 0.0])
     return _gives(probes.scalar_arguments, expected, after=(2.0**-30, 2**16, 2**16))
 
 
-def _libdevice(probes: Any) -> bool:
+def _libdevice(probes: ModuleType) -> bool:
     return _gives(probes.log1p, torch.tensor([1e-10]), torch.tensor([1e-10]))
 
 
-def _bounds_checks(probes: Any) -> bool:
+def _bounds_checks(probes: ModuleType) -> bool:
     if not SETTINGS.bounds_checks:
         return True
     try:
@@ -67,7 +69,7 @@ def _bounds_checks(probes: Any) -> bool:
     return False
 
 
-CHECKS: dict[str, Callable[[Any], bool]] = {
+CHECKS: dict[str, Callable[[ModuleType], bool]] = {
     "bfloat16 dot products": _bfloat16_dot,
     "bfloat16 arithmetic": _bfloat16_arithmetic,
     "rounding in casts": _rounding_casts,

@@ -6,24 +6,28 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
+from typing import TypeAlias
 
 import numpy as np
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 
 from vllm_harness.kernels.interpreter.errors import DivergentBranch
 from vllm_harness.kernels.interpreter.memory import KERNEL_CODE
 from vllm_harness.kernels.interpreter.replay import SEMANTIC, replayed
 from vllm_harness.kernels.interpreter.values import Handle, numbers_of, numpy_dtype, tensor_class
 
+Bound: TypeAlias = int | tl.constexpr | tl.tensor
+
 
 @replayed
-def _to_tensor(value: Any, _semantic: Any) -> Any:
+def _to_tensor(value: object, _semantic: TritonSemantic) -> tl.tensor:
     return _semantic.to_tensor(value)
 
 
-def _assigned(value: Any) -> Any:
+def _assigned(value: object) -> object:
     """A number that is assigned to a name stops being a constant, and takes a 32-bit type if it fits one."""
     if isinstance(value, tl.tensor):
         return value
@@ -31,11 +35,11 @@ def _assigned(value: Any) -> Any:
     return _to_tensor(value) if isinstance(value, int | float) else value
 
 
-def _unpacked(values: Any) -> tuple[Any, ...]:
+def _unpacked(values: Iterable[object]) -> tuple[object, ...]:
     return tuple([_assigned(value) for value in values])
 
 
-def _truth(value: Any) -> Any:
+def _truth(value: object) -> object:
     if not isinstance(value, tl.tensor):
         return value
     if value.handle.data.size != 1:
@@ -43,14 +47,14 @@ def _truth(value: Any) -> Any:
     return numbers_of(value.handle).item()
 
 
-def _negated(value: Any) -> Any:
+def _negated(value: object) -> object:
     return value.__not__() if isinstance(value, tl.tensor) else not value
 
 
-def _connective(method: str, decisive: bool) -> Callable[..., Any]:
+def _connective(method: str, decisive: bool) -> Callable[..., object]:
     """`and` and `or` work lane by lane on tensors; only a constant cuts them short."""
 
-    def connect(*operands: Callable[[], Any]) -> Any:
+    def connect(*operands: Callable[[], object]) -> object:
         tensors = []
         for operand in operands:
             value = operand()
@@ -65,8 +69,8 @@ def _connective(method: str, decisive: bool) -> Callable[..., Any]:
     return connect
 
 
-def _extreme(of_constants: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def extreme(*operands: Any, **options: Any) -> Any:
+def _extreme(of_constants: Callable[..., object], name: str) -> Callable[..., object]:
+    def extreme(*operands: object, **options: object) -> object:
         if not any(isinstance(operand, tl.tensor) for operand in operands):
             return of_constants(*operands)
         return functools.reduce(functools.partial(getattr(tl, name), **options), operands)
@@ -74,24 +78,24 @@ def _extreme(of_constants: Callable[..., Any], name: str) -> Callable[..., Any]:
     return extreme
 
 
-def _bounds(arg1: Any, arg2: Any, step: Any) -> tuple[Any, Any, Any]:
+def _bounds(arg1: Bound, arg2: Bound | None, step: Bound | None) -> tuple[Bound, Bound, Bound]:
     return (
         (0, arg1, 1 if step is None else step) if arg2 is None else (arg1, arg2, 1 if step is None else step)
     )
 
 
 def dynamic_range(
-    arg1: Any, arg2: Any = None, step: Any = None, *_hints: Any, **_named: Any
-) -> Iterator[Any]:
+    arg1: Bound, arg2: Bound | None = None, step: Bound | None = None, *_hints: object, **_named: object
+) -> Iterator[tl.tensor]:
     """The counter is a tensor of the bounds' type, so arithmetic on it wraps and truncates as on a GPU."""
-    bounds = _unpacked(_bounds(arg1, arg2, step))
+    bounds: tuple[tl.tensor, ...] = _unpacked(_bounds(arg1, arg2, step))
     dtype = functools.reduce(SEMANTIC.integer_promote_impl, [bound.dtype for bound in bounds])
     counter, stored = tensor_class(dtype), numpy_dtype(dtype)
     for value in range(*[bound.handle.data.item() for bound in bounds]):
         yield counter(Handle(np.array([value], stored), dtype))
 
 
-def static_range(arg1: Any, arg2: Any = None, step: Any = None) -> range:
+def static_range(arg1: Bound, arg2: Bound | None = None, step: Bound | None = None) -> range:
     return range(*_bounds(arg1, arg2, step))
 
 
@@ -154,7 +158,7 @@ class _Rewriter(ast.NodeTransformer):
 
 
 @functools.cache
-def interpretable(function: Any) -> Callable[..., Any]:
+def interpretable(function: FunctionType) -> Callable[..., object]:
     """The function, rewritten, with its own file name, line numbers, globals and defaults."""
     lines, first_line = inspect.getsourcelines(function)
     module = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first_line - 1)
@@ -170,13 +174,13 @@ def interpretable(function: Any) -> Callable[..., Any]:
     module = ast.parse(f"def enclose({', '.join(scope)}): return {definition.name}")
     assert isinstance(module.body[0], ast.FunctionDef)
     module.body[0].body.insert(0, definition)
-    made: dict[str, Any] = {}
+    made: dict[str, Callable[..., FunctionType]] = {}
     exec(
         compile(ast.fix_missing_locations(module), function.__code__.co_filename, "exec"),
         function.__globals__,
         made,
     )
-    rewritten: Callable[..., Any] = made["enclose"](**scope)
+    rewritten = made["enclose"](**scope)
     rewritten.__code__ = rewritten.__code__.replace(co_qualname=function.__qualname__)
     rewritten.__defaults__ = function.__defaults__
     KERNEL_CODE.add(rewritten.__code__)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 import triton.language as tl
@@ -18,14 +17,14 @@ class Handle:
 
     __slots__ = ("data", "dtype")
 
-    def __init__(self, data: Array, dtype: Any) -> None:
+    def __init__(self, data: Array, dtype: tl.dtype) -> None:
         self.data = data
         self.dtype = dtype
 
     def __bool__(self) -> bool:
         return bool(self.data.all())
 
-    def get_element_ty(self) -> Any:
+    def get_element_ty(self) -> tl.dtype:
         dtype = self.dtype
         while hasattr(dtype, "element_ty"):
             dtype = dtype.element_ty
@@ -36,13 +35,13 @@ class Handle:
 
 
 @functools.cache
-def _storage_dtype(name: str) -> np.dtype[Any]:
+def _storage_dtype(name: str) -> np.dtype:
     if "pointer" in name:
         return np.dtype(np.uint64)
     return np.dtype("uint8" if name.startswith("fp8") else _STORAGE.get(name, name))
 
 
-def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+def numpy_dtype(dtype: tl.dtype) -> np.dtype:
     """How the elements of a Triton type are stored."""
     return _storage_dtype(dtype.scalar.name)
 
@@ -53,7 +52,7 @@ def numbers_of(handle: Handle) -> Array:
     return emulated.decode(handle.data) if emulated else handle.data
 
 
-def rounded_to(dtype: Any, numbers: Array) -> Handle:
+def rounded_to(dtype: tl.dtype, numbers: Array) -> Handle:
     emulated = FORMATS.get(dtype.name)
     return Handle(
         emulated.encode(numbers) if emulated else numbers.astype(numpy_dtype(dtype), copy=False), dtype
@@ -75,7 +74,7 @@ class TypedTensor(tl.tensor):  # type: ignore[misc]
 _classes: dict[tuple[str, tuple[int, ...]], type[TypedTensor]] = {}
 
 
-def tensor_class(dtype: Any, shape: tuple[int, ...] = ()) -> type[TypedTensor]:
+def tensor_class(dtype: tl.dtype, shape: tuple[int, ...] = ()) -> type[TypedTensor]:
     key = dtype.name, shape
     if key not in _classes:
         model = tl.tensor(None, tl.block_type(dtype, list(shape)) if shape else dtype)
@@ -84,14 +83,14 @@ def tensor_class(dtype: Any, shape: tuple[int, ...] = ()) -> type[TypedTensor]:
     return _classes[key]
 
 
-def class_of(tensor: Any) -> type[TypedTensor]:
+def class_of(tensor: tl.tensor) -> type[TypedTensor]:
     """The class for a tensor that Triton's own code may have made."""
     if isinstance(tensor, TypedTensor):
         return type(tensor)
     return tensor_class(tensor.dtype, tuple(int(size) for size in tensor.shape))
 
 
-def scalar(value: float, dtype: Any) -> TypedTensor:
+def scalar(value: float, dtype: tl.dtype) -> TypedTensor:
     if dtype.name in FORMATS:
         return tensor_class(dtype)(rounded_to(dtype, np.array([value], np.float32)))
     return tensor_class(dtype)(Handle(np.array([value]).astype(numpy_dtype(dtype)), dtype))
