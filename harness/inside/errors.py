@@ -11,20 +11,20 @@ import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from types import TracebackType
+from types import FunctionType, TracebackType
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.network import NetworkRefused
 from vllm_harness.inside.statements import expression_at, guard_at, without_values
-from vllm_harness.records.outcome import ErrorSite, Outcome, Verdict
+from vllm_harness.records.outcome import KERNEL_FAILURE, ErrorSite, Outcome, Verdict
 
 STAGE_FILE = Path("stage")  # in the worker's scratch folder; read if the child dies
 
 PLUGIN_ROOTS: dict[str, str] = {}  # each loaded plugin's file or package folder, and its last part
 
 # Functions of ours with these names only hand a call on, so what it raises is the caller's doing.
-PASSING_ON = ("__torch_", "passing_on")
+PASSING_ON = ("__torch_", "passing_on", "_passing_on")
 _OWN_FOLDER = str(Path(__file__).parents[1])
 # Never a way to tell users about their input, even when a library raises one by hand.
 _INTERNAL_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, RecursionError, StopIteration)
@@ -46,7 +46,32 @@ _FOR_USERS = re.compile(
     r"|than|enough|at (least|most))\b|(?<!\w)--[a-z]|VLLM_[A-Z]",
     re.IGNORECASE,
 )
+_RUNNING_STAGES = ("compile", "serve")  # by then, vLLM has accepted the command, and it is too late to refuse
 _OUT_OF_MEMORY = ("can't allocate memory", "Cannot allocate memory", "std::bad_alloc")
+
+
+class Observed(Exception):
+    """A failure of vLLM's that the harness sees, and whose place no traceback would show."""
+
+    def __init__(self, site: ErrorSite, message: str) -> None:
+        self.site, self.message = site, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class KernelFailure(Observed):
+    """A GPU cannot compile a kernel, or cannot launch it."""
+
+    def __init__(self, file: str, kernel: str, cause: str, message: str) -> None:
+        super().__init__(ErrorSite(KERNEL_FAILURE, file, kernel, template=cause), message)
+
+
+class Stalled(Observed):
+    def __init__(self, scheduling: FunctionType) -> None:
+        file = vllm_path(scheduling.__code__.co_filename) or ""
+        site = ErrorSite("Stall", file, scheduling.__qualname__, template="stall")
+        super().__init__(site, "the engine stalls: a request is admitted, and never ends")
 
 
 def enter_stage(stage: str) -> None:
@@ -81,6 +106,8 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
     error = _unwrap_validation(error)
     if cause := _simulation_gap(error):
         return Outcome("unsupported", stage, cause, ErrorSite(type(error).__name__, traceback=_trace(error)))
+    for failure in (link for link in chain_of(error) if isinstance(link, Observed)):
+        return Outcome("crashed", stage, failure.message, failure.site)
     frames = list(_frames(error))
     name, text = type(error).__name__, str(error).strip()
     site = next((frame for frame in reversed(frames) if vllm_path(_file(frame))), None)
@@ -98,6 +125,7 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
             and bool(text)
             and not isinstance(error, (*_INTERNAL_ERRORS, TypeError, AssertionError))
         )
+    on_purpose &= stage not in _RUNNING_STAGES
     verdict: Verdict = "refused" if on_purpose else "crashed"
     wording = "{}" if isinstance(error, KeyError) else without_values(text)  # a KeyError's text is all value
     template = guard.template if guard and guard.template else f"{name}: {wording}"

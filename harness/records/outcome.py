@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Verdict = Literal["accepted", "refused", "crashed", "unsupported"]
+KERNEL_FAILURE = "KernelFailure"  # the `exception` of a kernel that cannot compile or fit
 HANG = "Timeout"  # the `exception` and `template` of a case that outlasted its time limit
 
 

@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.code_options import code_loading_parts
@@ -18,8 +18,8 @@ from vllm_harness.strategies.engine.profiles import PROFILES, Config
 from vllm_harness.strategies.gpus import DEFAULT_GPU, find_gpu
 from vllm_harness.strategies.plain import suggestion, to_plain
 
-Stage = Literal["config", "build", "compile"]
-STAGES: tuple[Stage, ...] = ("config", "build", "compile")
+Stage = Literal["config", "build", "compile", "serve"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 DEFAULT_GPUS = 8
 DRAFT_OPTION = "speculative-config.model"
 _PLAIN_FIELDS = ("model", "draft", "gpu", "gpus", "platform", "via")
@@ -56,6 +56,7 @@ class EngineCase(Case):
     graph_fallback: bool = (
         True  # False asks the graph manager for the configured mode, whatever the runner chose
     )
+    traced: bool = False  # Dynamo traces the model, as it does in a real start; that takes ten times as long
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "gpu", find_gpu(self.gpu).name)
@@ -141,8 +142,9 @@ class EngineCase(Case):
         return f"{shlex.join(words)} {', '.join(extras)}"
 
     def simpler(self) -> Iterator[Self]:
-        for stage in STAGES[: STAGES.index(self.upto)]:
-            yield self.replace(upto=stage)
+        yield from (
+            self.replace(upto=stage) for stage in STAGES[: STAGES.index(self.upto)] if stage != "compile"
+        )
         speculative = [name for name in self.options if name.startswith("speculative-config")]
         if speculative or self.draft:
             yield self.replace(options=_without(self.options, *speculative), draft="", draft_config={})
@@ -155,7 +157,7 @@ class EngineCase(Case):
         yield from (self.replace(env=_without(self.env, name)) for name in self.env)
         yield from self._simpler_models()
         plain = EngineCase()
-        for name in ("via", "platform", "gpus", "gpu"):
+        for name in ("traced", "via", "platform", "gpus", "gpu"):
             if getattr(self, name) != getattr(plain, name):
                 yield self.replace(**{name: getattr(plain, name)})
         for name, value in self.options.items():

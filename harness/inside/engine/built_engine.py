@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_harness.inside.engine.build_stage import StartUp
 from vllm_harness.inside.engine.fingerprint import drafter_fingerprint
 from vllm_harness.inside.engine.settings import plain
+from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.records.facts.engine import AttentionLayer, Built, Memory
+from vllm_harness.strategies.engine.factors import TRITON_BACKENDS
 
 
 def speculator_of(runner: Any) -> Any:
@@ -30,9 +32,8 @@ def _backends(layers: list[Any]) -> str:
     return "+".join(sorted({backend_name(layer) for layer in layers}))
 
 
-def choices(config: Any, start_up: StartUp) -> dict[str, str]:
+def choices(config: Any, runner: Any) -> dict[str, str]:
     """Before a runner exists, these are what the config asks for."""
-    runner = start_up.runner
     chosen = {
         "runner": "V2" if getattr(config, "use_v2_model_runner", True) else "V1",
         "graph_mode": str(plain(config.compilation_config.cudagraph_mode)),
@@ -50,10 +51,9 @@ def choices(config: Any, start_up: StartUp) -> dict[str, str]:
     return {name: value for name, value in chosen.items() if value}
 
 
-def engine_facts(config: Any, start_up: StartUp) -> dict[str, Any]:
+def engine_facts(config: Any, runner: Any, captured: list[str]) -> Built:
     from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 
-    runner = start_up.runner
     model = _unwrapped(runner.model)
     compiled = any(
         isinstance(module, TorchCompileWithNoGuardsWrapper) and not getattr(module, "do_not_compile", True)
@@ -61,8 +61,8 @@ def engine_facts(config: Any, start_up: StartUp) -> dict[str, Any]:
     )
     manager = getattr(runner, "cudagraph_manager", None)
     return {
-        "captured": start_up.captured,
-        "piecewise_capture": "PIECEWISE" in start_up.captured,
+        "captured": captured,
+        "piecewise_capture": "PIECEWISE" in captured,
         "compiled_submodule": compiled,
         "breakable_graphs": bool(getattr(manager, "use_breakable_cg", False))
         or "Breakable" in type(runner.model).__name__,
@@ -72,11 +72,24 @@ def engine_facts(config: Any, start_up: StartUp) -> dict[str, Any]:
     }
 
 
+def not_triton(config: Any) -> list[str]:
+    return sorted({backend_name(layer) for layer in attention_layers(config).values()} - set(TRITON_BACKENDS))
+
+
+def memory_facts(core: Any) -> tuple[Memory, int]:
+    """Also the tokens that the cache would hold on the real GPU, where it is not cut down to an ample size."""
+    executor, cache = core.model_executor, core.scheduler.kv_cache_config
+    config = core.vllm_config
+    weights = int(executor.runner.model_memory_usage)
+    memory = Memory(weights=weights, kv_cache=executor.available_bytes, available=DEVICE.memory)
+    return memory, 0
+
+
 def _unwrapped(model: Any) -> Any:
     return model.unwrap() if hasattr(model, "unwrap") else model
 
 
-def _attention_facts(config: Any, runner: Any) -> list[dict[str, Any]]:
+def _attention_facts(config: Any, runner: Any) -> list[AttentionLayer]:
     """One entry for each distinct kind of layer."""
     builders = {
         name: group.metadata_builders[0]
@@ -85,10 +98,10 @@ def _attention_facts(config: Any, runner: Any) -> list[dict[str, Any]]:
         for name in group.layer_names
         if getattr(group, "metadata_builders", None)
     }
-    entries: list[dict[str, Any]] = []
+    entries: list[AttentionLayer] = []
     for name, layer in attention_layers(config).items():
         cache = getattr(layer, "kv_cache", None)
-        entry = {
+        entry: AttentionLayer = {
             "backend": backend_name(layer),
             "heads": getattr(layer, "num_heads", None),
             "builder_heads": getattr(builders.get(name), "num_heads_q", None),

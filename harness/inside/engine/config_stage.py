@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from vllm_harness.inside.engine.model_folders import model_folder
-from vllm_harness.inside.engine.patching import replace, replace_present
+from vllm_harness.inside.gpu.patching import replace, replace_present
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.command_line import nested
 from vllm_harness.strategies.engine.case import EngineCase

@@ -1,82 +1,73 @@
-"""Skips the forward passes of start-up (profiling, warm-up, graph capture), which need a real GPU."""
+"""The parts of start-up that run the model: profiling, warm-up and graph capture. `build` skips them."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from vllm_harness.inside.engine.patching import after_import, replace, replace_present, returning
+from vllm_harness.inside.gpu.patching import after_import, replace, returning
+
+_NO_OUTPUT = (torch.empty(0), torch.empty(0))
+_OF_A_RUNNER = {
+    "_dummy_run": _NO_OUTPUT,
+    "profile_cudagraph_memory": 0,
+    **dict.fromkeys(
+        ("profile_run", "profile_adaptive_verification", "_dummy_sampler_run", "_dummy_pooler_run")
+    ),
+}
+# By module and class, each function with what it returns when it is skipped. Names come and go between releases.
+_PASSES: dict[tuple[str, str], dict[str, Any]] = {
+    ("vllm.v1.worker.gpu_worker", ""): dict.fromkeys(
+        ("kernel_warmup", "warmup_kernels", "run_kv_cache_sizing_warmup")
+    ),
+    ("vllm.v1.worker.gpu.model_runner", "GPUModelRunner"): _OF_A_RUNNER,
+    ("vllm.v1.worker.gpu.cudagraph_utils", "CudaGraphManager"): {"capture": {}},
+    ("vllm.v1.worker.gpu_model_runner", "GPUModelRunner"): _OF_A_RUNNER | {"_capture_cudagraphs": None},
+    ("vllm.v1.worker.encoder_cudagraph", "EncoderCudaGraphManager"): {"capture": None},
+    ("vllm.v1.spec_decode.ngram_proposer_gpu", "NgramProposerGPU"): {"_dummy_run": None},
+}
+Around = Callable[[], contextlib.AbstractContextManager[None]]
 
 
-def skip_forward_passes(captured: list[str]) -> None:
-    """`captured` gets the name of each graph mode whose capture would begin."""
+def handle_forward_passes(captured: list[str], around: Around | None) -> None:
+    """Each runs inside `around`, or without one is skipped. `captured` gets the graph modes whose capture begins."""
 
-    def note(modes: Any) -> None:
-        captured.extend(sorted({mode.name for mode in modes} - set(captured)))
+    def wrapped(function: Any, skipped: Any) -> Any:
+        @functools.wraps(function)
+        def passing_on_pass(*args: Any, **kwargs: Any) -> Any:
+            if "capture" in function.__name__:
+                modes = _modes_captured(inspect.signature(function).bind(*args, **kwargs).arguments)
+                captured.extend(sorted({mode.name for mode in modes} - set(captured)))
+            if around is None:
+                return skipped
+            with around():
+                return function(*args, **kwargs)
 
-    after_import("vllm.v1.worker.gpu_worker", _skip_worker_warm_up)
-    after_import("vllm.v1.worker.gpu.model_runner", lambda module: _skip_dummy_runs(module.GPUModelRunner))
-    after_import("vllm.v1.worker.gpu.cudagraph_utils", lambda module: _skip_capture(module, note))
-    after_import("vllm.v1.worker.gpu_model_runner", lambda module: _skip_first_runner(module, note))
-    after_import("vllm.v1.worker.encoder_cudagraph", _skip_encoder_capture)
+        return passing_on_pass
+
+    def wrap_all(owner_name: str, functions: dict[str, Any], module: Any) -> None:
+        owner = getattr(module, owner_name) if owner_name else module
+        for name in [name for name in functions if hasattr(owner, name)] or list(functions):
+            replace(owner, name, wrapped(getattr(owner, name, None), functions[name]))
+
+    for (module, owner), functions in _PASSES.items():
+        after_import(module, functools.partial(wrap_all, owner, functions))
     after_import("vllm.compilation.compiler_interface", _skip_inductor_warm_up)
-    after_import("vllm.v1.spec_decode.ngram_proposer_gpu", _skip_ngram_warm_up)
     after_import("vllm.utils.jit_monitor", lambda module: replace(module, "activate", returning()))
-    # vLLM collects garbage to measure GPU memory; here that is most of a start's time, and measures nothing.
-    replace(gc, "collect", returning(0))
 
 
-def _skip_worker_warm_up(worker_module: Any) -> None:
-    replace_present(worker_module, {"kernel_warmup": returning(), "warmup_kernels": returning()})
-
-
-def _skip_dummy_runs(runner: Any) -> None:
-    replace(runner, "_dummy_run", returning((torch.empty(0), torch.empty(0))))
-    replace_present(
-        runner,
-        {
-            "profile_run": returning(),
-            "profile_cudagraph_memory": returning(0),
-            "profile_adaptive_verification": returning(),
-            "_dummy_sampler_run": returning(),
-            "_dummy_pooler_run": returning(),
-        },
-    )
-
-
-def _skip_capture(graphs: Any, note: Callable[[Any], None]) -> None:
-    """Only the base class's loop over batch sizes: the checks that subclasses make before it still run."""
-
-    def capture(manager: Any, *_: Any, **__: Any) -> dict[Any, Any]:
-        if isinstance(manager, graphs.ModelCudaGraphManager):
-            note(manager._capture_descs)
-        manager.capture_stream = torch.cuda.current_stream()
-        return {}
-
-    replace(graphs.CudaGraphManager, "capture", capture)
-
-
-def _skip_first_runner(module: Any, note: Callable[[Any], None]) -> None:
-    runner = module.GPUModelRunner
-    _skip_dummy_runs(runner)
-    replace(
-        runner,
-        "_capture_cudagraphs",
-        lambda _, batch_descriptors, cudagraph_runtime_mode, **__: note([cudagraph_runtime_mode]),
-    )
-    replace(module, "graph_capture", returning(contextlib.nullcontext()))
-
-
-def _skip_encoder_capture(module: Any) -> None:
-    replace(module.EncoderCudaGraphManager, "capture", returning())
-
-
-def _skip_ngram_warm_up(module: Any) -> None:
-    replace(module.NgramProposerGPU, "_dummy_run", returning())
+def _modes_captured(arguments: dict[str, Any]) -> list[Any]:
+    if "cudagraph_runtime_mode" in arguments:  # the first runner's
+        return [arguments["cudagraph_runtime_mode"]]
+    manager = arguments["self"]
+    manager.capture_stream = getattr(manager, "capture_stream", None) or torch.cuda.current_stream()
+    is_the_targets = any(kind.__name__ == "ModelCudaGraphManager" for kind in type(manager).__mro__)
+    return list(manager._capture_descs) if is_the_targets else []
 
 
 def _skip_inductor_warm_up(module: Any) -> None:

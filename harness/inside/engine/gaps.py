@@ -6,7 +6,6 @@ import re
 import traceback
 from pathlib import Path
 
-from vllm_harness.inside.engine.device_queries import NO_VIRTUAL_MEMORY
 from vllm_harness.inside.errors import PASSING_ON, chain_of, vllm_path
 from vllm_harness.inside.imports import is_missing_optional, library_at_fault
 from vllm_harness.records.outcome import Outcome
@@ -28,7 +27,6 @@ _GAPS = {
     ),
     "start-up needs shared memory that the API server makes": r"^FileNotFoundError: .*: '/[\w-]+'$",
     "start-up needs the result of a CUDA kernel": r"with arguments from the '(CPU|Meta)' backend",
-    NO_VIRTUAL_MEMORY: NO_VIRTUAL_MEMORY,
     "the target's environment cannot load the model's class": r"failed to be inspected",
 }
 

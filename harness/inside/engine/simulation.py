@@ -11,36 +11,20 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.inside.engine.device_queries import Node, simulate_device_queries
-from vllm_harness.inside.engine.driver import load_stand_in_driver
-from vllm_harness.inside.engine.patching import after_import, replace, replace_everywhere, returning
 from vllm_harness.inside.engine.platform_plugins import offer_platforms
-from vllm_harness.inside.engine.ranks import forbid_connections
-from vllm_harness.inside.engine.toolchain import simulate_toolchain
-from vllm_harness.inside.engine.triton_launches import simulate_triton_driver
+from vllm_harness.inside.gpu.patching import after_import, replace, replace_everywhere, returning
 from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.inside.plugins import load_plugin
 from vllm_harness.strategies.engine.profiles import UNCOMPILED_ARCHITECTURE
-from vllm_harness.strategies.gpus import GPUS
 
 
-def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:
-    """The simulated node, and a set that fills with the switches that vLLM reads in this process."""
-    spec = importlib.util.find_spec("vllm")
-    if spec is None or spec.origin is None:
-        raise HarnessError("it has no vLLM")
-    node = Node(GPUS[setup["gpu"]])
+def import_vllm_on(setup: dict[str, str]) -> set[str]:
+    """Returns a set that fills with the switches that vLLM reads in this process."""
     read_early: set[str] = set()
-    load_stand_in_driver(Path(spec.origin).parent)
-    simulate_toolchain()
-    simulate_device_queries(node)
-    simulate_triton_driver(node.gpu)
-    forbid_connections()
     _remember_entry_points()
     after_import("vllm.envs", lambda envs: _watch_switches(envs, read_early))
     plugins = json.loads(setup["plugins"])
@@ -62,7 +46,7 @@ def import_vllm_on(setup: dict[str, str]) -> tuple[Node, set[str]]:
     for name in plugins:
         if name not in platforms:
             load_plugin(name)
-    return node, read_early
+    return read_early
 
 
 def _remember_entry_points() -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from vllm_harness.errors import HarnessError
 from vllm_harness.inside.engine.device_queries import Node, simulate_device_queries
 from vllm_harness.inside.engine.driver import load_stand_in_driver
-from vllm_harness.inside.engine.patching import after_import, replace, returning
-from vllm_harness.inside.engine.toolchain import simulate_toolchain
 from vllm_harness.inside.engine.triton_launches import simulate_triton_driver
+from vllm_harness.inside.gpu.patching import after_import, replace, returning
+from vllm_harness.inside.gpu.toolchain import simulate_toolchain
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 
 

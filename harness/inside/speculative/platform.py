@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_harness.inside.engine.patching import replace
+from vllm_harness.inside.gpu.patching import replace
 from vllm_harness.inside.handler import Unsupported
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vllm_harness.inside.engine.patching import replace
+from vllm_harness.inside.gpu.patching import replace
 from vllm_harness.inside.handler import Unsupported
 
 _PROGRAMS = ("nvcc", "ninja", "cc", "gcc", "c++", "g++", "clang", "clang++", "numactl")
@@ -30,7 +30,10 @@ def simulate_toolchain() -> None:
 
     def passing_on_start(process: Any, args: Any, *rest: Any, **options: Any) -> None:
         words = [str(word) for word in args] if isinstance(args, list | tuple) else str(args).split()
-        if words and Path(words[0]).name in _PROGRAMS and not {"--version", "-V", "-v"} & set(words):
+        is_a_question = {"--version", "-V", "-v", "-Wl,-t"} & set(
+            words
+        )  # the last is ctypes's, for a library
+        if words and Path(words[0]).name in _PROGRAMS and not is_a_question:
             raise Unsupported("a library builds an extension")
         start(process, args, *rest, **options)
 

@@ -1,0 +1,90 @@
+"""vLLM's executor for the software GPU: a process for each real rank, of which the last stage's first is this."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, ClassVar
+
+import cloudpickle
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.ranks import WORLD, RankFailed
+from vllm_harness.inside.gpu.runtime import MOST_DEVICES
+
+
+class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
+    """With values every rank is real. Otherwise one of each pipeline stage is, and its neighbours do as it does."""
+
+    latest: ClassVar[Any] = None  # so that a refused start still says what had been chosen
+    judge: ClassVar[Callable[[BaseException], object]]
+    available_bytes = cache_blocks = 0  # what the GPU would really give the cache
+
+    def _init_executor(self) -> None:
+        RanksExecutor.latest, parallel = self, self.parallel_config
+        size, stage = parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size
+        step, main = 1 if DEVICE.values else stage, size - stage
+        WORLD.fork(range(0, size, step), main, lambda rank: rank % size // step * step)
+        if WORLD.rank == main:
+            super()._init_executor()
+            return
+        try:
+            super()._init_executor()
+            while True:
+                method, args, kwargs = cloudpickle.loads(WORLD.receive(main, "call"))
+                WORLD.send(main, "result", super().collective_rpc(method, args=args, kwargs=kwargs)[0])
+        except RankFailed:
+            pass
+        except BaseException as error:
+            WORLD.fail(main, RanksExecutor.judge(error))
+            WORLD.receive(main, "nothing")
+        finally:
+            os._exit(0)
+
+    def _distributed_args(self) -> tuple[str, int, int]:
+        on_node = min(self.parallel_config.local_world_size or 1, DEVICE.gpus, MOST_DEVICES)
+        return "tcp://127.0.0.1:0", WORLD.rank, WORLD.rank % on_node
+
+    def collective_rpc(
+        self, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None, **how: Any
+    ) -> Any:
+        call = cloudpickle.dumps((method, args, kwargs)) if WORLD.peers else b""
+        for peer in WORLD.peers:
+            WORLD.send(peer, "call", call)
+        own = super().collective_rpc(method, timeout, args, kwargs, **how)
+        if isinstance(own, Future) and own.done():
+            own.result()  # the others may be waiting for this rank
+        results = {peer: WORLD.receive(peer, "result") for peer in WORLD.peers}
+        if how.get("single_value") or not isinstance(own, list):
+            return own
+        return [
+            results.get(WORLD.stand_in_for(rank), own[0]) for rank in range(self.parallel_config.world_size)
+        ]
+
+    def shutdown(self) -> None:
+        """The process ends with the case."""
+
+    @property
+    def runner(self) -> Any:
+        wrapper = getattr(self, "driver_worker", None)
+        worker = vars(wrapper).get("worker") if wrapper else None  # its `__getattr__` needs the worker
+        return getattr(worker, "model_runner", None)
+
+    def determine_available_memory(self) -> list[int]:
+        available: list[int] = super().determine_available_memory()
+        self.available_bytes = min(available)
+        if self.cache_config.kv_cache_memory_bytes:
+            return available
+        return [min(size, self._ample_cache_bytes()) for size in available]
+
+    def _ample_cache_bytes(self) -> int:
+        """A tiny model would fill a GPU with millions of blocks, which take seconds to list. This is plenty."""
+        model, parallel = self.model_config, self.parallel_config
+        weights = sum(parameter.nbytes for parameter in self.runner.model.parameters())
+        heads, layers = model.get_num_kv_heads(parallel), model.get_num_layers(parallel)
+        longest_sequence = 8 * (layers + 1) * heads * model.get_head_size() * model.max_model_len
+        has_states = model.is_hybrid or model.is_attention_free
+        states = (8 << 20) * self.scheduler_config.max_num_seqs if has_states else 0
+        return int(max(1 << 28, 8 * weights, 2 * longest_sequence, states))

@@ -1,0 +1,85 @@
+"""vLLM's own front end, on an engine core that is already running in this process."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_harness.inside.errors import Stalled
+from vllm_harness.inside.gpu.patching import replace, returning
+
+_IDLE_STEPS = 50  # in which nothing is scheduled or returned, after which the engine has stalled
+
+
+class FrontEnd:
+    def __init__(self, core: Any) -> None:
+        from vllm.v1.engine.core_client import EngineCoreClient, InprocClient
+        from vllm.v1.engine.llm_engine import LLMEngine
+
+        client = InprocClient.__new__(InprocClient)
+        client.engine_core = core
+        replace(EngineCoreClient, "make_client", staticmethod(returning(client)))
+        # As far as the front end knows, the core is in another process, as it is under `vllm serve`.
+        self.llm = LLMEngine(
+            core.vllm_config, type(core.model_executor), log_stats=False, multiprocess_mode=True
+        )
+        self.core, self.config = core, core.vllm_config
+        self.seen: collections.Counter[str] = collections.Counter()
+        self._idle = 0
+        self._count_scheduling(core.scheduler)
+
+    def step(self) -> list[Any]:
+        self._idle += 1
+        outputs: list[Any] = self.llm.step()
+        if self._idle > _IDLE_STEPS:
+            raise Stalled(type(self.core.scheduler).schedule)
+        return outputs
+
+    def finish(self) -> Iterator[Any]:
+        """The last output of each request."""
+        while self.llm.has_unfinished_requests():
+            yield from (output for output in self.step() if output.finished)
+
+    def _count_scheduling(self, scheduler: Any) -> None:
+        """What the requests really met, as against what they hoped to."""
+        schedule, update = scheduler.schedule, scheduler.update_from_output
+
+        def passing_on_schedule(*args: Any, **kwargs: Any) -> Any:
+            step = schedule(*args, **kwargs)
+            requests = [
+                (scheduler.requests[name], count) for name, count in step.num_scheduled_tokens.items()
+            ]
+            prefills = [
+                item for item, count in requests if item.num_computed_tokens - count < item.num_prompt_tokens
+            ]
+            self._idle = 0 if requests else self._idle
+            self.seen.update(
+                {
+                    "prefills": len(prefills),
+                    "prefill chunks": sum(
+                        item.num_computed_tokens < item.num_prompt_tokens for item in prefills
+                    ),
+                    "decodes": len(requests) - len(prefills),
+                    "mixed batches": int(0 < len(prefills) < len(requests)),
+                    "prefix-cache hits": sum(new.num_computed_tokens > 0 for new in step.scheduled_new_reqs),
+                    "preemptions": len(step.preempted_req_ids or ()),
+                    "images": len(step.scheduled_encoder_inputs),
+                    "requests with an adapter": sum(
+                        bool(new.lora_request) for new in step.scheduled_new_reqs
+                    ),
+                }
+            )
+            return step
+
+        def passing_on_update(step: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+            for name, drafts in step.scheduled_spec_decode_tokens.items():
+                if name in output.req_id_to_index and (
+                    tokens := output.sampled_token_ids[output.req_id_to_index[name]]
+                ):
+                    self.seen.update(
+                        {"drafts accepted": len(tokens) - 1, "drafts rejected": len(drafts) + 1 - len(tokens)}
+                    )
+            return update(step, output, *args, **kwargs)
+
+        scheduler.schedule, scheduler.update_from_output = passing_on_schedule, passing_on_update

@@ -1,0 +1,143 @@
+"""Takes one engine case through its stages."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_harness.inside.engine import built_engine, start_up
+from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
+from vllm_harness.inside.engine.forward_passes import handle_forward_passes
+from vllm_harness.inside.engine.front_end import FrontEnd
+from vllm_harness.inside.engine.gaps import gap_in_simulation
+from vllm_harness.inside.engine.settings import read_settings
+from vllm_harness.inside.engine.traffic import Traffic
+from vllm_harness.inside.errors import enter_stage, outcome_of, raised_first
+from vllm_harness.inside.gpu import tracing
+from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.operators import run_operators
+from vllm_harness.inside.gpu.ranks import RankFailed
+from vllm_harness.inside.handler import Unsupported
+from vllm_harness.records.facts.engine import Served
+from vllm_harness.records.outcome import KERNEL_FAILURE, ErrorSite, Outcome
+from vllm_harness.strategies.engine.case import EngineCase
+
+
+class Stages:
+    """Its facts and choices are filled in on the way, so that a refused start still has them."""
+
+    def __init__(self, case: EngineCase, command: ServeCommand) -> None:
+        self._case, self._command = case, command
+        self._stage = "config"
+        self._config: Any = None
+        self._executor: Any = None
+        self._captured: list[str] = []
+        self.facts: dict[str, Any] = {"raised_first": []}
+
+    def attempt(self) -> Outcome:
+        try:
+            self._run()
+        except RankFailed as failure:
+            died = Outcome("crashed", self._stage, "another rank died", ErrorSite("Exit", template="Exit"))
+            return failure.args[0] or died  # type: ignore[no-any-return]
+        except (Exception, SystemExit, Unsupported) as error:
+            self.facts["raised_first"] = raised_first(error)
+            return self._judged(error)
+        return Outcome("accepted", self._case.upto)
+
+    def choices(self) -> dict[str, str]:
+        runner = getattr(self._executor and self._executor.latest, "runner", None)
+        return built_engine.choices(self._config, runner) if self._config else {}
+
+    def _enter(self, stage: str) -> None:
+        self._stage = stage
+        enter_stage(stage)
+
+    @contextlib.contextmanager
+    def _running_the_model(self) -> Iterator[None]:
+        """The stage is left as it is after an error, which is then known to have come from a forward pass."""
+        before = self._stage
+        self._enter(self._case.upto)
+        yield
+        self._enter(before)
+
+    def _judged(self, error: BaseException) -> Outcome:
+        if isinstance(error, UsageError):
+            site = ErrorSite(
+                "UsageError", "vllm/engine/arg_utils.py", "parser", template=str(error).split(":")[0]
+            )
+            return Outcome("refused", "config", str(error), site)
+        outcome = outcome_of(error, self._stage)
+        if outcome.error and outcome.error.exception == KERNEL_FAILURE:
+            return dataclasses.replace(outcome, stage="compile")
+        if outcome.verdict != "unsupported" and (cause := gap_in_simulation(error, outcome, self._case)):
+            site = ErrorSite(
+                type(error).__name__, traceback="".join(traceback.format_exception(error))[-6000:]
+            )
+            return Outcome("unsupported", self._stage, cause, site)
+        return outcome
+
+    def _run(self) -> None:
+        case = self._case
+        self._enter("config")
+        config = self._command.engine_config(case)
+        self.facts["settings"], self.facts["unreadable"] = read_settings(config)
+        self._config = config
+        if case.upto == "config":
+            return
+        self._enter("build")
+        serves = case.upto != "build"
+        sampled = start_up.sample_capture_sizes(config) if serves else []
+        core = self._start(serves)
+        settings, self.facts["unreadable"] = read_settings(config)
+        thinned = {
+            name: value
+            for name, value in self.facts["settings"].items()
+            if sampled and "capture_sizes" in name
+        }
+        self.facts |= {"settings": settings | thinned}
+        self.facts |= built_engine.engine_facts(config, core.model_executor.runner, self._captured)
+        if serves:
+            self._serve(FrontEnd(core), sampled)
+
+    def _start(self, serves: bool) -> Any:
+        from vllm_harness.inside.engine.executor import RanksExecutor
+
+        self._executor, RanksExecutor.judge = RanksExecutor, self._judged
+        DEVICE.runs_kernels = DEVICE.is_bounded = serves
+        handle_forward_passes(self._captured, self._running_the_model if serves else None)
+        if not self._case.graph_fallback:
+            start_up.keep_configured_graph_mode(self._config)
+        tracing.trace() if serves and self._case.traced else tracing.skip_tracing()
+        run_operators()
+        return start_up.start_engine(self._config, RanksExecutor)
+
+    def _serve(self, front: FrontEnd, sampled: list[str]) -> None:
+        traffic, executor = Traffic(front), front.core.model_executor
+        with self._running_the_model():
+            traffic.serve(briefly=self._case.upto == "compile")
+        for log in {id(log): log for log in executor.collective_rpc(_log_of_other_rank) if log}.values():
+            DEVICE.add_log(log)
+        memory, tokens = built_engine.memory_facts(front.core)
+        self.facts |= Served(
+            **DEVICE.log(),
+            not_compiled=built_engine.not_triton(self._config),
+            sampled=sampled,
+            traced=self._case.traced,
+            traffic=dict(+front.seen),
+            refused_requests=traffic.refused,
+            memory=memory,
+            kv_cache_tokens=tokens,
+        )
+
+
+def _log_of_other_rank(worker: Any) -> object:
+    parallel = worker.parallel_config
+    return (
+        None
+        if worker.rank == parallel.world_size - parallel.world_size // parallel.pipeline_parallel_size
+        else DEVICE.log()
+    )

@@ -1,0 +1,32 @@
+"""Turns the software GPU on."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.inside.errors import vllm_folder
+from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.runtime import load_cuda
+from vllm_harness.strategies.gpus import Gpu
+
+
+def plug_in(gpu: Gpu) -> None:
+    """Before torch is imported, so that it links to our libraries. They also hide a real GPU."""
+    if (folder := vllm_folder()) is None:
+        raise HarnessError("it has no vLLM")
+    assert "torch" not in sys.modules
+    DEVICE.gpu = gpu
+    load_cuda([*Path(folder).glob("*.so"), *Path(folder).glob("vllm_flash_attn/*.so")])
+    from vllm_harness.inside.gpu.nccl import load_nccl
+
+    load_nccl()
+    from vllm_harness.inside.gpu import collectives, libraries, queries, toolchain
+    from vllm_harness.inside.gpu.triton.launches import simulate_triton
+
+    toolchain.simulate_toolchain()
+    queries.simulate_device_queries()
+    collectives.simulate_collectives()
+    libraries.stand_in_for_compilers()
+    simulate_triton()

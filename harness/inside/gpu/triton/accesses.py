@@ -1,0 +1,165 @@
+"""Loads, stores and atomics, each checked against the storage of the argument that its pointer came from."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vllm_harness.inside.gpu.triton.emitter import Emitter, Index, Value, machine_type, width_of
+from vllm_harness.inside.gpu.triton.ir import Operation, Untranslatable
+from vllm_harness.inside.gpu.triton.numbers import Numbers, is_float
+
+WORDS_AN_ARGUMENT = 3  # its value, and the start and size of its storage
+WORDS_A_SITE = 2  # the last address outside the storage, and the last that two programs wrote
+SHADOW_SCALE = 4  # bytes of shadow for each byte, which name the last program to write there
+_ATOMICS = {"add": "addi", "and": "andi", "or": "ori", "xor": "xori", "max": "maxsi", "min": "minsi"}
+_ATOMICS |= {"umax": "maxui", "umin": "minui", "fadd": "addf"}
+
+
+class State(enum.IntEnum):
+    """The words that a launch shares with its programs. Those of the sites follow."""
+
+    GRID_X, GRID_Y, GRID_Z, FIRST, END, MEMORY, MEMORY_SIZE, SHADOW, STAMP, PATIENCE, FAILED_ASSERT, SITES = (
+        range(12)
+    )
+
+
+@dataclass(frozen=True)
+class Site:
+    access: str
+    file: str
+    line: int
+    origin: int | None
+    element: str
+
+
+class Accesses:
+    def __init__(self, emit: Emitter, numbers: Numbers) -> None:
+        self._emit, self._numbers = emit, numbers
+        self.sites: list[Site] = []
+        self.program = ""  # the running program's number
+
+    def state(self, word: int) -> str:
+        return self._emit.at_entry(f"getelementptr i64, ptr %state, i64 {int(word)}")
+
+    def constant(self, word: int) -> str:
+        return self._emit.at_entry(f"load i64, ptr {self.state(word)}")
+
+    def argument(self, number: int, word: int = 0, kind: str = "i64") -> str:
+        place = self._emit.at_entry(
+            f"getelementptr i64, ptr %arguments, i64 {WORDS_AN_ARGUMENT * number + word}"
+        )
+        return self._emit.at_entry(f"load {kind}, ptr {place}")
+
+    def load(
+        self, operation: Operation, pointer: Value, mask: Value | None = None, other: Value | None = None
+    ) -> Value:
+        """A masked lane with no `other` gives zero, as NVIDIA's backend has it."""
+        emit = self._emit
+        result = emit.new_buffer(pointer.element[1:], pointer.shape)
+        with emit.each(pointer.shape) as index:
+            emit.write(result, index, emit.read(other, index) if other else "zeroinitializer")
+            with self._lane("load", operation, pointer, mask, index) as (_, place):
+                emit.write(result, index, emit(f"load {result.kind}, ptr {place}, align 1"))
+        return emit.settled(result)
+
+    def store(self, operation: Operation, pointer: Value, value: Value, mask: Value | None = None) -> None:
+        emit = self._emit
+        with (
+            emit.each(pointer.shape) as index,
+            self._lane("store", operation, pointer, mask, index) as (address, place),
+        ):
+            new = emit.read(value, index)
+            self._watch_for_races(address, place, value.element, new)
+            emit.do(f"store {value.kind} {new}, ptr {place}, align 1")
+
+    def atomic_rmw(
+        self, operation: Operation, pointer: Value, value: Value, mask: Value | None = None
+    ) -> Value:
+        emit, numbers, element = self._emit, self._numbers, value.element
+        before = emit.new_buffer(element, pointer.shape)
+        with emit.each(pointer.shape) as index:
+            emit.write(before, index, "zeroinitializer")
+            with self._lane("atomic", operation, pointer, mask, index) as (_, place):
+                old, new = emit(f"load {value.kind}, ptr {place}, align 1"), emit.read(value, index)
+                if operation.keyword == "fadd" and is_float(element):
+                    pair = [numbers.widened((element, item)) for item in (old, new)]
+                    new = numbers.narrowed(numbers.float_function("addf", pair), element)
+                elif operation.keyword in _ATOMICS and not is_float(element):
+                    new = numbers.integer_function(_ATOMICS[operation.keyword], value.kind, old, new)
+                elif operation.keyword != "exch":
+                    raise Untranslatable(f"atomic {operation.keyword}")
+                emit.do(f"store {value.kind} {new}, ptr {place}, align 1")
+                emit.write(before, index, old)
+        return emit.settled(before)
+
+    def atomic_cas(self, operation: Operation, pointer: Value, expected: Value, value: Value) -> Value:
+        emit, before = self._emit, self.load(operation, pointer)
+        with (
+            emit.each(pointer.shape) as index,
+            self._lane("atomic", operation, pointer, None, index) as (_, place),
+        ):
+            old, wanted = (self._bits(value.element, emit.read(item, index)) for item in (before, expected))
+            with emit.when(emit(f"icmp eq i{8 * width_of(value.element)} {old}, {wanted}")):
+                emit.do(f"store {value.kind} {emit.read(value, index)}, ptr {place}, align 1")
+        return before
+
+    @contextlib.contextmanager
+    def _lane(
+        self, access: str, operation: Operation, pointer: Value, mask: Value | None, index: Index
+    ) -> Iterator[tuple[str, str]]:
+        """A stray access is noted, and is still made if it lies in the GPU's memory, as it would be there."""
+        emit, width = self._emit, width_of(pointer.element[1:])
+        self.sites.append(Site(access, *operation.place, pointer.origin, pointer.element[1:]))
+        memory = self.constant(State.MEMORY), self.constant(State.MEMORY_SIZE)
+        own = (
+            memory
+            if pointer.origin is None
+            else tuple(self.argument(pointer.origin, word) for word in (1, 2))
+        )
+        with emit.when(emit.read(mask, index) if mask else "true"):
+            address = emit.read(pointer, index)
+            inside, mapped = (self._is_within(address, width, *bounds) for bounds in (own, memory))
+            with emit.when(emit(f"xor i1 {inside}, true")):
+                emit.do(f"store i64 {emit(f'or i64 {address}, {1 << 62}')}, ptr {self._site_word(0)}")
+            with emit.when(emit(f"or i1 {inside}, {mapped}")):
+                yield address, emit(f"inttoptr i64 {address} to ptr")
+
+    def _is_within(self, address: str, width: int, start: str, size: str) -> str:
+        emit = self._emit
+        room = emit.at_entry(f"call i64 @llvm.usub.sat.i64(i64 {size}, i64 {width - 1})")
+        emit.declarations["llvm.usub.sat.i64"] = "declare i64 @llvm.usub.sat.i64(i64, i64)"
+        return emit(f"icmp ult i64 {emit(f'sub i64 {address}, {start}')}, {room}")
+
+    def _site_word(self, word: int) -> str:
+        return self.state(State.SITES + WORDS_A_SITE * (len(self.sites) - 1) + word)
+
+    def _bits(self, element: str, name: str) -> str:
+        kind = machine_type(element)
+        return self._emit(
+            f"{'zext' if kind == 'i1' else 'bitcast'} {kind} {name} to i{8 * width_of(element)}"
+        )
+
+    def _watch_for_races(self, address: str, place: str, element: str, new: str) -> None:
+        emit = self._emit
+        shadow, first_stamp = self.constant(State.SHADOW), self.constant(State.STAMP)
+        offset = emit(f"sub i64 {address}, {self.constant(State.MEMORY)}")
+        shadowed = emit(f"icmp ult i64 {offset}, {self.constant(State.MEMORY_SIZE)}")
+        with emit.when(emit(f"and i1 {shadowed}, {emit(f'icmp ne i64 {shadow}, 0')}")):
+            note = emit(
+                f"inttoptr i64 {emit(f'add i64 {shadow}, ' + emit(f'mul i64 {offset}, {SHADOW_SCALE}'))} to ptr"
+            )
+            last, own = (
+                emit(f"zext i32 {emit(f'load i32, ptr {note}')} to i64"),
+                emit(f"add i64 {first_stamp}, {self.program}"),
+            )
+            by_another = emit(
+                f"and i1 {emit(f'icmp uge i64 {last}, {first_stamp}')}, {emit(f'icmp ne i64 {last}, {own}')}"
+            )
+            old = emit(f"load i{8 * width_of(element)}, ptr {place}, align 1")
+            differs = emit(f"icmp ne i{8 * width_of(element)} {old}, {self._bits(element, new)}")
+            with emit.when(emit(f"and i1 {by_another}, {differs}")):
+                emit.do(f"store i64 {address}, ptr {self._site_word(1)}")
+            emit.do(f"store i32 {emit(f'trunc i64 {own} to i32')}, ptr {note}")

@@ -1,0 +1,210 @@
+"""Triton's launcher, on the software GPU. Its own code still binds and specialises each launch's arguments."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import Autotuner, JITFunction, OutOfResources
+
+from vllm_harness.inside.errors import KernelFailure, vllm_path
+from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.patching import replace, returning
+from vllm_harness.inside.gpu.runtime import MOST_BLOCKS
+from vllm_harness.inside.gpu.triton.compiler import Compiled, compiled
+from vllm_harness.inside.gpu.triton.ir import Untranslatable
+from vllm_harness.inside.gpu.triton.programs import Fault, Pointer, Program, program_of
+from vllm_harness.inside.statements import without_values
+from vllm_harness.records.facts.engine import KernelFault
+
+_TENSOR_MEMORY = 512  # columns, on Blackwell
+_MOST_ELEMENTS = 1 << 22  # that shapes mode computes in one launch that reads floats
+
+
+class _DoesNotFit(KernelFailure, OutOfResources):  # type: ignore[misc]
+    """vLLM, like the autotuner, may catch Triton's own error and try smaller tiles."""
+
+    __str__ = KernelFailure.__str__
+
+
+class Kernel:
+    """Stands in for a compiled kernel. It is compiled at its first launch: warm-up asks for many that get none."""
+
+    function = packed_metadata = n_regs = n_spills = 0
+
+    def __init__(self, source: Any, target: Any = None, options: Any = None, **_: Any) -> None:
+        self.src, self.name, self._target, self._options = source, source.name, target, options
+        code = source.fn.fn.__code__
+        self._file = vllm_path(code.co_filename) or source.fn.fn.__module__
+        self._names: list[str] = []
+
+    @functools.cached_property
+    def _compiled(self) -> Compiled:
+        result, gpu = compiled(self.src, self._target, self._options), DEVICE.gpu
+        on_gpu = f"{gpu.name} (SM{gpu.sm})"
+        if result.error:
+            message = f"{self.name} cannot compile for {on_gpu}: {result.error}"
+            raise KernelFailure(
+                self._file, self.name, f"cannot compile: {without_values(result.error)}", message
+            )
+        for need, room, unit in (
+            (result.shared_memory, gpu.shared_memory, "bytes of shared memory"),
+            (result.tensor_memory, _TENSOR_MEMORY, "columns of tensor memory"),
+        ):
+            if need > room:
+                # The width is part of the cause, or a known overflow in float32 would hide one in bfloat16.
+                cause = f"{_value_bytes(self.src.signature)}-byte values do not fit {room} {unit}"
+                raise _DoesNotFit(
+                    self._file,
+                    self.name,
+                    cause,
+                    f"{self.name} needs {need:,} {unit}, and {on_gpu} has {room:,}",
+                )
+        if result.shared_memory:
+            DEVICE.shared_memory[self.name] = max(
+                result.shared_memory, DEVICE.shared_memory.get(self.name, 0)
+            )
+        return result
+
+    @property
+    def metadata(self) -> SimpleNamespace:
+        return SimpleNamespace(shared=self._compiled.shared_memory, **self._options)
+
+    def _init_handles(self) -> None:
+        """Triton's name for loading it."""
+
+    def launch_metadata(self, *_: Any) -> None:
+        return None
+
+    def __getitem__(self, grid: Sequence[int]) -> Any:
+        return lambda *args, stream=None: self.passing_on_launch((*grid, 1, 1)[:3], args)
+
+    def run(self, *words: Any) -> None:
+        """After the grid come a stream, a handle, metadata and hooks."""
+        self.passing_on_launch(words[:3], words[9:])
+
+    def passing_on_launch(self, sizes: Sequence[int], given: Sequence[Any]) -> None:
+        result, grid = self._compiled, [int(size) for size in sizes]
+        named = [
+            item
+            for name, value in zip(self.src.signature, given, strict=True)
+            for item in _flat(name, self.src.signature[name], value)
+        ]
+        self._names, programs = [name for name, _ in named], math.prod(grid)
+        if not all(0 <= size <= most for size, most in zip(grid, MOST_BLOCKS, strict=True)):
+            message = f"{self.name} is launched on a grid of {tuple(grid)}, and the limit is {MOST_BLOCKS}"
+            raise KernelFailure(self._file, self.name, "its grid is too large", message)
+        DEVICE.launches[f"{self._file}:{self.name}"] += 1
+        is_cheap = not result.reads_floats or programs * result.largest_block <= _MOST_ELEMENTS
+        if programs and (DEVICE.values or (result.writes_integers and is_cheap and not result.multiplies)):
+            DEVICE.do(functools.partial(self._execute, [value for _, value in named], grid))
+
+    def _execute(self, arguments: list[Pointer | float], grid: list[int]) -> None:
+        try:
+            if not self._compiled.text:
+                raise Untranslatable("Gluon")
+            program: Program = program_of(self._compiled.text)
+            faults = program.run(
+                program.packed(arguments), grid, range(math.prod(grid)), races=DEVICE.poisons
+            )
+        except Untranslatable as what:
+            DEVICE.not_computed.add(f"{self.name} ({what})")
+            DEVICE.skipped_integers |= self._compiled.writes_integers
+            return
+        for fault in faults:
+            described = self._described(fault, arguments)
+            if all(
+                (other["where"], other["line"]) != (described["where"], described["line"])
+                for other in DEVICE.faults
+            ):
+                DEVICE.faults.append(described)
+
+    def _described(self, fault: Fault, arguments: list[Pointer | float]) -> KernelFault:
+        site = fault.site
+        pointer = None if site.origin is None else arguments[site.origin]
+        detail = "outside the GPU's memory"
+        if isinstance(pointer, Pointer):
+            detail = f"at byte {fault.address - pointer.start:,} of {pointer.size:,}"
+        return KernelFault(
+            kind="race" if fault.is_race else "stray",
+            where=f"{self._file}:{self.name}",
+            line=site.line,
+            access=site.access,
+            argument="a computed address" if site.origin is None else f"`{self._names[site.origin]}`",
+            detail=detail,
+        )
+
+
+def _value_bytes(signature: dict[str, Any]) -> int:
+    widths = {"*fp32": 4, "*fp16": 2, "*bf16": 2}
+    return next(
+        (widths[kind] for name, kind in signature.items() if kind in widths and name[:1].lower() == "q"), 2
+    )
+
+
+def _flat(name: str, kind: Any, value: Any) -> Iterator[tuple[str, Pointer | float]]:
+    """The compiled function's own arguments: tuples spread out, and constants gone."""
+    if isinstance(kind, tuple):
+        for number, pair in enumerate(zip(kind, value, strict=True)):
+            yield from _flat(f"{name}[{number}]", *pair)
+    elif kind.startswith("tensordesc"):
+        # Each is followed by its sizes and strides once more, as arguments of their own.
+        yield from (
+            (name, item) for item in (_passing_on_pointer(value.base), *[*value.shape, *value.strides] * 2)
+        )
+    elif kind != "constexpr":
+        yield name, _passing_on_pointer(value) if kind[0] == "*" else value
+
+
+def _passing_on_pointer(tensor: Any) -> Pointer:
+    if not hasattr(tensor, "data_ptr"):
+        return Pointer(int(tensor or 0))
+    whole = tensor if isinstance(tensor, torch.Tensor) else tensor.base
+    if not (whole.is_cuda or whole.is_pinned() or not whole.numel()):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+    storage = whole.untyped_storage()
+    return Pointer(tensor.data_ptr(), storage.data_ptr(), storage.nbytes())
+
+
+class _Driver:
+    def __init__(self) -> None:
+        gpu = DEVICE.gpu
+        properties = {"max_shared_mem": gpu.shared_memory, "multiprocessor_count": gpu.multiprocessors}
+        self.utils = self
+        self.get_device_properties = returning(properties | {"warpSize": 32, "max_num_regs": 65536})
+        self.get_current_target = returning(GPUTarget("cuda", gpu.sm, 32))
+        self.get_current_device = self.get_current_stream = returning(0)
+        self.get_active_torch_device = returning(torch.device("cuda:0"))
+        self.get_device_interface = returning(torch.cuda)
+
+
+def simulate_triton() -> None:
+    triton.runtime.driver.set_active(_Driver())
+    replace(triton.compiler, "compile", Kernel)
+    run, prune = JITFunction.run, Autotuner.prune_configs
+
+    def passing_on_run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        return run(kernel, *args, **kwargs) if DEVICE.runs_kernels else None
+
+    def first_that_fits(tuner: Any, kwargs: dict[str, Any]) -> list[Any]:
+        """Stands in for timing each configuration: all that fit the GPU tie."""
+        configurations = prune(tuner, kwargs)
+        for configuration in configurations if DEVICE.runs_kernels else ():
+            try:
+                asked = kwargs | configuration.all_kwargs() | {"warmup": True}
+                tuner.fn.run(*tuner.nargs.values(), **asked).metadata  # noqa: B018
+            except KernelFailure:
+                continue
+            return [configuration]
+        return list(configurations[:1])
+
+    replace(JITFunction, "run", passing_on_run)
+    replace(Autotuner, "prune_configs", first_that_fits)
+    replace(Autotuner, "_bench", returning([1.0, 1.0, 1.0]))
+    replace(Autotuner, "check_disk_cache", lambda _tuner, _key, _configurations, measure: measure())

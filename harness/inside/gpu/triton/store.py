@@ -1,0 +1,34 @@
+"""What is made from a kernel depends on content alone, so it is kept: in memory, and between runs."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Our own code decides what is stored, so it is part of every key.
+_OWN_CODE = hashlib.sha256(
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+).hexdigest()
+_in_memory: dict[str, Any] = {}
+
+
+def remembered(key: str, make: Callable[[], T]) -> T:
+    if key not in _in_memory:
+        name = hashlib.sha256(f"{_OWN_CODE} {key}".encode()).hexdigest()[:32]
+        path = Path(os.environ.get("TRITON_CACHE_DIR", "."), "software-gpu", name)
+        if path.exists():
+            _in_memory[key] = pickle.loads(path.read_bytes())
+        else:
+            _in_memory[key] = make()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (partial := path.with_suffix(f".{uuid.uuid4().hex}")).write_bytes(pickle.dumps(_in_memory[key]))
+            partial.replace(path)
+    found: T = _in_memory[key]
+    return found
