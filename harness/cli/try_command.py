@@ -64,15 +64,22 @@ def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> 
 @click.option(
     "--upto",
     type=click.Choice([*STAGES, "run"]),
-    default="compile",
+    default="serve",
     show_default=True,
     help="The last stage.",
 )
+@click.option("--untraced", is_flag=True, help="Skip torch.compile, which takes most of the time.")
 @click.option("--env", metavar="K=V", multiple=True, help="An environment variable for vLLM.")
 @shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles", "fail_on")
 @click.argument("words", metavar="-- MODEL [VLLM SERVE FLAGS]", nargs=-1, type=click.UNPROCESSED)
 def command(
-    shared: Shared, gpu: str, gpus: int, upto: str, env: tuple[str, ...], words: tuple[str, ...]
+    shared: Shared,
+    gpu: str,
+    gpus: int,
+    upto: str,
+    untraced: bool,
+    env: tuple[str, ...],
+    words: tuple[str, ...],
 ) -> int:
     """The verdict on one `vllm serve` command.
 
@@ -80,7 +87,13 @@ def command(
     """
     plugins = shared.suite_options().plugins
     case = serve_case(
-        words, env, gpu=gpu, gpus=gpus, upto="compile" if upto == "run" else upto, plugins=plugins
+        words,
+        env,
+        gpu=gpu,
+        gpus=gpus,
+        upto="serve" if upto == "run" else upto,
+        plugins=plugins,
+        traced=not untraced and upto in ("serve", "run"),
     )
     known = shared.known_list()
     with shared.session() as (session, progress):

@@ -52,6 +52,8 @@ def run_try(
         "case": case.to_json(),
         "outcome": to_plain(outcome),
     }
+    if memory := outcome.facts.get("memory"):
+        report.extra["memory"] = memory
     return report, outcome
 
 

@@ -17,7 +17,7 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.network import NetworkRefused
 from vllm_harness.inside.statements import expression_at, guard_at, without_values
-from vllm_harness.records.outcome import KERNEL_FAILURE, ErrorSite, Outcome, Verdict
+from vllm_harness.records.outcome import KERNEL_FAILURE, RUNNING_STAGES, ErrorSite, Outcome, Verdict
 
 STAGE_FILE = Path("stage")  # in the worker's scratch folder; read if the child dies
 
@@ -46,7 +46,6 @@ _FOR_USERS = re.compile(
     r"|than|enough|at (least|most))\b|(?<!\w)--[a-z]|VLLM_[A-Z]",
     re.IGNORECASE,
 )
-_RUNNING_STAGES = ("compile", "serve")  # by then, vLLM has accepted the command, and it is too late to refuse
 _OUT_OF_MEMORY = ("can't allocate memory", "Cannot allocate memory", "std::bad_alloc")
 
 
@@ -125,7 +124,7 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
             and bool(text)
             and not isinstance(error, (*_INTERNAL_ERRORS, TypeError, AssertionError))
         )
-    on_purpose &= stage not in _RUNNING_STAGES
+    on_purpose &= stage not in RUNNING_STAGES
     verdict: Verdict = "refused" if on_purpose else "crashed"
     wording = "{}" if isinstance(error, KeyError) else without_values(text)  # a KeyError's text is all value
     template = guard.template if guard and guard.template else f"{name}: {wording}"

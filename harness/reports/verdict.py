@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from vllm_harness.records.facts import facts_of
+from vllm_harness.records.facts.engine import ServeFacts
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report
 from vllm_harness.reports.terminal import Line
@@ -49,11 +51,25 @@ def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
         yield f"those are the choices for that GPU; {plural(tokens, 'token')} came eagerly, on TRITON_ATTN"
     elif outcome.stage == "run":
         yield "no token was generated"
-    if shared := facts.get("shared_memory"):
-        need = f"{max(shared.values()):,} of {gpu.shared_memory:,} bytes of shared memory"
-        yield f"compiled: {plural(len(shared), 'Triton kernel')}, needing up to {need}"
-    if skipped := facts.get("not_compiled"):
-        yield f"not compiled, because it is not Triton: {', '.join(skipped)}"
-    if (weights := facts.get("weight_bytes", 0) / 2**30) >= 1:
+    if "traffic" in facts:
+        served = facts_of(ServeFacts, outcome)
+        yield what_ran(served)
+        if shared := served["shared_memory"]:
+            yield f"shared memory: up to {max(shared.values()):,} of {gpu.shared_memory:,} bytes"
+        yield from (
+            f"a request was turned away: {reason}" for reason in dict.fromkeys(served["refused_requests"])
+        )
+    elif (weights := facts.get("weight_bytes", 0) / 2**30) >= 1:
         size = f"{weights:.1f} GiB on each GPU of {gpu.memory_mib / 1024:.0f} GiB"
-        yield f"weights: {size}; the verdict takes no account of memory"
+        yield f"weights: {size}; this stage takes no account of memory"
+
+
+def what_ran(served: ServeFacts) -> str:
+    ran = ["start-up", *served["sampled"], *(["Dynamo and vLLM's passes"] if served["traced"] else [])]
+    ran += [f"{kind} ({count})" for kind, count in served["traffic"].items()]
+    ran += [
+        plural(len(served["launches"]), "Triton kernel"),
+        plural(len(served["operators"]), "compiled operator"),
+    ]
+    missed = [*served["not_run"], *([] if served["traced"] else ["torch.compile"])]
+    return f"ran: {', '.join(ran)}. Did not run: {', '.join(missed) or 'nothing'}"

@@ -18,7 +18,6 @@ from vllm_harness.strategies.engine.factors import (
     TP,
     Change,
     changed,
-    deepest_stage,
     factors_of,
     variations_of,
 )
@@ -40,27 +39,33 @@ def covering_rows() -> list[dict[str, str]]:
 
 def covering_cases(base: EngineCase) -> Iterator[EngineCase]:
     for row in covering_rows():
-        yield deepest_stage(changed(base, *(FACTORS[factor][level] for factor, level in row.items())))
+        yield changed(base, *(FACTORS[factor][level] for factor, level in row.items())).replace(upto="serve")
 
 
 def single_changes(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
-    """Each level by itself, built: in a row of the covering array, one refusal hides all the rest."""
-    yield base.replace(upto="build")
+    """Each level by itself, served: in a row of the covering array, one refusal hides all the rest."""
+    yield base.replace(upto="serve")
     for factor in FACTORS.values():
         for change in list(factor.values())[1:]:
             if "model" not in change.fields or base.model == "dense":
-                yield changed(base, change).replace(upto="build")
+                yield changed(base, change).replace(upto="serve")
     for levels in factors_of(space).values():
-        yield from (changed(base, change).replace(upto="build") for change in levels if change.env)
+        yield from (changed(base, change).replace(upto="serve") for change in levels if change.env)
+
+
+def traced_models(base: EngineCase) -> Iterator[EngineCase]:
+    """Dynamo takes too long to trace every case, and what it refuses lies in the model's code."""
+    models = list(FACTORS["model"].values()) if base.model == "dense" else [Change()]
+    yield from (changed(base, model).replace(upto="serve", traced=True) for model in models)
 
 
 def target_levels(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
-    """The backends and cache dtypes that FACTORS lacks, built, since `config` lets nearly all through."""
+    """The backends and cache dtypes that FACTORS lacks, served, since `config` lets nearly all through."""
     models = [base, base.replace(model="mla")] if base.model == "dense" else [base]
     levels = factors_of(space)
     for factor in ("backend", "cache"):
         for model, change in itertools.product(models, levels[factor][len(FACTORS[factor]) :]):
-            yield changed(model, change).replace(upto="build")
+            yield changed(model, change).replace(upto="serve")
 
 
 def config_pairs(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
@@ -92,7 +97,7 @@ def triton_grid(base: EngineCase) -> Iterator[EngineCase]:
     for gpu, (model, backend), cache in itertools.product(GPUS, pairs, ("auto", "fp8")):
         # float16, because every GPU has it.
         options = {BACKEND: backend, CACHE_DTYPE: cache, "dtype": "float16"}
-        yield base.with_options(options).replace(gpu=gpu, model=model, upto="compile")
+        yield base.with_options(options).replace(gpu=gpu, model=model, upto="serve")
 
 
 def in_context(base: EngineCase, option: Option) -> EngineCase:

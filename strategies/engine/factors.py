@@ -58,12 +58,6 @@ def speculation(method: str, tokens: int = 3) -> Change:
     return Change({METHOD: method, DRAFT_TOKENS: tokens}, fields={"draft": draft})
 
 
-def deepest_stage(case: EngineCase) -> EngineCase:
-    """`compile` has work to do only for a Triton backend, which vLLM may also choose by itself."""
-    backend = case.options.get(BACKEND)
-    return case.replace(upto="compile" if backend is None or backend in TRITON_BACKENDS else "build")
-
-
 def _each(option: str, *values: Json) -> dict[str, Change]:
     return {str(value): Change({option: value}) for value in values}
 
@@ -114,6 +108,7 @@ MODEL_VARIATIONS: dict[str, tuple[Config, ...]] = {
         for heads, kv_heads in ((16, 16), (16, 1), (32, 4), (8, 2), (64, 1), (4, 4))
     ),
     "head size": tuple({"head_dim": size} for size in (128, 32, 80, 96, 192, 256, 512, 72)),
+    "value heads": ({"linear_num_value_heads": 4}, {"linear_num_value_heads": 12}),
     "dtype": ({"torch_dtype": "float16"}, {"torch_dtype": "float32"}),
     "length": ({"max_position_embeddings": 512}, {"max_position_embeddings": 131072}),
     "embeddings": ({"tie_word_embeddings": True}, {"vocab_size": 1001}),

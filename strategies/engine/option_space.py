@@ -62,6 +62,7 @@ class OptionSpace:
     left_out: tuple[tuple[str, str], ...] = ()  # a name, and the reason
     guards: tuple[GuardSite, ...] = ()
     architectures: tuple[str, ...] = ()
+    triton_kernels: tuple[str, ...] = ()  # "vllm/file.py:name", for each that some code launches
 
     def values(self, name: str) -> tuple[Any, ...]:
         return next((option.values for option in self.options if option.name == name), ())

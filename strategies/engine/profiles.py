@@ -106,7 +106,7 @@ TARGETS: dict[str, Config] = {
         linear_key_head_dim=128,
         linear_value_head_dim=128,
         linear_num_key_heads=4,
-        linear_num_value_heads=4,
+        linear_num_value_heads=8,  # twice the key heads, as published
         shared_expert_intermediate_size=512,
         num_nextn_predict_layers=1,
         **_EXPERTS,

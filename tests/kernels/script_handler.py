@@ -3,10 +3,14 @@
 import contextlib
 import sys
 
-from vllm_harness.inside.kernels.handler import KernelHandler
-from vllm_harness.kernels import interpreter
+from vllm_harness.inside.kernels.platform import simulate_gpu
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.reports.kernel_script import kernel_script
+
+simulate_gpu()  # before torch is imported
+
+from vllm_harness.inside.kernels.handler import KernelHandler  # noqa: E402
+from vllm_harness.kernels import interpreter  # noqa: E402
 
 
 class ScriptHandler(KernelHandler):

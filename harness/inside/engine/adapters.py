@@ -12,14 +12,14 @@ _RANK = 8
 
 
 def write_adapter(config: Any, runner: Any, number: int = 1) -> Any:
-    """A request for an adapter with seeded weights, on one projection of each shape of layer that takes one."""
+    """A request for an adapter with seeded weights, on every output projection."""
     from safetensors.torch import save_file
     from vllm.lora.request import LoRARequest
 
     rank, weights = min(_RANK, config.lora_config.max_lora_rank), {}
     generator = torch.Generator().manual_seed(number)
     for name, module in runner.lora_manager._adapter_manager.modules.items():
-        base = getattr(module, "base_layer", None)
+        base: Any = getattr(module, "base_layer", None)
         if type(base).__name__ == "RowParallelLinear":
             for part, shape in (("A", (rank, base.input_size)), ("B", (base.output_size, rank))):
                 noise = torch.randn(shape, generator=generator, device="cpu") / (2 * shape[1] ** 0.5)

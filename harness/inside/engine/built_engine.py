@@ -6,7 +6,6 @@ from typing import Any
 
 from vllm_harness.inside.engine.fingerprint import drafter_fingerprint
 from vllm_harness.inside.engine.settings import plain
-from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.records.facts.engine import AttentionLayer, Built, Memory
 from vllm_harness.strategies.engine.factors import TRITON_BACKENDS
 
@@ -77,12 +76,19 @@ def not_triton(config: Any) -> list[str]:
 
 
 def memory_facts(core: Any) -> tuple[Memory, int]:
-    """Also the tokens that the cache would hold on the real GPU, where it is not cut down to an ample size."""
-    executor, cache = core.model_executor, core.scheduler.kv_cache_config
-    config = core.vllm_config
-    weights = int(executor.runner.model_memory_usage)
-    memory = Memory(weights=weights, kv_cache=executor.available_bytes, available=DEVICE.memory)
-    return memory, 0
+    """Also the tokens that the cache would hold on the real GPU, where it is not cut down."""
+    from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+    executor, cache, config = core.model_executor, core.scheduler.kv_cache_config, core.vllm_config
+    memory = Memory(
+        weights=int(executor.runner.model_memory_usage),
+        kv_cache=executor.available_bytes,
+        available=int(executor.driver_worker.requested_memory),
+    )
+    if not (cache.kv_cache_groups and executor.given_bytes):
+        return memory, 0
+    tokens = get_max_concurrency_for_kv_cache_config(config, cache) * config.model_config.max_model_len
+    return memory, int(tokens * executor.available_bytes / executor.given_bytes)
 
 
 def _unwrapped(model: Any) -> Any:

@@ -1,4 +1,4 @@
-"""vLLM's executor for the software GPU: a process for each real rank, of which the last stage's first is this."""
+"""vLLM's executor for the software GPU: a process for each real rank. This one is the last stage's."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from vllm_harness.inside.gpu.runtime import MOST_DEVICES
 
 
 class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
-    """With values every rank is real. Otherwise one of each pipeline stage is, and its neighbours do as it does."""
+    """With values every rank is real. Otherwise one of each pipeline stage stands for the rest."""
 
     latest: ClassVar[Any] = None  # so that a refused start still says what had been chosen
     judge: ClassVar[Callable[[BaseException], object]]
-    available_bytes = cache_blocks = 0  # what the GPU would really give the cache
+    available_bytes = given_bytes = 0  # what the GPU would really give the cache, and what it gets
 
     def _init_executor(self) -> None:
         RanksExecutor.latest, parallel = self, self.parallel_config
@@ -28,10 +28,10 @@ class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
         step, main = 1 if DEVICE.values else stage, size - stage
         WORLD.fork(range(0, size, step), main, lambda rank: rank % size // step * step)
         if WORLD.rank == main:
-            super()._init_executor()
+            self._start_worker()
             return
         try:
-            super()._init_executor()
+            self._start_worker()
             while True:
                 method, args, kwargs = cloudpickle.loads(WORLD.receive(main, "call"))
                 WORLD.send(main, "result", super().collective_rpc(method, args=args, kwargs=kwargs)[0])
@@ -42,6 +42,10 @@ class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
             WORLD.receive(main, "nothing")
         finally:
             os._exit(0)
+
+    def _start_worker(self) -> None:
+        super()._init_executor()
+        self.driver_worker.global_rank = WORLD.rank  # which picks its share of what goes to every rank
 
     def _distributed_args(self) -> tuple[str, int, int]:
         on_node = min(self.parallel_config.local_world_size or 1, DEVICE.gpus, MOST_DEVICES)
@@ -74,13 +78,14 @@ class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
 
     def determine_available_memory(self) -> list[int]:
         available: list[int] = super().determine_available_memory()
-        self.available_bytes = min(available)
+        self.available_bytes = self.given_bytes = min(available)
         if self.cache_config.kv_cache_memory_bytes:
             return available
-        return [min(size, self._ample_cache_bytes()) for size in available]
+        self.given_bytes = min(self.available_bytes, self._ample_cache_bytes())
+        return [min(size, self.given_bytes) for size in available]
 
     def _ample_cache_bytes(self) -> int:
-        """A tiny model would fill a GPU with millions of blocks, which take seconds to list. This is plenty."""
+        """A tiny model would fill a GPU with millions of blocks, which take seconds to list."""
         model, parallel = self.model_config, self.parallel_config
         weights = sum(parameter.nbytes for parameter in self.runner.model.parameters())
         heads, layers = model.get_num_kv_heads(parallel), model.get_num_layers(parallel)

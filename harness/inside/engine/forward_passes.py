@@ -20,7 +20,7 @@ _OF_A_RUNNER = {
         ("profile_run", "profile_adaptive_verification", "_dummy_sampler_run", "_dummy_pooler_run")
     ),
 }
-# By module and class, each function with what it returns when it is skipped. Names come and go between releases.
+# Each function, with what it returns when it is skipped. Names come and go between releases.
 _PASSES: dict[tuple[str, str], dict[str, Any]] = {
     ("vllm.v1.worker.gpu_worker", ""): dict.fromkeys(
         ("kernel_warmup", "warmup_kernels", "run_kv_cache_sizing_warmup")
@@ -35,7 +35,7 @@ Around = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def handle_forward_passes(captured: list[str], around: Around | None) -> None:
-    """Each runs inside `around`, or without one is skipped. `captured` gets the graph modes whose capture begins."""
+    """Each runs inside `around`, or without one is skipped. `captured` gets the modes of graphs."""
 
     def wrapped(function: Any, skipped: Any) -> Any:
         @functools.wraps(function)

@@ -46,40 +46,36 @@ class FrontEnd:
         schedule, update = scheduler.schedule, scheduler.update_from_output
 
         def passing_on_schedule(*args: Any, **kwargs: Any) -> Any:
-            step = schedule(*args, **kwargs)
-            requests = [
-                (scheduler.requests[name], count) for name, count in step.num_scheduled_tokens.items()
-            ]
-            prefills = [
-                item for item, count in requests if item.num_computed_tokens - count < item.num_prompt_tokens
-            ]
-            self._idle = 0 if requests else self._idle
-            self.seen.update(
-                {
-                    "prefills": len(prefills),
-                    "prefill chunks": sum(
-                        item.num_computed_tokens < item.num_prompt_tokens for item in prefills
-                    ),
-                    "decodes": len(requests) - len(prefills),
-                    "mixed batches": int(0 < len(prefills) < len(requests)),
-                    "prefix-cache hits": sum(new.num_computed_tokens > 0 for new in step.scheduled_new_reqs),
-                    "preemptions": len(step.preempted_req_ids or ()),
-                    "images": len(step.scheduled_encoder_inputs),
-                    "requests with an adapter": sum(
-                        bool(new.lora_request) for new in step.scheduled_new_reqs
-                    ),
-                }
-            )
+            self._count_step(scheduler, step := schedule(*args, **kwargs))
             return step
 
         def passing_on_update(step: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-            for name, drafts in step.scheduled_spec_decode_tokens.items():
-                if name in output.req_id_to_index and (
-                    tokens := output.sampled_token_ids[output.req_id_to_index[name]]
-                ):
-                    self.seen.update(
-                        {"drafts accepted": len(tokens) - 1, "drafts rejected": len(drafts) + 1 - len(tokens)}
-                    )
+            self._count_drafts(step, output)
             return update(step, output, *args, **kwargs)
 
         scheduler.schedule, scheduler.update_from_output = passing_on_schedule, passing_on_update
+
+    def _count_step(self, scheduler: Any, step: Any) -> None:
+        counts = [(scheduler.requests[name], count) for name, count in step.num_scheduled_tokens.items()]
+        prefills = [
+            item for item, count in counts if item.num_computed_tokens - count < item.num_prompt_tokens
+        ]
+        self._idle = 0 if counts else self._idle
+        self.seen.update(
+            {
+                "prefills": len(prefills),
+                "prefill chunks": sum(item.num_computed_tokens < item.num_prompt_tokens for item in prefills),
+                "decodes": len(counts) - len(prefills),
+                "mixed batches": int(0 < len(prefills) < len(counts)),
+                "prefix-cache hits": sum(new.num_computed_tokens > 0 for new in step.scheduled_new_reqs),
+                "preemptions": len(step.preempted_req_ids or ()),
+                "images": len(step.scheduled_encoder_inputs),
+                "requests with an adapter": sum(bool(new.lora_request) for new in step.scheduled_new_reqs),
+            }
+        )
+
+    def _count_drafts(self, step: Any, output: Any) -> None:
+        sampled = dict(zip(output.req_ids, output.sampled_token_ids or (), strict=False))
+        for name, drafts in step.scheduled_spec_decode_tokens.items():
+            if tokens := len(sampled.get(name, ())):
+                self.seen.update({"drafts accepted": tokens - 1, "drafts rejected": len(drafts) + 1 - tokens})

@@ -7,26 +7,20 @@ import traceback
 from pathlib import Path
 
 from vllm_harness.inside.errors import PASSING_ON, chain_of, vllm_path
+from vllm_harness.inside.gpu.runtime import NO_STAND_IN
 from vllm_harness.inside.imports import is_missing_optional, library_at_fault
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.engine.case import EngineCase
 
 _NEEDS_TOKENIZER = "the case needs the model's tokenizer or processor"
 _GAPS = {
-    "start-up calls the CUDA driver": (
-        r"CUDA (error|driver|Error)|cudaError|CUDA_ERROR|NVIDIA driver|No CUDA GPUs"
-        r"|NVMLError|NCCL error|libcuda"
-    ),
+    "a call to CUDA has no stand-in": rf"{NO_STAND_IN}|NVMLError|CUDA_ERROR_NOT_SUPPORTED",
     _NEEDS_TOKENIZER: (
         r"[Tt]okenizer.* `?skip_tokenizer_init=True"
         r"|[Cc]an't load (image |video )?(tokenizer|processor|feature)"
     ),
     "the case needs files from the Hub": r"OfflineMode|LocalEntryNotFound|offline mode|Invalid repository ID",
-    "start-up uses a part of CUDA that has no stand-in": (
-        r"'(_Stream|_Event|_Driver|_HostMemoryRegistry|types\.SimpleNamespace)' object"
-    ),
     "start-up needs shared memory that the API server makes": r"^FileNotFoundError: .*: '/[\w-]+'$",
-    "start-up needs the result of a CUDA kernel": r"with arguments from the '(CPU|Meta)' backend",
     "the target's environment cannot load the model's class": r"failed to be inspected",
 }
 
@@ -58,7 +52,9 @@ def _failed_stand_in(error: BaseException) -> str | None:
         code = frame.f_code
         if vllm_path(code.co_filename):
             break
-        if Path(code.co_filename).parent == Path(__file__).parent and not code.co_name.startswith(PASSING_ON):
+        if Path(code.co_filename).is_relative_to(Path(__file__).parents[1]) and not code.co_name.startswith(
+            PASSING_ON
+        ):
             return code.co_name
     return None
 

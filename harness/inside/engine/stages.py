@@ -42,7 +42,7 @@ class Stages:
             self._run()
         except RankFailed as failure:
             died = Outcome("crashed", self._stage, "another rank died", ErrorSite("Exit", template="Exit"))
-            return failure.args[0] or died  # type: ignore[no-any-return]
+            return failure.args[0] or died
         except (Exception, SystemExit, Unsupported) as error:
             self.facts["raised_first"] = raised_first(error)
             return self._judged(error)
@@ -90,15 +90,11 @@ class Stages:
             return
         self._enter("build")
         serves = case.upto != "build"
-        sampled = start_up.sample_capture_sizes(config) if serves else []
+        sampled: list[str] = []
+        if serves:
+            start_up.sample_capture_sizes(sampled)
         core = self._start(serves)
-        settings, self.facts["unreadable"] = read_settings(config)
-        thinned = {
-            name: value
-            for name, value in self.facts["settings"].items()
-            if sampled and "capture_sizes" in name
-        }
-        self.facts |= {"settings": settings | thinned}
+        self.facts["settings"], self.facts["unreadable"] = read_settings(config)
         self.facts |= built_engine.engine_facts(config, core.model_executor.runner, self._captured)
         if serves:
             self._serve(FrontEnd(core), sampled)

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from vllm_harness.inside.gpu.patching import replace, returning
+from vllm_harness.inside.gpu.patching import after_import, replace, returning
 from vllm_harness.inside.handler import Unsupported
 
 _SIZES_CAPTURED = 5
+_CAPTURE_SIZES = (
+    "cudagraph_capture_sizes",
+    "prefill_cudagraph_capture_token_sizes",
+    "decode_cudagraph_capture_request_sizes",
+)
+_GRAPH_LISTERS = (
+    ("vllm.v1.worker.gpu.cudagraph_utils", "CudaGraphManager", "_init_candidates"),
+    ("vllm.v1.cudagraph_dispatcher", "CudagraphDispatcher", "initialize_cudagraph_keys"),
+)
 
 
 class _EngineIsUp(BaseException):
@@ -62,12 +72,34 @@ def keep_configured_graph_mode(config: Any) -> None:
     replace(type(compilation), "resolve_cudagraph_mode_and_sizes", returning(compilation.cudagraph_mode))
 
 
-def sample_capture_sizes(config: Any) -> list[str]:
-    """Keeps the smallest, the largest, and some between. Other batches are padded to the next that is kept."""
-    compilation = config.compilation_config
-    sizes = sorted(compilation.cudagraph_capture_sizes or ())
+def sample_capture_sizes(sampled: list[str]) -> None:
+    """Whatever lists the graphs to capture sees fewer sizes. Other batches are padded to the next."""
+
+    def thin(name: str, method: str, module: Any) -> None:
+        list_graphs = getattr(owner := getattr(module, name), method, None)
+
+        def passing_on_listing(lister: Any, *args: Any, **kwargs: Any) -> Any:
+            compilation = lister.compilation_config
+            whole = {key: sizes for key in _CAPTURE_SIZES if (sizes := getattr(compilation, key, None))}
+            for key, sizes in whole.items():
+                setattr(compilation, key, kept := _some_of(sorted(sizes), compilation.compile_sizes or ()))
+                if len(kept) < len(sizes) and not sampled:
+                    listed = ", ".join(map(str, kept))
+                    sampled.append(f"graphs for {len(kept)} of {len(sizes)} batch sizes ({listed})")
+            try:
+                return list_graphs(lister, *args, **kwargs)  # type: ignore[misc]
+            finally:
+                vars(compilation).update(whole)
+
+        replace(owner, method, passing_on_listing)
+
+    for module, name, method in _GRAPH_LISTERS:
+        after_import(module, functools.partial(thin, name, method))
+
+
+def _some_of(sizes: list[int], compiled: Iterable[int]) -> list[int]:
+    """The smallest, the largest, and some between."""
     if len(sizes) <= _SIZES_CAPTURED:
-        return []
+        return sizes
     uneven = next((size for size in sizes if size.bit_count() > 1), sizes[-2])
-    compilation.cudagraph_capture_sizes = kept = sorted({sizes[0], sizes[3], uneven, sizes[-1]})
-    return [f"graphs for {len(kept)} of {len(sizes)} batch sizes ({', '.join(map(str, kept))})"]
+    return sorted({sizes[0], sizes[3], uneven, sizes[-1], *set(compiled) & set(sizes)})

@@ -212,6 +212,15 @@ def _flags(parser: argparse.ArgumentParser) -> Iterator[tuple[argparse.Action, t
         yield from ((action, config_class(owner)) for action in group._group_actions)
 
 
+def _triton_kernels(package: Path) -> Iterator[str]:
+    """Those that ask which program they are, as against the functions that kernels call."""
+    for path in sorted(package.rglob("*.py")):
+        if b".jit" in (source := path.read_bytes()):
+            for name, body in re.findall(rb"(?ms)^@\w+\.jit\b.*?^def (\w+)(.*?)(?=^[@\w]|\Z)", source):
+                if b"program_id" in body:
+                    yield f"vllm/{path.relative_to(package)}:{name.decode()}"
+
+
 def survey(parser: argparse.ArgumentParser) -> dict[str, Any]:
     surveyor = _Surveyor()
     for action, owner in _flags(parser):
@@ -222,6 +231,7 @@ def survey(parser: argparse.ArgumentParser) -> dict[str, Any]:
         left_out=tuple(sorted(surveyor.left_out.items())),
         guards=tuple(surveyor.source.guards()),
         architectures=tuple(sorted(ModelRegistry.get_supported_archs())),
+        triton_kernels=tuple(_triton_kernels(surveyor.package)),
     )
     facts: dict[str, Any] = to_plain(space)
     return facts

@@ -37,12 +37,16 @@ def simulate_collectives() -> None:
         *(broadcast, barrier, send, recv, batch_isend_irecv, all_gather_object, broadcast_object_list),
     ):
         replace(dist, function.__name__, function)
+    for name, function in (("all_gather", all_gather_into_tensor), ("reduce_scatter", reduce_scatter_tensor)):
+        if hasattr(dist, f"{name}_single"):  # their newer names
+            replace(dist, f"{name}_single", function)
     # P2POp takes no functions but these two, which it compares by identity.
     for owner in (dist, dist.distributed_c10d):
         replace(owner, "isend", send)
         replace(owner, "irecv", recv)
     _forbid_connections()
     after_import("vllm.distributed.parallel_state", _place_ranks_on_nodes)
+    after_import("vllm.distributed.utils", _reduce_on_the_host_at_once)
     after_import(f"{_COMMUNICATORS}.shm_broadcast", _share_no_memory)
     for module, name in _SHORTCUTS.items():
         after_import(f"{_COMMUNICATORS}.{module}", functools.partial(_leave_unopened, name))
@@ -157,6 +161,16 @@ def _place_ranks_on_nodes(parallel_state: Any) -> None:
         return [node == nodes[source_rank] for node in nodes]
 
     replace_everywhere(parallel_state, "in_the_same_node_as", in_the_same_node_as)
+
+
+def _reduce_on_the_host_at_once(module: Any) -> None:
+    """Newer releases build this sum from sends between pairs of ranks, not all of which are real."""
+
+    def cpu_all_reduce_(tensor: torch.Tensor, group: Any, *_: Any, **__: Any) -> torch.Tensor:
+        all_reduce(tensor, group=group)
+        return tensor
+
+    module.cpu_all_reduce_ = cpu_all_reduce_
 
 
 def _share_no_memory(module: Any) -> None:

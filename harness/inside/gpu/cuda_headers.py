@@ -1,4 +1,4 @@
-"""CUDA's files in the target's environment. Its headers give the layouts and numbers, which differ by version."""
+"""CUDA's files in the target's environment. Its headers give layouts and numbers, which vary."""
 
 from __future__ import annotations
 

@@ -2,31 +2,70 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.patching import after_import, replace
+from vllm_harness.inside.gpu.patching import after_import, replace, replace_present, returning
+from vllm_harness.inside.handler import Unsupported
+
+# What a call gives back, by a word of its name, where the caller only hands that on or sizes a buffer by it.
+_ANSWERS: dict[str, Any] = {"plan": [0] * 16, "workspace_size": 1 << 20, "tactic_count": 1, "_num": 1}
 
 
 def stand_in_for_compilers() -> None:
     after_import("flashinfer.jit.core", _build_no_flashinfer)
+    after_import("flashinfer.jit.cubin_loader", _download_no_flashinfer)
+    after_import("flashinfer.autotuner", _time_no_tactics)
+    after_import("cutlass.cute", lambda cute: replace(cute, "compile", _CuteCompiler()))
 
 
 class _Unbuilt:
-    def __init__(self, library: str) -> None:
-        self._library = library
+    """A library that was never built, one of its functions, or the result of a call, which has no value."""
+
+    def __init__(self, library: str, function: str = "kernel") -> None:
+        self._library, self._function = library, function
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        return _Unbuilt(self._library, name)
 
-        def call(*_: Any, **__: Any) -> Any:
-            DEVICE.lacks(f"{self._library} {name}")
-            return [0] * 16 if "plan" in name else None
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        DEVICE.lacks(f"{self._library} {self._function}")
+        return next((answer for word, answer in _ANSWERS.items() if word in self._function), self)
 
-        return call
+    def __getitem__(self, _key: Any) -> Any:
+        return self
+
+    def _needed(self, *_: Any) -> NoReturn:
+        raise Unsupported(f"the case needs the result of {self._library} {self._function}, which needs nvcc")
+
+    __iter__ = __len__ = __int__ = __index__ = __float__ = __lt__ = __gt__ = __add__ = __mul__ = _needed
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class _CuteCompiler:
+    def __getitem__(self, _options: Any) -> _CuteCompiler:
+        return self
+
+    def __call__(self, kernel: Any, *_: Any, **__: Any) -> _Unbuilt:
+        return _Unbuilt("CuTe DSL", getattr(kernel, "__name__", type(kernel).__name__))
 
 
 def _build_no_flashinfer(core: Any) -> None:
     for kind in (core.JitSpec, *core.JitSpec.__subclasses__()):
         replace(kind, "build_and_load", lambda *_, **__: _Unbuilt("FlashInfer"))
+
+
+def _download_no_flashinfer(loader: Any) -> None:
+    """Headers and binaries, which only a build reads."""
+    replace_present(loader, dict.fromkeys(("get_artifact", "get_cubin"), returning(b"unbuilt")))
+    checks = ("get_meta_hash", "verify_symlinked_headers", "ensure_symlink")
+    replace_present(loader, dict.fromkeys(checks, returning("")))
+
+
+def _time_no_tactics(autotuner: Any) -> None:
+    """Out of its tuning mode, FlashInfer takes the default tactic."""
+    replace(autotuner.AutoTuner, "choose_one", lambda _tuner, custom_op, runners, *_, **__: (runners[0], -1))

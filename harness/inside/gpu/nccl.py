@@ -11,7 +11,8 @@ from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.inside.gpu.stand_ins import Function, Native, low, put
 
 _DTYPES = (
-    "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 float8_e4m3fn float8_e5m2".split()
+    *("int8", "uint8", "int32", "uint32", "int64", "uint64"),
+    *("float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
 )
 _REDUCTIONS = ("sum", "prod", "max", "min", "mean")
 _VERSION = 22800

@@ -1,4 +1,4 @@
-"""Runs torch's and vLLM's operators. The real host code goes first; what its launches would write is then computed."""
+"""Runs operators. The real host code goes first; what its launches would write is then computed."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_harness.inside.gpu import memory, references, stand_ins
 from vllm_harness.inside.gpu.device import DEVICE, LARGE_BYTES, LARGE_INTEGER_BYTES
 from vllm_harness.inside.gpu.tensors import NARROW_FLOATS, blank, on_host, tensors_in
+from vllm_harness.inside.handler import Unsupported
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -39,7 +40,7 @@ _ALLOCATING = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_s
 _ZEROING = {"zeros", "zeros_like", "new_zeros"}
 _COPYING = {"copy_", "_to_copy", "clone"}
 # Their host code reads what a kernel wrote, or calls a library that has no stand-in.
-_READING_BACK = (
+_READING_BACK: tuple[str, ...] = (
     "nonzero",
     "_unique",
     "unique_",
@@ -55,6 +56,8 @@ _INDEXING = ("index", "index_put_", "index_put", "_index_put_impl_")
 
 
 class Operators(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the wrapper that says so is slow, and compiled code is run with Dynamo off anyway
@@ -82,6 +85,8 @@ def run_operators() -> None:
 
 
 def _route_of(func: Any) -> Route:
+    if isinstance(func, torch._ops.HigherOrderOperator):
+        return passing_on_to_body
     name = func.overloadpacket.__name__
     in_python = [
         key
@@ -90,7 +95,9 @@ def _route_of(func: Any) -> Route:
     ]
     if func.namespace != "aten" and in_python:
         return functools.partial(passing_on_inside, in_python[0])
-    if func.namespace in ("profiler", "c10d", "prim") or func.is_view or torch.Tag.inplace_view in func.tags:
+    if func.namespace == "c10d":  # torch's fake group would return with nothing done
+        raise Unsupported(f"the collective {name} has no stand-in")
+    if func.namespace in ("profiler", "prim") or func.is_view or torch.Tag.inplace_view in func.tags:
         composite = func.namespace == "aten" and name in (
             "to",
             "reshape",
@@ -125,6 +132,15 @@ def passing_on_inside(key: Any, func: Any, args: Arguments, kwargs: Keywords) ->
     torch._C._push_on_torch_dispatch_stack(_MODE)
     try:
         return func._op_dk(key, *args, **kwargs)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def passing_on_to_body(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """An operator of a traced graph that wraps other operators, or a Triton launch."""
+    torch._C._push_on_torch_dispatch_stack(_MODE)
+    try:
+        return func.py_kernels[_KEYS.CompositeExplicitAutograd](*args, **kwargs)
     finally:
         torch._C._pop_torch_dispatch_stack(None)
 

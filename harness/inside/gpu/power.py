@@ -12,8 +12,11 @@ from vllm_harness.inside.gpu.runtime import load_cuda
 from vllm_harness.strategies.gpus import Gpu
 
 
-def plug_in(gpu: Gpu) -> None:
-    """Before torch is imported, so that it links to our libraries. They also hide a real GPU."""
+def plug_in(gpu: Gpu, *, launches: bool = True) -> None:
+    """Before torch is imported, so that it links to our libraries. They also hide a real GPU.
+
+    Without `launches`, Triton is only told which GPU there is, and its kernels are left to the caller.
+    """
     if (folder := vllm_folder()) is None:
         raise HarnessError("it has no vLLM")
     assert "torch" not in sys.modules
@@ -23,10 +26,12 @@ def plug_in(gpu: Gpu) -> None:
 
     load_nccl()
     from vllm_harness.inside.gpu import collectives, libraries, queries, toolchain
-    from vllm_harness.inside.gpu.triton.launches import simulate_triton
+    from vllm_harness.inside.gpu.triton.launches import simulate_triton, simulate_triton_driver
 
     toolchain.simulate_toolchain()
     queries.simulate_device_queries()
     collectives.simulate_collectives()
     libraries.stand_in_for_compilers()
-    simulate_triton()
+    simulate_triton_driver()
+    if launches:
+        simulate_triton()

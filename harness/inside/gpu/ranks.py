@@ -1,4 +1,4 @@
-"""The ranks of a parallel engine. Some are real processes; each of the others is taken to do as one of those."""
+"""The ranks of a parallel engine. Some are real processes; each of the others does as one of those."""
 
 from __future__ import annotations
 

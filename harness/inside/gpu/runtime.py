@@ -46,7 +46,7 @@ _graphs: dict[int, list[Work]] = {}
 
 
 def load_cuda(extensions: Iterable[Path]) -> None:
-    """Before torch is imported. `extensions` may need functions of the driver that its header does not name."""
+    """Before torch is imported. `extensions` may need driver functions that no header names."""
     runtime = cuda_headers.find("nvidia", "*/lib/libcudart.so.*")
     major = int(runtime.name.split(".")[2])
     needed = {
@@ -66,7 +66,11 @@ def load_cuda(extensions: Iterable[Path]) -> None:
         )
         put(status, 0)
 
-    shared = {"DeviceGetAttribute": device_attribute, "DriverGetVersion": version, "MemGetInfo": _memory_info}
+    shared: dict[str, Function] = {
+        "DeviceGetAttribute": device_attribute,
+        "DriverGetVersion": version,
+        "MemGetInfo": _memory_info,
+    }
     driver = stand_ins.load(
         "libcuda.so.1",
         needed | cuda_headers.driver_functions(),
@@ -75,7 +79,7 @@ def load_cuda(extensions: Iterable[Path]) -> None:
         | {"cuGetProcAddress_v2": entry_point},
         Native(),
     )
-    own = {
+    own: dict[str, Function] = {
         "cudaRuntimeGetVersion": version,
         "cudaGetDriverEntryPointByVersion": entry_point,
         "cudaGetDriverEntryPoint": lambda name, answer, flags, status: entry_point(

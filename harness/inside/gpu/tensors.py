@@ -1,4 +1,4 @@
-"""Host tensors over the GPU's memory. They hold an address and keep nothing alive, as a kernel's arguments do."""
+"""Host tensors over the GPU's memory. Like a kernel's arguments, they keep nothing alive."""
 
 from __future__ import annotations
 

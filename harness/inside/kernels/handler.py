@@ -14,7 +14,6 @@ import triton
 from vllm_harness.errors import HarnessError
 from vllm_harness.inside.errors import one_line, outcome_of, vllm_path
 from vllm_harness.inside.handler import Handler
-from vllm_harness.inside.kernels import platform
 from vllm_harness.inside.plugins import import_user_module
 from vllm_harness.inside.statements import without_values
 from vllm_harness.kernels import interpreter
@@ -38,7 +37,6 @@ class KernelHandler(Handler):
         if self._device == "cpu":
             interpreter.install()
             interpreter.self_test()
-            platform.simulate_gpu()
             importlib.import_module("vllm.platforms")
 
     def prepare(self, case: KernelCase) -> None:

@@ -16,7 +16,6 @@ from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine import corpus
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.engine.factors import deepest_stage
 from vllm_harness.strategies.engine.option_space import OptionSpace, Survey
 from vllm_harness.strategies.engine.profiles import TARGETS
 from vllm_harness.strategies.engine.steering import Steering
@@ -133,6 +132,7 @@ class ConfigSuite(Suite):
     def _first_builds(self) -> Iterable[EngineCase]:
         for base in self.bases:
             yield from itertools.chain(corpus.single_changes(base, self.space), corpus.triton_grid(base))
+            yield from corpus.traced_models(base)
 
     def first_configs(self) -> Iterable[EngineCase]:
         for base in self.bases:
@@ -158,7 +158,7 @@ class ConfigSuite(Suite):
         builds = engine_cases(models=models, space=self.space)
         # Hypothesis begins with small examples and varies them, so a sample of a longer run is more diverse.
         drawn = draw_examples(builds, count=8 * _BUILT, seed=rng.getrandbits(32))
-        yield from map(deepest_stage, rng.sample(drawn, min(len(drawn), _BUILT)))
+        yield from (case.replace(upto="serve") for case in rng.sample(drawn, min(len(drawn), _BUILT)))
 
 
 def _distinct(cases: Iterable[EngineCase]) -> list[EngineCase]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.facts import facts_of
+from vllm_harness.records.facts.engine import ServeFacts
+from vllm_harness.records.outcome import RUNNING_STAGES, Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.factors import BACKEND, CACHE_DTYPE
@@ -25,7 +27,8 @@ class Coverage:
         self._matrix: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
             collections.Counter
         )
-        self._not_compiled: set[str] = set()
+        self._not_run: set[str] = set()
+        self._launched: set[str] = set()
         self.builds: collections.Counter[str] = collections.Counter()  # verdicts past `config`
 
     def add(self, trial: Trial[EngineCase]) -> None:
@@ -34,7 +37,10 @@ class Coverage:
         if outcome.stage == "config":
             return
         self.builds[outcome.verdict] += 1
-        self._not_compiled.update(outcome.facts.get("not_compiled", ()))
+        if outcome.verdict == "accepted" and outcome.stage in RUNNING_STAGES:
+            served = facts_of(ServeFacts, outcome)
+            self._not_run.update(served["not_run"])
+            self._launched.update(served["launches"])
         if backend := outcome.chosen.get("backend") or case.options.get(BACKEND):
             self._matrix[case.gpu, str(backend), str(case.options.get(CACHE_DTYPE, "auto"))][
                 outcome.verdict
@@ -58,13 +64,20 @@ class Coverage:
         lines.append(
             f"{self.builds.total():,} cases reached build, {self.builds['unsupported']:,} of them unsupported"
         )
-        if self._not_compiled:
-            lines.append(f"not Triton, so not compiled: {', '.join(sorted(self._not_compiled))}")
+        never = sorted(set(self._space.triton_kernels) - self._launched)
+        lines.append(
+            f"{len(self._launched)} Triton kernels were launched, and {len(never)} never; --json lists both"
+        )
+        if self._not_run:
+            lines.append(f"{len(self._not_run)} calls have no stand-in, and did not run; --json lists them")
         return {
             "lines": lines,
             "status": status,
             "guards": guards,
             "left_out": dict(self._space.left_out),
+            "not_run": sorted(self._not_run),
+            "launched": sorted(self._launched),
+            "never_launched": never,
             "builds": dict(self.builds),
             "matrix": [
                 {"gpu": gpu, "backend": backend, "cache_dtype": cache, "verdicts": dict(verdicts)}

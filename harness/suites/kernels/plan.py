@@ -40,7 +40,7 @@ class KernelsSuite(Suite):
     def worker(self, case: KernelCase) -> WorkerSpec:
         on_gpu = self.options.device == "cuda"
         return WorkerSpec(
-            "vllm_harness.inside.kernels.handler:KernelHandler",
+            "vllm_harness.inside.kernels.platform:kernel_handler",
             setup=(("device", self.options.device),),
             env=() if on_gpu else (("TRITON_INTERPRET", "1"),),
             real_gpu=on_gpu,

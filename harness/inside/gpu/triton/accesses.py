@@ -148,9 +148,8 @@ class Accesses:
         offset = emit(f"sub i64 {address}, {self.constant(State.MEMORY)}")
         shadowed = emit(f"icmp ult i64 {offset}, {self.constant(State.MEMORY_SIZE)}")
         with emit.when(emit(f"and i1 {shadowed}, {emit(f'icmp ne i64 {shadow}, 0')}")):
-            note = emit(
-                f"inttoptr i64 {emit(f'add i64 {shadow}, ' + emit(f'mul i64 {offset}, {SHADOW_SCALE}'))} to ptr"
-            )
+            distance = emit(f"mul i64 {offset}, {SHADOW_SCALE}")
+            note = emit(f"inttoptr i64 {emit(f'add i64 {shadow}, {distance}')} to ptr")
             last, own = (
                 emit(f"zext i32 {emit(f'load i32, ptr {note}')} to i64"),
                 emit(f"add i64 {first_stamp}, {self.program}"),

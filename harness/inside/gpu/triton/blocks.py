@@ -1,4 +1,4 @@
-"""Operations on whole blocks: views, products, reductions and scans. Each method is named for its operation."""
+"""Operations on whole blocks: views, products, reductions and scans. Each method is named for one."""
 
 from __future__ import annotations
 
@@ -161,8 +161,8 @@ class Blocks:
             Value(
                 item.element,
                 rest,
-                lambda index, item=item: emit.read(item, (*index[:axis], "0", *index[axis:])),
-            )  # type: ignore[misc]
+                lambda index, item=item: emit.read(item, (*index[:axis], "0", *index[axis:])),  # type: ignore[misc]
+            )
             for item in partial
         ]
         return results if rest else list(map(emit.settled, results))

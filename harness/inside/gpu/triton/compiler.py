@@ -30,7 +30,8 @@ class Compiled:
 def compiled(source: Any, target: Any, options: dict[str, Any]) -> Compiled:
     """The source's hash covers its text, what it calls, and the types and constants of this launch."""
     settings = sorted((name, str(value)) for name, value in options.items() if name != "extern_libs")
-    key = f"{source.fn.fn.__module__} {source.hash()} {target} {DEVICE.gpu.shared_memory} {triton.__version__} {settings}"
+    machine = f"{target} {DEVICE.gpu.shared_memory} {triton.__version__}"
+    key = f"{source.fn.fn.__module__} {source.hash()} {machine} {settings}"
     return remembered(key, lambda: _compile(source, target, options))
 
 

@@ -1,4 +1,4 @@
-"""Triton's launcher, on the software GPU. Its own code still binds and specialises each launch's arguments."""
+"""Triton's launcher, on the software GPU. Its own code still binds and specialises each launch."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class _DoesNotFit(KernelFailure, OutOfResources):  # type: ignore[misc]
 
 
 class Kernel:
-    """Stands in for a compiled kernel. It is compiled at its first launch: warm-up asks for many that get none."""
+    """It is compiled at its first launch, since warm-up asks for many kernels that get none."""
 
     function = packed_metadata = n_regs = n_spills = 0
 
@@ -184,8 +184,11 @@ class _Driver:
         self.get_device_interface = returning(torch.cuda)
 
 
-def simulate_triton() -> None:
+def simulate_triton_driver() -> None:
     triton.runtime.driver.set_active(_Driver())
+
+
+def simulate_triton() -> None:
     replace(triton.compiler, "compile", Kernel)
     run, prune = JITFunction.run, Autotuner.prune_configs
 

@@ -39,9 +39,10 @@ _INTRINSICS = {
     "minimumf": "minimum",
     "maximumf": "maximum",
 }
-_IN_LIBM = frozenset(
-    "exp exp2 exp10 expm1 log log2 log10 log1p sin cos tan tanh atan atan2 erf pow fmod".split()
-)
+_IN_LIBM = {
+    *("exp", "exp2", "exp10", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh"),
+    *("atan", "atan2", "erf", "pow", "fmod"),
+}
 _ASSEMBLY = {"tanh.approx": "tanh", "ex2.approx": "exp2", "lg2.approx": "log2", "rsqrt.approx": "rsqrt"}
 _ASSEMBLY |= {"rcp.approx": "rcp", "div.full": "divf", "div.rn": "divf", "mul.rn": "mulf", "add.rn": "addf"}
 
@@ -127,9 +128,8 @@ class Numbers:
         if name in _SHIFTING:
             inside = emit(f"icmp ult {kind} {right}, {bits}")
             beyond = emit(f"ashr {kind} {left}, {bits - 1}") if name == "shrsi" else "0"
-            return emit(
-                f"select i1 {inside}, {kind} {emit(f'{_SHIFTING[name]} {kind} {left}, {right}')}, {kind} {beyond}"
-            )
+            shifted = emit(f"{_SHIFTING[name]} {kind} {left}, {right}")
+            return emit(f"select i1 {inside}, {kind} {shifted}, {kind} {beyond}")
         if name == "mulhiui":
             wide = f"i{2 * bits}"
             product = emit(

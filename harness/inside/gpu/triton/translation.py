@@ -234,9 +234,8 @@ class _Translator:
         condition, *passed = self._block(operation.regions[0][0])
         results = self._inside(self._carried(passed))
         with emit.when(emit.read(condition)):
-            emit.do(
-                f"store i64 {(left := emit('sub i64 ' + emit(f'load i64, ptr {patience}') + ', 1'))}, ptr {patience}"
-            )
+            left = emit(f"sub i64 {emit(f'load i64, ptr {patience}')}, 1")
+            emit.do(f"store i64 {left}, ptr {patience}")
             with emit.when(emit(f"icmp slt i64 {left}, 0")):
                 emit.do("ret void")
                 emit.start(emit.name("dead"))

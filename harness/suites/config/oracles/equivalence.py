@@ -19,7 +19,7 @@ _SERVER_SETTINGS = ("logging_config.",)
 
 def inconsistent(trial: Trial[EngineCase]) -> Iterator[Violation]:
     case = trial.case
-    if trial.outcome.facts["restart_with_env"]:  # its parser was built before it set that variable
+    if trial.outcome.facts.get("restart_with_env"):  # its parser was built before it set that variable
         return
     if case.via != "flags":
         twin, relation = case.replace(via="flags"), f"through {case.via} than through flags"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vllm_harness.records.finding import Violation
+from vllm_harness.records.outcome import RUNNING_STAGES
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.factors import VARIED_KEYS, is_ordinary
@@ -34,13 +35,17 @@ def holds_at_real_depth(trial: Trial[EngineCase]) -> bool:
 
 
 def crash(trial: Trial[EngineCase]) -> Iterator[Violation]:
-    """An internal error where a message is due."""
+    """An internal error where a message is due. Once the model runs, validation has failed open."""
     outcome, error = trial.outcome, trial.outcome.error
-    if outcome.verdict == "crashed" and error and not outcome.facts.get("kernel_failures"):
+    if outcome.verdict != "crashed" or not error:
+        return
+    if outcome.stage in RUNNING_STAGES:
+        violation = Violation.at("fail-open", error, f"the engine builds, and then {outcome.message}")
+    else:
         refuses_badly = outcome.stage == "config" and not is_ordinary(trial.case)
         violation = Violation.at("crash", error, outcome.message, "rough-edge" if refuses_badly else "outage")
-        if trial.wanted(violation) and holds_at_real_depth(trial):
-            yield violation
+    if trial.wanted(violation) and holds_at_real_depth(trial):
+        yield violation
 
 
 def assert_guard(trial: Trial[EngineCase]) -> Iterator[Violation]:

@@ -9,7 +9,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 
+from vllm_harness.records.facts import facts_of
+from vllm_harness.records.facts.engine import BuildFacts, ServeFacts
 from vllm_harness.records.finding import Severity, Violation
+from vllm_harness.records.outcome import RUNNING_STAGES, Outcome
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
@@ -17,7 +20,13 @@ from vllm_harness.strategies.gpus import GPUS
 Rule = Callable[[Trial[EngineCase]], str | None]
 
 _VALIDATION = "vllm/config/vllm.py:VllmConfig"
+_FAULTS = {"stray": "an address outside its tensor", "race": "a race", "overflow": "a 32-bit overflow"}
 _SIXTEEN_BITS = ("float16", "bfloat16")
+
+
+def was_built(outcome: Outcome) -> bool:
+    """An engine that died while it served has the facts too."""
+    return "attention" in outcome.facts or (outcome.verdict == "accepted" and outcome.stage != "config")
 
 
 def rule(reason: str, *, where: str = _VALIDATION, severity: Severity = "outage") -> Callable[[Rule], Oracle]:
@@ -26,7 +35,7 @@ def rule(reason: str, *, where: str = _VALIDATION, severity: Severity = "outage"
     def make(function: Rule) -> Oracle:
         @functools.wraps(function)
         def oracle(trial: Trial[EngineCase]) -> Iterator[Violation]:
-            if "attention" in trial.outcome.facts and (wrong := function(trial)):
+            if was_built(trial.outcome) and (wrong := function(trial)):
                 yield Violation(
                     "fail-open", where, function.__name__, f"{wrong}: {reason}", severity=severity
                 )
@@ -36,17 +45,22 @@ def rule(reason: str, *, where: str = _VALIDATION, severity: Severity = "outage"
     return make
 
 
-def kernel_cannot_run(trial: Trial[EngineCase]) -> Iterator[Violation]:
-    for failure in trial.outcome.facts.get("kernel_failures", ()):
-        where = f"{failure['file']}:{failure['kernel']}"
-        yield Violation(
-            "fail-open", where, failure["cause"], f"the engine builds, and then {failure['message']}"
-        )
+def _built(trial: Trial[EngineCase]) -> BuildFacts:
+    return facts_of(BuildFacts, trial.outcome)
+
+
+def launches_stay_in_bounds(trial: Trial[EngineCase]) -> Iterator[Violation]:
+    """What a GPU lets a Triton kernel do in silence."""
+    if trial.outcome.verdict == "accepted" and trial.outcome.stage in RUNNING_STAGES:
+        for fault in facts_of(ServeFacts, trial.outcome)["kernel_faults"]:
+            what = f"{_FAULTS[fault['kind']]} in a {fault['access']} through {fault['argument']}"
+            message = f"{what}, {fault['detail']} (line {fault['line']})"
+            yield Violation("out-of-bounds", fault["where"], what, message)
 
 
 @rule("nothing will ever be drafted")
 def speculation_has_a_speculator(trial: Trial[EngineCase]) -> str | None:
-    settings = trial.outcome.facts["settings"]
+    settings = _built(trial)["settings"]
     method = settings.get("speculative_config.method")
     drafts = settings.get("model_config.runner_type") == "generate" and not settings.get("is_mm_encoder_only")
     if method and drafts and "speculator" not in trial.outcome.chosen:
@@ -61,7 +75,7 @@ def speculation_has_a_speculator(trial: Trial[EngineCase]) -> str | None:
     severity="wrong-output",
 )
 def piecewise_capture_has_pieces(trial: Trial[EngineCase]) -> str | None:
-    facts = trial.outcome.facts
+    facts = _built(trial)
     # The first runner captures pieces only from inside compiled code, so without any it just runs eagerly.
     captures_itself = trial.outcome.chosen.get("runner") == "V2"
     if (
@@ -78,7 +92,7 @@ def piecewise_capture_has_pieces(trial: Trial[EngineCase]) -> str | None:
     severity="wrong-output",
 )
 def cache_has_the_models_dtype(trial: Trial[EngineCase]) -> str | None:
-    facts = trial.outcome.facts
+    facts = _built(trial)
     dtype = facts["settings"].get("model_config.dtype")
     for layer in facts["attention"]:
         stored = layer["cache_format"]
@@ -90,17 +104,14 @@ def cache_has_the_models_dtype(trial: Trial[EngineCase]) -> str | None:
 
 @rule("GPUs below SM80 have no bfloat16 matrix instructions")
 def gpu_has_the_dtype(trial: Trial[EngineCase]) -> str | None:
-    if (
-        trial.outcome.facts["settings"].get("model_config.dtype") == "bfloat16"
-        and GPUS[trial.case.gpu].sm < 80
-    ):
+    if _built(trial)["settings"].get("model_config.dtype") == "bfloat16" and GPUS[trial.case.gpu].sm < 80:
         return f"the model runs in bfloat16 on a {trial.case.gpu}"
     return None
 
 
 @rule("each KV head serves a whole number of query heads")
 def heads_divide(trial: Trial[EngineCase]) -> str | None:
-    for layer in trial.outcome.facts["attention"]:
+    for layer in _built(trial)["attention"]:
         heads, kv_heads = layer["heads"], layer["kv_heads"]
         if heads is not None and kv_heads is not None and (min(heads, kv_heads) < 1 or heads % kv_heads):
             return f"a layer has {heads} query heads and {kv_heads} KV heads on one rank"
@@ -112,11 +123,11 @@ def heads_divide(trial: Trial[EngineCase]) -> str | None:
     severity="wrong-output",
 )
 def builders_have_room_for_their_layers(trial: Trial[EngineCase]) -> str | None:
-    for layer in trial.outcome.facts["attention"]:
+    for layer in _built(trial)["attention"]:
         if (
             layer["backend"] == "TRITON_ATTN"
             and layer["builder_heads"]
-            and layer["builder_heads"] < layer["heads"]
+            and layer["builder_heads"] < (layer["heads"] or 0)
         ):
             heads, room = layer["heads"], layer["builder_heads"]
             return f"a layer with {heads} query heads has a metadata builder for {room}"
@@ -125,7 +136,7 @@ def builders_have_room_for_their_layers(trial: Trial[EngineCase]) -> str | None:
 
 @rule("no request can ever be scheduled")
 def budgets_admit_a_request(trial: Trial[EngineCase]) -> str | None:
-    settings = trial.outcome.facts["settings"]
+    settings = _built(trial)["settings"]
     for name in (
         "scheduler_config.max_num_seqs",
         "scheduler_config.max_num_scheduled_tokens",
@@ -137,7 +148,7 @@ def budgets_admit_a_request(trial: Trial[EngineCase]) -> str | None:
 
 
 FAIL_OPEN: tuple[Oracle, ...] = (
-    kernel_cannot_run,
+    launches_stay_in_bounds,
     speculation_has_a_speculator,
     piecewise_capture_has_pieces,
     cache_has_the_models_dtype,
