@@ -49,6 +49,27 @@ def read_json(path: Path) -> Table:
     return _read_table(path, "JSON", lambda text: json.loads(text, object_pairs_hook=_without_conflicts))
 
 
+def read_json_lines(path: Path) -> dict[int, Table]:
+    """By the number of the line."""
+
+    def parse(text: str) -> object:
+        rows = {}
+        for number, line in enumerate(text.split("\n"), 1):
+            try:
+                rows[number] = json.loads(line, object_pairs_hook=_without_conflicts) if line.strip() else {}
+            except ValueError as error:
+                raise ValueError(f"line {number}: {getattr(error, 'msg', error)}") from None
+            if not isinstance(rows[number], dict):
+                raise ValueError(f"line {number} is not an object")
+        return rows
+
+    return {
+        int(number): row
+        for number, row in _read_table(path, "JSON lines", parse).items()
+        if row and isinstance(row, dict)
+    }
+
+
 def read_toml(path: Path) -> Table:
     def parse(text: str) -> object:
         if _OVERLONG_TOML_KEY.search(text):  # tomllib takes quadratic time and memory over one

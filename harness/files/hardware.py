@@ -1,0 +1,46 @@
+"""Hardware records: what a real GPU did with each of some engine cases, as JSON lines."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from vllm_harness.errors import HarnessError
+from vllm_harness.files.reading import decode, read_json_lines, versioned
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import Config
+from vllm_harness.strategies.plain import Table
+
+Result = Literal["served", "wrong-output", "died", "refused"]
+# Rows without a format were recorded before these profiles were mended.
+_FIRST_PROFILES: dict[str, Config] = {"hybrid": {"linear_num_value_heads": 4}}
+
+
+@dataclass(frozen=True)
+class HardwareRow:
+    result: Result
+    case: EngineCase
+    gpu: str
+    vllm: str
+    n: int = -1  # a name for the row; its line by default
+    error: str = ""  # the start of the message, or a part of it
+    where: str = ""  # the function of vLLM that raised
+
+
+def read_hardware_rows(path: Path) -> list[HardwareRow]:
+    rows = []
+    for line, data in read_json_lines(path).items():
+        place, is_first = f"line {line}", "format" not in data
+        stated: Table = {key: value for key, value in data.items() if value is not None}
+        row = decode(HardwareRow, stated if is_first else versioned(path, stated), path, place)
+        before = _FIRST_PROFILES.get(row.case.model, {}) if is_first else {}
+        try:
+            case = row.case.replace(gpu=row.gpu, model_config=before | row.case.model_config)
+        except ValueError as error:
+            raise HarnessError(f"{path}: {place}: {error}") from None
+        rows.append(dataclasses.replace(row, case=case, n=row.n if row.n >= 0 else line))
+    if not rows:
+        raise HarnessError(f"{path} holds no rows, so there is nothing to compare")
+    return rows
