@@ -12,6 +12,7 @@ from vllm_harness.strategies.engine.factors import (
     BACKEND,
     CACHE_DTYPE,
     DCP,
+    DRAFT_VARIATIONS,
     FACTORS,
     MODEL_VARIATIONS,
     PCP,
@@ -19,10 +20,12 @@ from vllm_harness.strategies.engine.factors import (
     Change,
     changed,
     factors_of,
+    speculation,
     variations_of,
 )
 from vllm_harness.strategies.engine.option_context import context_for
 from vllm_harness.strategies.engine.option_space import Option, OptionSpace
+from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS, MTP_TARGETS
 from vllm_harness.strategies.gpus import GPUS
 
 _VALUES_EACH = 4  # of a number; every member of a choice is tried
@@ -57,6 +60,20 @@ def traced_models(base: EngineCase) -> Iterator[EngineCase]:
     """Dynamo takes too long to trace every case, and what it refuses lies in the model's code."""
     models = list(FACTORS["model"].values()) if base.model == "dense" else [Change()]
     yield from (changed(base, model).replace(upto="serve", traced=True) for model in models)
+
+
+def own_heads(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
+    """Each target that comes with an MTP head, on each runner."""
+    models = [*({"model": name} for name in MTP_TARGETS), {"model": "assisted", "draft": "assisted-draft"}]
+    for fields, runner in itertools.product(models if base.model == "dense" else (), factors_of(space)["runner"]):
+        yield changed(base, speculation("mtp"), Change(fields=fields), runner).replace(upto="serve")
+
+
+def other_drafts(base: EngineCase) -> Iterator[EngineCase]:
+    """Each method's draft, unlike its target in one way."""
+    for method, config in itertools.product(METHOD_DRAFTS, DRAFT_VARIATIONS):
+        if METHOD_DRAFTS[method]:
+            yield changed(base, speculation(method), Change(draft_config=config)).replace(upto="serve")
 
 
 def target_levels(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:

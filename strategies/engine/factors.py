@@ -113,8 +113,18 @@ MODEL_VARIATIONS: dict[str, tuple[Config, ...]] = {
     "length": ({"max_position_embeddings": 512}, {"max_position_embeddings": 131072}),
     "embeddings": ({"tie_word_embeddings": True}, {"vocab_size": 1001}),
 }
+# A draft that was made for another target, or differs from its own as published ones do.
+DRAFT_VARIATIONS: tuple[Config, ...] = (
+    {"hidden_size": 128},
+    {"vocab_size": 2048},
+    {"num_attention_heads": 8, "num_key_value_heads": 8},
+    {"head_dim": 128},
+    {"max_position_embeddings": 512},
+    {"torch_dtype": "float16"},
+    {"tie_word_embeddings": True},
+)
 VARIED_KEYS = frozenset(
-    key for variations in MODEL_VARIATIONS.values() for config in variations for key in config
+    key for variations in (*MODEL_VARIATIONS.values(), DRAFT_VARIATIONS) for config in variations for key in config
 )
 
 

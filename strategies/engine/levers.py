@@ -92,6 +92,8 @@ class Levers:
             option.values,
         )
         value = _with_words(rng.choice(rng.choice([pool for pool in pools if pool])), _words(guard), rng)
+        if option.members and rng.random() < 0.5:
+            value = option.composed(rng.choice)
         numbers = [item for item in guard.constants if type(item) is int]
         if type(value) is int and numbers and rng.random() < 0.3:
             value = rng.choice(numbers) + rng.choice((-1, 0, 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -36,6 +37,17 @@ class Option:
     default: Json = None
     is_variable: bool = False
     documentation: str = ""
+    members: tuple[Json, ...] = ()  # of a list, or the values of a table
+    keys: tuple[str, ...] = ()  # of a table
+
+    def composed(self, choose: Callable[[Sequence[Any]], Any]) -> Json:
+        """A list or table of its members in any order, and so with repeats, gaps and contradictions."""
+        items = [choose(self.members) for _ in range(choose((1, 2, 3, 4)))]
+        if self.keys:
+            return {choose(self.keys): item for item in items}
+        if isinstance(first := items[0], str) and first[:1] in "+-" and choose((False, True)):
+            items.append({"+": "-", "-": "+"}.get(first[:1], "") + first[1:])
+        return items
 
     @property
     def leaf(self) -> str:

@@ -226,7 +226,34 @@ CONFIG_ONLY: dict[str, Config] = {
     },
 }
 
-PROFILES = TARGETS | DRAFTS | CONFIG_ONLY
+_GEMMA4 = _model(
+    "Gemma4ForCausalLM",
+    "gemma4_text",
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    head_dim=256,
+    global_head_dim=512,
+    hidden_activation="gelu_pytorch_tanh",
+    hidden_size_per_layer_input=0,
+    sliding_window=512,
+    layer_types=["sliding_attention", "full_attention"] * 2,
+    tie_word_embeddings=True,
+)
+
+# A target whose MTP head is a checkpoint of its own, narrower than it, which reads the target's cache.
+ASSISTED: dict[str, Config] = {
+    "assisted": _GEMMA4,
+    "assisted-draft": {
+        "architectures": ["Gemma4AssistantForCausalLM"],
+        "model_type": "gemma4_assistant",
+        "torch_dtype": "bfloat16",
+        "backbone_hidden_size": _GEMMA4["hidden_size"],
+        "text_config": _without(_GEMMA4, "architectures")
+        | {"hidden_size": 128, "num_kv_shared_layers": 4, "vocab_size_per_layer_input": 0},
+    },
+}
+
+PROFILES = TARGETS | DRAFTS | CONFIG_ONLY | ASSISTED
 
 # The draft that each of vLLM's own methods expects; "" for a method that takes none.
 METHOD_DRAFTS = {

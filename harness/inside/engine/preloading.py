@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import functools
+import importlib.metadata
 import sys
 from pathlib import Path
+from typing import Any
 
+from vllm_harness.inside.gpu.patching import replace
 from vllm_harness.strategies.engine.case import EngineCase
 
 _IMPORTED_BY_CHILDREN = Path("imported")
-_SHARED = ("vllm.", "transformers.", "torch.", "flashinfer", "triton.", "vllm_harness.")
+_SHARED = ("vllm.", "transformers.", "torch.", "flashinfer", "triton.", "vllm_harness.", "cutlass", "numpy.")
 _FOR_BUILD = ("vllm.v1.engine.core", "vllm.v1.worker.gpu_worker", "vllm.v1.worker.gpu.model_runner")
 
 
@@ -36,6 +39,8 @@ class Preloader:
         if conversions := sys.modules.get("transformers.conversion_mapping"):
             with contextlib.suppress(Exception):
                 conversions.get_checkpoint_conversion_mapping("llama")
+        if case.upto not in ("config", "build"):
+            _remember_package_metadata()
         self._noted = len(sys.modules)
 
     def note_imports(self) -> None:
@@ -45,3 +50,12 @@ class Preloader:
             self._noted = len(sys.modules)
             with _IMPORTED_BY_CHILDREN.open("a") as file:
                 file.write("".join(f"{name}\n" for name in names))
+
+
+@functools.cache
+def _remember_package_metadata() -> None:
+    """FlashInfer's warm-up parses that of every installed package, twice."""
+    kind: Any = importlib.metadata.PathDistribution
+    parse = kind.metadata.fget
+    parsed = {str(vars(package).get("_path")): package.metadata for package in importlib.metadata.distributions()}
+    replace(kind, "metadata", property(lambda package: parsed.get(str(package._path)) or parse(package)))

@@ -23,6 +23,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.models.registry import ModelRegistry
 
 from vllm_harness.inside.engine.conditions import ValidationSource
+from vllm_harness.inside.engine.option_members import members_of
 from vllm_harness.inside.engine.option_values import (
     bounds_of,
     config_class,
@@ -150,6 +151,7 @@ class _Surveyor:
             if "_" in leaf or not isinstance(item, str) or "." not in name
         ]
         values, edges = values_for(hint, default, bounds or {}, compared)
+        members, keys = members_of(name, hint, documentation)
         if (oddities := oddities_for(hint)) or values:
             self.options.append(
                 Option(
@@ -159,6 +161,8 @@ class _Surveyor:
                     tuple(oddities),
                     default,
                     documentation=" ".join(documentation.split()),
+                    members=members,
+                    keys=keys,
                 )
             )
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import itertools
 import math
@@ -40,7 +41,7 @@ _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _current_device, _last_error, _capture_id = ctypes.c_int(), ctypes.c_int(), ctypes.c_int64()
 _handles = itertools.count(memory.START + 16, 16)
 _sizes: dict[int, int] = {}  # of what counts against the GPU's memory, by address or handle
-_pinned: dict[int, int] = {}
+_pinned: list[tuple[int, int]] = []  # starts and ends, in order
 _pushed: list[tuple[int, ...]] = []
 _graphs: dict[int, list[Work]] = {}
 
@@ -96,7 +97,12 @@ def load_cuda(extensions: Iterable[Path]) -> None:
 
 
 def is_pinned(address: int) -> bool:
-    return any(start <= address < start + size for start, size in _pinned.items())
+    place = bisect.bisect(_pinned, (address + 1, 0))
+    return bool(place) and address < _pinned[place - 1][1]
+
+
+def _pin(address: int, size: int) -> None:
+    bisect.insort(_pinned, (address, address + size))
 
 
 def _failed(code: int) -> int:
@@ -195,7 +201,7 @@ def _free(address: int) -> None:
 
 def _allocate_pinned(answer: int, size: int) -> None:
     put(answer, address := memory.take(size), _POINTER)
-    _pinned[address] = size
+    _pin(address, size)
 
 
 def _is_ours(address: int) -> bool:
@@ -314,7 +320,7 @@ def _runtime_functions() -> dict[str, Function]:
         **dict.fromkeys(("Malloc", "MallocAsync"), _allocate),
         **dict.fromkeys(("Free", "FreeAsync"), _free),
         **dict.fromkeys(("HostAlloc", "MallocHost"), _allocate_pinned),
-        "HostRegister": lambda address, size: _pinned.update({address: size}),
+        "HostRegister": _pin,
         "HostGetDevicePointer": lambda answer, address: put(answer, address, _POINTER),
         "PointerGetAttributes": _describe_pointer,
         **dict.fromkeys(("Memcpy", "MemcpyAsync"), _copy),

@@ -123,16 +123,17 @@ class ConfigSuite(Suite):
                 yield from (
                     case for case in corpus.single_changes(base, self.space) if case.gpu == DEFAULT_GPU
                 )
+                yield from corpus.own_heads(base, self.space)
                 yield from (case for case in corpus.triton_grid(base) if case.gpu == oldest)
             elif number == 2:
                 yield from (case for case in corpus.triton_grid(base) if case.gpu != oldest)
             elif number == 3:
-                yield from corpus.target_levels(base, self.space)
+                yield from itertools.chain(corpus.target_levels(base, self.space), corpus.other_drafts(base))
 
     def _first_builds(self) -> Iterable[EngineCase]:
         for base in self.bases:
             yield from itertools.chain(corpus.single_changes(base, self.space), corpus.triton_grid(base))
-            yield from corpus.traced_models(base)
+            yield from itertools.chain(corpus.own_heads(base, self.space), corpus.traced_models(base))
 
     def first_configs(self) -> Iterable[EngineCase]:
         for base in self.bases:
