@@ -3,8 +3,16 @@
 from vllm_harness.strategies.lazy import lazy_exports
 
 _EXPORTS = {
+    "DistributionCase": "speculative.sampler_cases",
     "EngineCase": "engine.case",
+    "KernelCase": "kernel.case",
+    "RunCase": "speculative.case",
+    "VerifyCase": "speculative.sampler_cases",
+    "distribution_cases": "speculative.strategies",
     "engine_cases": "engine.strategies",
+    "kernel_cases": "kernel.strategies",
+    "run_cases": "speculative.strategies",
+    "verify_cases": "speculative.strategies",
 }
 __all__ = list(_EXPORTS)
 __getattr__ = lazy_exports(__name__, _EXPORTS)

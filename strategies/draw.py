@@ -1,4 +1,8 @@
-"""Examples from a Hypothesis strategy, as a list, so that a search can run them without raising."""
+"""Examples from a Hypothesis strategy, as a list, so that a search can run them without raising.
+
+`target()` has no part in it: a round is drawn before any case runs, so that all workers can share it, and a
+kernel's error gives no slope toward its bugs (benchmarks/shrinking).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Shrinks a case through its own `simpler()`, so that a case from any source can be shrunk."""
+"""Shrinks a case through its own `simpler()`.
+
+Hypothesis can shrink only what it drew, and most cases come from a corpus, steering, a file or a diff. On
+those that it did draw it ends no smaller, after about twice the runs of vLLM (benchmarks/shrinking). The
+matcher also needs `simpler()`, to take one need away from a case.
+"""
 
 from __future__ import annotations
 

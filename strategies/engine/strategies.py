@@ -11,7 +11,7 @@ from vllm_harness.strategies.engine.factors import FACTORS, Change, changed, fac
 from vllm_harness.strategies.engine.option_context import can_be_built, context_for
 from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 from vllm_harness.strategies.engine.profiles import TARGETS
-from vllm_harness.strategies.gpus import GPUS, find_gpu
+from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS, find_gpu
 from vllm_harness.strategies.plain import suggestion
 
 
@@ -24,7 +24,7 @@ def option_changes(options: Sequence[Option]) -> st.SearchStrategy[list[Change]]
         option = draw(any_option)
         at_edge = bool(option.edges) and draw(st.integers(0, 7)) == 7
         value = draw(st.sampled_from(option.edges if at_edge else option.values))
-        context = context_for(option.name) if draw(st.integers(0, 3)) < 3 else []
+        context = context_for(option.name) if draw(st.integers(0, 3)) else []
         return [*context, Change.setting(option, value)]
 
     return draw_one()
@@ -42,12 +42,13 @@ def engine_cases(
     """A GPU, a model, up to `max_factors` other main factors, and up to `max_options` options of `space`.
 
     Few changes at a time keep most cases valid or one step from valid, so that they reach deep checks.
+    It shrinks toward the first model on the default GPU, with no option.
     """
     if not gpus or not models or max_factors < 0 or max_options < 0:
         raise ValueError("engine_cases needs a GPU, a model, and bounds that are not negative")
     for name in (model for model in models if isinstance(model, str) and model not in TARGETS):
         raise ValueError(f"unknown model profile {name!r}; {suggestion(name, TARGETS)}")
-    gpu_names = [find_gpu(name).name for name in gpus]
+    gpu_names = sorted((find_gpu(name).name for name in gpus), key=lambda name: name != DEFAULT_GPU)
     bases = [EngineCase(model=model) if isinstance(model, str) else model for model in models]
     space = space or OptionSpace()
     options = [

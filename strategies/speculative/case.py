@@ -147,6 +147,8 @@ class RunCase(Case):
         for index, request in enumerate(self.requests):
             for item in request.simpler():
                 yield self._with_request(index, item)
+        if self.seed:
+            yield dataclasses.replace(self, seed=0)
 
     def _with_request(self, index: int, *replacement: Request) -> Self:
         requests = (*self.requests[:index], *replacement, *self.requests[index + 1 :])

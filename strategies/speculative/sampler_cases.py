@@ -58,6 +58,7 @@ class SamplerCase(Case):
 
     def _resets(self, **plain: Any) -> Iterator[Self]:
         plain |= {"vocab": min(self.vocab, SMALLEST_VOCABULARY), "mode": "standard", "probabilistic": False}
+        plain["seed"] = 0
         for name, value in plain.items():
             if getattr(self, name) != value:
                 yield dataclasses.replace(self, **{name: value})

@@ -1,4 +1,8 @@
-"""The smallest case seen for each behaviour. A resumed search runs them again, to learn what it once knew."""
+"""The smallest case seen for each behaviour. A resumed search runs them again, to learn what it once knew.
+
+Hypothesis's example database stores draws, not cases. The engine strategy is read off the target, so one new
+option there gives every stored draw another meaning (benchmarks/shrinking).
+"""
 
 from __future__ import annotations
 
