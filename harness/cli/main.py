@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import io
+import os
 import pkgutil
 import signal
 import sys
@@ -15,6 +16,7 @@ from typing import NoReturn
 import click
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.files.cache import cache_root
 from vllm_harness.files.settings import read_settings
 from vllm_harness.reports.text import printable
 from vllm_harness.strategies.credentials import redacted_text
@@ -59,6 +61,8 @@ def _fail(message: str) -> NoReturn:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Hypothesis would make a folder in the working directory, which may be the checkout under test.
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_root() / "hypothesis"))
     try:
         sys.exit(cli.main(prog_name="vllm-harness", standalone_mode=False) or 0)
     except click.ClickException as error:
