@@ -30,8 +30,9 @@ class DataError(ValueError):
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The tail of an error about an unknown word: the nearest right one, or all of them."""
     choices = sorted(choices)
-    if nearest := difflib.get_close_matches(word, choices, n=1):
-        return f"did you mean {nearest[0]!r}?"
+    folded = {choice.casefold(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.casefold(), folded, n=1):
+        return f"did you mean {folded[nearest[0]]!r}?"
     return f"expected one of: {', '.join(choices)}"
 
 

@@ -48,6 +48,7 @@ class ExpectedGap:
     def __post_init__(self) -> None:
         if re.match(_compiled(self.cause), "\0"):
             raise ValueError(f"the cause {self.cause!r} would excuse anything; copy one from the report")
+        check_release("before", self.before)
         _check_entry(self.suite or SEARCH_SUITES[0], self.reason, self.needs)
 
 
@@ -66,6 +67,12 @@ NOTHING_KNOWN = KnownList()
 def check_suite(name: str) -> None:
     if name not in SEARCH_SUITES:
         raise ValueError(f"unknown suite {name!r}; {suggestion(name, SEARCH_SUITES)}")
+
+
+def check_release(key: str, release: str) -> None:
+    """Every target would count as later than what is no number, and a check would be off everywhere."""
+    if release and not re.match(r"v?\d+\.\d", release):
+        raise ValueError(f"{key} is {release!r}; it must be a release number, such as '0.35.0'")
 
 
 def _check_entry(suite: str, reason: str, needs: Sequence[str]) -> None:

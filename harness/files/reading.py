@@ -95,12 +95,14 @@ def decode(kind: type[T], data: object, path: Path, place: str = "") -> T:
 
 def _read_table(path: Path, language: str, parse: Callable[[str], object], limit: int = MAX_BYTES) -> Table:
     too_deep = HarnessError(f"{path}: nested deeper than the limit of {MAX_DEPTH} levels")
+    text = read_text(path, limit)
     try:
-        data = parse(read_text(path, limit))
+        data = parse(text)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise HarnessError(f"{path}: not valid {language}: {error}") from None
+        unseen = "; it has no-break spaces, which only look like spaces" if "\xa0" in text else ""
+        raise HarnessError(f"{path}: not valid {language}: {error}{unseen}") from None
     if not isinstance(data, dict):
         raise HarnessError(f"{path}: expected a {language} object at the top, got {data!r:.40}")
     level: list[Collection[object]] = [data]

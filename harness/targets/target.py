@@ -40,5 +40,5 @@ class Target:
 
 
 def release_numbers(version: str) -> tuple[int, ...]:
-    release = re.match(r"\d+(\.\d+)*", version)
+    release = re.match(r"\d+(\.\d+)*", version.removeprefix("v"))
     return tuple(map(int, release[0].split("."))) if release else ()

@@ -225,3 +225,38 @@ def test_a_number_that_is_not_finite_is_refused(tmp_path, number):
 def test_a_golden_is_not_passed_over_for_the_case_of_its_suffix(tmp_path):
     (tmp_path / "OURS.TOML").write_text((built_in_folder() / "soft-cap-saturates.toml").read_text())
     assert "OURS" in [golden.name for golden in read_goldens([tmp_path])]
+
+
+GOLDEN_UNTIL = (
+    'format = 1\nsummary = "s"\ncheck = [{ title = "t", case = {}, expect = { clean = true }, until = "%s" }]'
+)
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "words"),
+    [
+        (read_golden, GOLDEN_UNTIL % " 0.36.0", "until is ' 0.36.0'; it must be a release number"),
+        (
+            read_known,
+            'format = 2\nunsupported = [{ cause = "c", reason = "r", before = "next" }]',
+            "before is",
+        ),
+        (
+            read_known,
+            'format = 2\nunsupported = [{ cause = "c", reason = "r", suite = "CONFIG" }]',
+            "'config'[?]",
+        ),
+        (read_known, "format =\xa02", "no-break spaces"),
+    ],
+)
+def test_a_slip_of_typing_is_named(tmp_path, read, text, words):
+    (path := tmp_path / "typed.toml").write_text(text)
+    with pytest.raises(HarnessError, match=words):
+        read(path)
+
+
+def test_a_release_may_be_written_as_its_tag(tmp_path, toy_target):
+    (path := tmp_path / "typed.toml").write_text(GOLDEN_UNTIL % "v0.36.0")
+    until = read_golden(path).check[0].until
+    later = [replace(toy_target, version=version).is_at_least(until) for version in ("0.35.0", "0.36.0")]
+    assert later == [False, True]

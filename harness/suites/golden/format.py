@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.known import check_suite
+from vllm_harness.files.known import check_release, check_suite
 from vllm_harness.files.reading import decode, read_toml, versioned
 from vllm_harness.records.finding import Severity
 from vllm_harness.records.outcome import Verdict
@@ -55,6 +55,8 @@ class Check:
     def __post_init__(self) -> None:
         if self.suite is not None:
             check_suite(self.suite)
+        check_release("since", self.since)
+        check_release("until", self.until)
 
 
 @dataclass(frozen=True)
