@@ -19,6 +19,9 @@ CASES, TURNS = 100, 15
 BARE = """
 import sys
 sys.path.insert(0, sys.argv[1])
+from vllm_harness.inside.gpu.power import plug_in
+from vllm_harness.strategies.gpus import GPUS
+plug_in(GPUS["H100"])
 from vllm_harness.inside.engine.simulation import import_vllm_on
 import_vllm_on({"gpu": "H100", "platform": "cuda", "plugins": "[]"})
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -85,7 +88,7 @@ def test_config_cases_against_a_bare_loop(benchmark, pinned, start_bare):
     ours, theirs = CASES / benchmark.stats["median"], CASES / statistics.median(bare_seconds[1:])
     report(
         benchmark,
-        f"{ours:.0f} cases a second, {ours / theirs:.0%} of the bare loop's {theirs:.0f}; goal: 60%",
+        f"{ours:.0f} cases a second, {ours / theirs:.0%} of the bare loop's {theirs:.0f}; goal: 85%",
     )
 
 
@@ -93,6 +96,12 @@ def test_warm_build(benchmark, pinned):
     outcome = benchmark.pedantic(pinned.run, (EngineCase(),), rounds=10, warmup_rounds=3)
     assert outcome.verdict == "accepted"
     report(benchmark, f"{benchmark.stats['median']:.2f} s a build; goal: 1 s")
+
+
+def test_warm_serve(benchmark, pinned):
+    outcome = benchmark.pedantic(pinned.run, (EngineCase(upto="serve"),), rounds=10, warmup_rounds=3)
+    assert outcome.verdict == "accepted"
+    report(benchmark, f"{benchmark.stats['median']:.2f} s to start and serve, without Dynamo; goal: 1.5 s")
 
 
 def test_try_against_a_fresh_process(benchmark, pinned_target, start_bare):
@@ -103,6 +112,7 @@ def test_try_against_a_fresh_process(benchmark, pinned_target, start_bare):
         "vllm_harness.cli",
         "try",
         *pinned_target.arguments(),
+        "--upto=build",
         "--",
         "dense",
     ]

@@ -42,7 +42,7 @@ def reproducer(case: Case) -> Reproducer:
         case EngineCase():
             gpu = GPUS[case.gpu]
             hardware = f"Seen on a simulated {gpu.device_name} (SM{gpu.sm}), {case.gpus} to a node."
-            late = ["The kernel is compiled at the first request."] if case.upto == "compile" else []
+            late = ["If it starts, send it a request."] if case.upto not in ("config", "build") else []
             needs = [f"It also needs {part}." for part in what_it_lacks(case)]
             return Reproducer("sh", serve_script(case), (hardware, *late, *needs))
         case RunCase():

@@ -7,10 +7,17 @@ from collections.abc import Sequence
 from hypothesis import strategies as st
 
 from vllm_harness.strategies.engine.case import EngineCase, Stage
-from vllm_harness.strategies.engine.factors import FACTORS, Change, changed, factors_of, variations_of
+from vllm_harness.strategies.engine.factors import (
+    DRAFT_VARIATIONS,
+    FACTORS,
+    Change,
+    changed,
+    factors_of,
+    variations_of,
+)
 from vllm_harness.strategies.engine.option_context import can_be_built, context_for
 from vllm_harness.strategies.engine.option_space import Option, OptionSpace
-from vllm_harness.strategies.engine.profiles import TARGETS
+from vllm_harness.strategies.engine.profiles import DRAFTS, TARGETS
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS, find_gpu
 from vllm_harness.strategies.plain import suggestion
 
@@ -23,7 +30,10 @@ def option_changes(options: Sequence[Option]) -> st.SearchStrategy[list[Change]]
     def draw_one(draw: st.DrawFn) -> list[Change]:
         option = draw(any_option)
         at_edge = bool(option.edges) and draw(st.integers(0, 7)) == 7
-        value = draw(st.sampled_from(option.edges if at_edge else option.values))
+        if option.members and (not option.values or draw(st.booleans())):
+            value = option.composed(lambda items: draw(st.sampled_from(items)))
+        else:
+            value = draw(st.sampled_from(option.edges if at_edge else option.values))
         context = context_for(option.name) if draw(st.integers(0, 3)) else []
         return [*context, Change.setting(option, value)]
 
@@ -54,7 +64,7 @@ def engine_cases(
     options = [
         option
         for option in space.options
-        if option.values and (upto == "config" or can_be_built(option.name))
+        if (option.values or option.members) and (upto == "config" or can_be_built(option.name))
     ]
     # A target has dozens of backends and methods that suit no profile, so ours are drawn more often.
     levels = [
@@ -77,6 +87,8 @@ def engine_cases(
         case = changed(base, *changes).replace(gpu=gpu, upto=upto)
         if (variations := variations_of(case.model)) and draw(st.integers(0, 3)) == 3:
             case = changed(case, Change(model_config=draw(st.sampled_from(variations))))
+        if case.draft in DRAFTS and draw(st.integers(0, 2)) == 2:
+            case = changed(case, Change(draft_config=draw(st.sampled_from(DRAFT_VARIATIONS))))
         return case
 
     return draw_case()

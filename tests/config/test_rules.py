@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 from vllm_harness import HarnessError, Outcome, Trial
+from vllm_harness.records.facts.engine import BuildFacts
 from vllm_harness.strategies import EngineCase
 from vllm_harness.suites.config.oracles import rules
 from vllm_harness.suites.config.oracles.advice import remedies_in
 from vllm_harness.suites.config.oracles.users import load_oracles
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_rules.py"
-SOUND = {
+SOUND = dict.fromkeys(BuildFacts.__required_keys__) | {
     "settings": {
         "model_config.dtype": "bfloat16",
         "model_config.runner_type": "generate",
@@ -38,9 +39,6 @@ def trial(gpu="H100", settings=(), layer=(), **facts):
 
 
 BROKEN = {
-    rules.kernel_cannot_run: trial(
-        kernel_failures=[{"file": "f", "kernel": "k", "cause": "c", "message": "m"}]
-    ),
     rules.speculation_has_a_speculator: trial(settings={"speculative_config.method": "new"}),
     rules.piecewise_capture_has_pieces: trial(compiled_submodule=False),
     rules.cache_has_the_models_dtype: trial(layer={"cache_format": "float16"}),
@@ -51,7 +49,11 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("rule", rules.FAIL_OPEN, ids=lambda rule: rule.__name__)
+def test_each_rule_is_tested():
+    assert {*BROKEN, rules.launches_stay_in_bounds} == set(rules.FAIL_OPEN)
+
+
+@pytest.mark.parametrize("rule", BROKEN, ids=lambda rule: rule.__name__)
 def test_a_rule_fires_on_its_own_fault_alone(rule):
     assert [violation.kind for violation in rule(BROKEN[rule])] == ["fail-open"]
     for other in (trial(), *(broken for owner, broken in BROKEN.items() if owner is not rule)):

@@ -46,7 +46,7 @@ DENSE_70B = {
 
 @pytest.mark.parametrize("command", ORDINARY_COMMANDS)
 def test_an_ordinary_command_gives_no_finding(pinned, command):
-    report, outcome = run_try(pinned, serve_case(shlex.split(command), upto="compile"))
+    report, outcome = run_try(pinned, serve_case(shlex.split(command), upto="build"))
     assert (outcome.verdict, outcome.message, report.findings) == ("accepted", "", [])
     assert report.exit_status == 0
 
@@ -78,13 +78,6 @@ def test_a_block_quantized_671b_model_builds(pinned):
     outcome = pinned.run(EngineCase(model="mla", model_config=config, options={"tensor-parallel-size": 8}))
     assert (outcome.verdict, outcome.message) == ("accepted", "")
     assert outcome.facts["weight_bytes"] == pytest.approx(671e9 / 8, rel=0.05)
-
-
-def test_triton_kernels_are_compiled_and_others_are_named(pinned):
-    triton = pinned.run(EngineCase(options={"attention-backend": "TRITON_ATTN"}, upto="compile")).facts
-    assert "kernel_unified_attention" in triton["shared_memory"]
-    assert triton["not_compiled"] == []
-    assert pinned.run(EngineCase(upto="compile")).facts["not_compiled"] == ["FLASH_ATTN"]
 
 
 @pytest.mark.parametrize(
@@ -201,16 +194,8 @@ def test_one_word_for_a_list_flag_is_a_list_in_python_too(pinned):
     assert (trial.outcome.facts["settings"]["load_config.ignore_patterns"], violations) == (["original"], [])
 
 
-@pytest.mark.parametrize(
-    ("model", "stages", "options", "verdict"),
-    [
-        ("sliding", 8, {}, "unsupported"),  # the last stage has no layer
-        ("interleaved", 4, {"kv-cache-memory-bytes": 1}, "unsupported"),  # it has no sliding layer
-        ("interleaved", 2, {"kv-cache-memory-bytes": 1}, "refused"),  # it is like the first
-        ("hybrid", 2, {}, "refused"),  # its worker objects to its own layers
-    ],
-)
-def test_a_stage_answers_for_the_others_only_if_it_is_like_them(pinned, model, stages, options, verdict):
-    outcome = pinned.run(EngineCase(model=model, options=options | {"pipeline-parallel-size": stages}))
-    assert (outcome.verdict, outcome.stage) == (verdict, "build")
-    assert ("stages that are not built" in outcome.message) == (verdict == "unsupported")
+@pytest.mark.parametrize(("model", "stages"), [("interleaved", 4), ("interleaved", 2)])
+def test_every_pipeline_stage_is_built(pinned, model, stages):
+    options = {"kv-cache-memory-bytes": 1, "pipeline-parallel-size": stages}
+    outcome = pinned.run(EngineCase(model=model, options=options))
+    assert (outcome.verdict, outcome.stage) == ("refused", "build")

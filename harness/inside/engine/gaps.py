@@ -6,7 +6,7 @@ import re
 import traceback
 from pathlib import Path
 
-from vllm_harness.inside.errors import PASSING_ON, chain_of, vllm_path
+from vllm_harness.inside.errors import PASSING_ON, Observed, chain_of, vllm_path
 from vllm_harness.inside.gpu.runtime import NO_STAND_IN
 from vllm_harness.inside.imports import is_missing_optional, library_at_fault
 from vllm_harness.records.outcome import Outcome
@@ -27,6 +27,8 @@ _GAPS = {
 
 def gap_in_simulation(error: BaseException, outcome: Outcome, case: EngineCase) -> str | None:
     """The cause, if the error or one that led to it is a gap."""
+    if isinstance(error, Observed):
+        return None
     if stand_in := _failed_stand_in(error):
         return f"the stand-in {stand_in} cannot serve this case"
     if _is_about_the_vocabulary(outcome):
@@ -52,10 +54,8 @@ def _failed_stand_in(error: BaseException) -> str | None:
         code = frame.f_code
         if vllm_path(code.co_filename):
             break
-        if Path(code.co_filename).is_relative_to(Path(__file__).parents[1]) and not code.co_name.startswith(
-            PASSING_ON
-        ):
-            return code.co_name
+        if Path(code.co_filename).is_relative_to(Path(__file__).parents[1]):
+            return None if code.co_name.startswith(PASSING_ON) else code.co_name
     return None
 
 

@@ -86,7 +86,7 @@ def run_operators() -> None:
 
 def _route_of(func: Any) -> Route:
     if isinstance(func, torch._ops.HigherOrderOperator):
-        return passing_on_to_body
+        return _flex_attention if func.name() == "flex_attention" else passing_on_to_body
     name = func.overloadpacket.__name__
     in_python = [
         key
@@ -138,11 +138,22 @@ def passing_on_inside(key: Any, func: Any, args: Arguments, kwargs: Keywords) ->
 
 def passing_on_to_body(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     """An operator of a traced graph that wraps other operators, or a Triton launch."""
+    if (body := func.py_kernels.get(_KEYS.CompositeExplicitAutograd)) is None:
+        DEVICE.lacks(f"torch's {func.name()}")
+        return func(*args, **kwargs)
     torch._C._push_on_torch_dispatch_stack(_MODE)
     try:
-        return func.py_kernels[_KEYS.CompositeExplicitAutograd](*args, **kwargs)
+        return body(*args, **kwargs)
     finally:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+def _flex_attention(_func: Any, args: Arguments, _kwargs: Keywords) -> Any:
+    """Its kernel is Inductor's. Without one, torch would score every query against the whole cache."""
+    DEVICE.lacks("FlexAttention's generated kernel")
+    query, _, value = args[:3]
+    rows = query.new_empty(query.shape[:3], dtype=torch.float32)
+    return query.new_empty(*query.shape[:3], value.shape[-1]), rows, torch.empty_like(rows)
 
 
 def passing_on_allocation(func: Any, args: Arguments, kwargs: Keywords) -> Any:
