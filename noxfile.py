@@ -67,12 +67,12 @@ def acceptance(session):
 
 @nox.session(default=False)
 def history(session):
-    """Proves every golden on its releases and reverts, and rewrites the table in docs/goldens.md."""
+    """Proves every golden on its releases and reverts, and rewrites the table in docs/benchmarks.md."""
     install(session)
     table = Path(session.create_tmp(), "history.md")
     session.run("vllm-harness", "golden", "prove", "--table", str(table), *session.posargs)
     if not session.posargs:
-        page = Path("docs/goldens.md")
+        page = Path("docs/benchmarks.md")
         page.write_text(
             re.sub(r"(?m)^\| Golden \|.*\n(\|.*\n)*", lambda _: table.read_text(), page.read_text())
         )
@@ -90,6 +90,13 @@ def rediscover(session):
     """Time to detection of real and planted bugs, by search alone. Takes names of suites or bugs."""
     install(session)
     session.run("python", "benchmarks/rediscover/run.py", *session.posargs)
+
+
+@nox.session(default=False)
+def shrinking(session):
+    """Hypothesis's shrinker, target() and database against ours; with `-- real`, on vLLM's own bugs."""
+    install(session)
+    session.run("python", "benchmarks/shrinking/run.py", *session.posargs)
 
 
 @nox.session(default=False)

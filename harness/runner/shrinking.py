@@ -1,7 +1,7 @@
 """Shrinks a case through its own `simpler()`.
 
 Hypothesis can shrink only what it drew, and most cases come from a corpus, steering, a file or a diff. On
-those that it did draw it ends no smaller, after about twice the runs of vLLM (benchmarks/shrinking). The
+those that it did draw it ends about as small, after twice the runs of vLLM (benchmarks/shrinking). The
 matcher also needs `simpler()`, to take one need away from a case.
 """
 

@@ -45,7 +45,8 @@ class ToySuite(Suite):
 
     def worker(self, case):
         return WorkerSpec(
-            "toy_handler:ToyHandler", (("log", os.environ.get("TOY_LOG", "")), ("gpu", case.gpu))
+            "toy_handler:ToyHandler",
+            (("log", os.environ.get("TOY_LOG", "")), ("gpu", getattr(case, "gpu", ""))),
         )
 
     def timeout(self, case):
