@@ -146,7 +146,7 @@ def test_the_kernels_page_declares_a_kernel_whose_test_can_fail():
         names["test_mine"].hypothesis.inner_test(KernelCase("mine:mine"))
 
 
-def test_the_pytest_page_runs(pytester, toy):
+def test_the_pytest_page_runs(toy, pytester):
     (text,) = python_of("pytest.md")
     pytester.makeconftest(ON_THE_TOY)
     pytester.makepyfile(test_page=text)
