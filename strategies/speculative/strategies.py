@@ -59,7 +59,7 @@ _AGAINST_PLAIN = _sometimes(st.just(True), one_in=10, otherwise=False)
 
 def _some(values: st.SearchStrategy[T], *, most: int) -> st.SearchStrategy[tuple[T, ...]]:
     """At least one. Each has a switch, since Hypothesis cannot delete an item of many draws from a list."""
-    switched = st.tuples(*[st.tuples(st.sampled_from([False, True, True]), values)] * most)
+    switched = st.tuples(*[st.tuples(st.sampled_from([False] + [True] * 5), values)] * most)
     return switched.map(lambda pairs: tuple(value for on, value in pairs if on) or (pairs[-1][1],))
 
 
