@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 Verdict = Literal["accepted", "refused", "crashed", "unsupported"]
 KERNEL_FAILURE = "KernelFailure"  # the `exception` of a kernel that cannot compile or fit
-RUNNING_STAGES = ("compile", "serve")  # by then, vLLM has accepted the command, and it is too late to refuse
+RUNNING_STAGES = ("compile", "serve", "run")  # vLLM has accepted the command, and it is too late to refuse
 HANG = "Timeout"  # the `exception` and `template` of a case that outlasted its time limit
 
 

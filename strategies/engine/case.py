@@ -15,10 +15,11 @@ from vllm_harness.strategies.code_options import code_loading_parts
 from vllm_harness.strategies.command_line import Options, nested, to_words
 from vllm_harness.strategies.credentials import redacted, redacted_variables, redacted_words
 from vllm_harness.strategies.engine.profiles import PROFILES, Config
+from vllm_harness.strategies.engine.requests import Request, describe_requests, simpler_requests
 from vllm_harness.strategies.gpus import DEFAULT_GPU, find_gpu
 from vllm_harness.strategies.plain import suggestion, to_plain
 
-Stage = Literal["config", "build", "compile", "serve"]
+Stage = Literal["config", "build", "compile", "serve", "run"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 DEFAULT_GPUS = 8
 DRAFT_OPTION = "speculative-config.model"
@@ -57,6 +58,7 @@ class EngineCase(Case):
         True  # False asks the graph manager for the configured mode, whatever the runner chose
     )
     traced: bool = False  # Dynamo traces the model, as it does in a real start; that takes ten times as long
+    requests: tuple[Request, ...] = ()  # what the `run` stage serves, in place of its usual ones
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "gpu", find_gpu(self.gpu).name)
@@ -139,11 +141,14 @@ class EngineCase(Case):
         extras += [f"platform {self.platform}"] if self.platform != "cuda" else []
         extras += [f"given through {self.via}"] if self.via != "flags" else []
         extras += ["with a --config file"] if self.yaml else []
+        extras += [describe_requests(self.requests)] if self.requests else []
         return f"{shlex.join(words)} {', '.join(extras)}"
 
     def simpler(self) -> Iterator[Self]:
         yield from (
-            self.replace(upto=stage) for stage in STAGES[: STAGES.index(self.upto)] if stage != "compile"
+            self.replace(upto=stage, requests=())
+            for stage in STAGES[: STAGES.index(self.upto)]
+            if stage != "compile"
         )
         speculative = [name for name in self.options if name.startswith("speculative-config")]
         if speculative or self.draft:
@@ -165,6 +170,8 @@ class EngineCase(Case):
                 yield from (
                     self.with_options({name: less}) for less in sorted({1, 2, value // 2}) if less < value
                 )
+        if self.upto == "run":
+            yield from (self.replace(requests=requests) for requests in simpler_requests(self.requests))
 
     def _simpler_models(self) -> Iterator[Self]:
         if self.model in PROFILES:

@@ -23,7 +23,9 @@ class Device:
 
     gpu: Gpu = GPUS[DEFAULT_GPU]
     gpus: int = 8
-    values: bool = False  # otherwise shapes, and only the small tensors that steer control flow have values
+    computes: bool = False  # otherwise shapes, and only the small tensors that steer control flow have values
+    rehearses: bool = False  # vLLM runs the model on dummy input, so only what it captures needs values
+    has_reference: bool = False  # for the library call that is under way
     poisons: bool = False
     runs_kernels: bool = True  # otherwise Triton is not even asked to compile
     allocated: int = 0
@@ -40,7 +42,12 @@ class Device:
         default_factory=set
     )  # what has no stand-in, so that even its checks did not run
     not_computed: set[str] = field(default_factory=set)  # what gave no values, though values were wanted
+    misuses: set[str] = field(default_factory=set)  # calls whose result a reference knows to be garbage
     faults: list[KernelFault] = field(default_factory=list)
+
+    @property
+    def values(self) -> bool:
+        return self.computes and (not self.rehearses or self.capture is not None)
 
     @property
     def memory(self) -> int:
@@ -82,7 +89,8 @@ class Device:
 
     def lacks(self, what: str) -> None:
         self.not_run.add(what)
-        self.do(lambda: self.not_computed.add(what))
+        if not self.has_reference:
+            self.do(lambda: self.not_computed.add(what))
 
 
 DEVICE = Device()

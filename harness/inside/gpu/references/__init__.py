@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.references import attention, caches, experts, layers, quantized, recurrent
+from vllm_harness.inside.gpu.references.registry import compute
 
+__all__ = ["attention", "caches", "compute", "experts", "layers", "quantized", "recurrent"]
 
-def compute(name: str, arguments: dict[str, Any], result: Any) -> None:
-    DEVICE.not_computed.add(name)
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "convolution"}
 
 
 def passing_on_to_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One of torch's own operators."""
+    name = func.overloadpacket.__name__
+    if name in _PRODUCTS and args[0].is_floating_point() and args[0].itemsize == 2:
+        return _product(func.overloadpacket, args, kwargs)
+    if name == "_scaled_mm":
+        return quantized.torch_scaled_mm(*args, **kwargs)
     try:
         return func(*args, **kwargs)
     except (NotImplementedError, RuntimeError) as error:
@@ -19,3 +29,12 @@ def passing_on_to_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise
     DEVICE.not_computed.add(func.name())
     return None
+
+
+def _product(operator: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+    """Summed in float32, as on a GPU. Most CPUs are also far quicker at that."""
+    wide = [
+        item.float() if torch.is_tensor(item) else item for item in args if not isinstance(item, torch.dtype)
+    ]
+    result = operator(*wide, **{key: item for key, item in kwargs.items() if key in ("alpha", "beta")})
+    return kwargs["out"].copy_(result) if "out" in kwargs else result

@@ -1,0 +1,58 @@
+"""Finds the first layer at which vLLM parts from the reference."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_harness.inside.errors import vllm_path
+from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.tensors import on_host, tensors_in
+
+Outputs = dict[str, list[Tensor]]  # by a name such as "layers.0.mlp", in the order in which they first ran
+
+_PART_OF_A_LAYER = re.compile(r"(?:^|\.)((?:layers?|h|blocks)\.\d+\.\w+)$")
+
+
+def _parts(model: Any) -> dict[str, Any]:
+    named = ((_PART_OF_A_LAYER.search(name), module) for name, module in model.named_modules())
+    return {found[1]: module for found, module in named if found}
+
+
+def watch_outputs(model: Any, outputs: Outputs) -> Iterator[Any]:
+    """The copy is work for the GPU, so a graph makes it on each replay."""
+
+    def keep(name: str, _module: Any, _args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        for tensor in tensors_in(result, kwargs.get("output"))[:1]:
+            if tensor.dim() > 1 and (DEVICE.values or not tensor.is_cuda):
+                with torch._C._DisableTorchDispatch():
+                    rows = on_host(tensor)
+                    DEVICE.do(lambda: outputs.setdefault(name, []).append(rows.flatten(0, -2).clone()))
+
+    for name, module in _parts(model).items():
+        yield module.register_forward_hook(functools.partial(keep, name), with_kwargs=True)
+
+
+def first_to_part(seen: Outputs, exact: Outputs, coarse: Outputs, judged: Tensor, factor: float) -> str:
+    """The first whose output for a judged position is in none of the batches that vLLM ran."""
+    for name, (wanted, *_) in exact.items():
+        if name in seen and len(wanted) == len(judged) and wanted.shape[1] == seen[name][0].shape[1]:
+            allowed = factor * (wanted - coarse[name][0])[judged].norm(dim=1).max()
+            rows = torch.cat(seen[name]).double().nan_to_num(1e9, 1e9, 1e9)
+            if torch.cdist(wanted[judged].double(), rows).amin(1).max() > allowed:
+                return name
+    return ""
+
+
+def place_of(model: Any, layer: str) -> str:
+    """A finding's `where`. Attention is its backend's doing."""
+    module = _parts(model).get(layer, model)
+    inner = [item.impl for item in module.modules() if layer and hasattr(item, "impl")]
+    kind = type([*inner, module][0])
+    return f"{vllm_path(inspect.getfile(kind)) or kind.__module__}:{kind.__name__}"

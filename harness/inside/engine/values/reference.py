@@ -1,0 +1,142 @@
+"""The model in transformers, with no cache and no batch: once in float32, and once as coarsely as vLLM."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from vllm_harness.inside.engine.values.layers import Outputs, watch_outputs
+from vllm_harness.inside.engine.values.precision import Precision, Rounding, to_fp8
+from vllm_harness.inside.engine.values.weights import seeded
+from vllm_harness.inside.handler import Unsupported
+from vllm_harness.strategies.engine.profiles import Config
+
+_MOST_WEIGHTS = 150_000_000
+_PROJECTION = re.compile(r"layers\.\d+\..*_proj\w*\.weight$")
+
+
+class NoReference(Exception):
+    """Its text says why."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    rows: Tensor  # for each position
+    error: Tensor  # the widest in each row, of the coarse model
+    tied: Tensor
+    outputs: tuple[Outputs, Outputs]  # of the layers of the exact model, and of the coarse one
+
+
+@contextlib.contextmanager
+def _on_the_host() -> Iterator[None]:
+    """Whatever transformers cannot do says nothing of vLLM."""
+    try:
+        with _disable_current_modes(), torch.no_grad():
+            yield
+    except NoReference:
+        raise
+    except Exception as error:
+        raise NoReference(f"transformers fails on the model: {type(error).__name__}: {error!s:.200}") from error
+
+
+class Reference:
+    def __init__(self, config: Config) -> None:
+        self._quantization = config.get("quantization_config")
+        with _on_the_host():
+            self._exact = _build({key: value for key, value in config.items() if key != "quantization_config"})
+        self._coarse: Any = None
+
+    def write_checkpoint(self, folder: Path) -> Path:
+        """In the format in which such models are published, which transformers knows."""
+        shutil.rmtree(folder, ignore_errors=True)
+        with _on_the_host():
+            self._exact.save_pretrained(folder)
+            if self._quantization:
+                _quantize(folder / "model.safetensors", self._quantization)
+        return folder
+
+    def expect(
+        self, text: list[int], precision: Precision, head: Callable[[Any, Tensor], Tensor], adapter: str = ""
+    ) -> Expected:
+        """`head` runs a model on tokens, and gives a row for each."""
+        with _on_the_host():
+            self._coarse = self._coarse or precision.coarsened(self._exact)
+            rounding, rows, outputs = Rounding(len(text), precision), [], ({}, {})  # type: ignore[var-annotated]
+            for model, seen in zip((self._exact, self._coarse), outputs, strict=True):
+                with contextlib.ExitStack() as hooks, rounding.running(coarsely=model is self._coarse):
+                    for handle in (*_adapt(model, adapter), *watch_outputs(model, seen)):
+                        hooks.enter_context(handle)
+                    rows.append(head(model, torch.tensor([text])).float())
+            error = (rows[0] - rows[1]).nan_to_num(nan=torch.inf).masked_fill(rows[0].isneginf(), 0).abs().amax(1)
+            if not error.isfinite().all():
+                raise NoReference("transformers' own result is not finite at this precision")
+            return Expected(rows[0], error, rounding.tied, outputs)
+
+
+def _build(config: Config) -> Any:
+    import transformers
+
+    settings = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    kind = getattr(transformers, config["architectures"][0], None)
+    make = kind._from_config if kind else transformers.AutoModelForCausalLM.from_config
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}  # the others leave out soft caps
+    with torch.device("meta"):
+        size = sum(weight.numel() for weight in make(copy.deepcopy(settings), **options).parameters())
+    if size > _MOST_WEIGHTS:
+        raise Unsupported(f"the run stage takes models of up to {_MOST_WEIGHTS:,} weights")
+    torch.manual_seed(0)
+    with _matrices_left_blank():
+        model = make(settings, **options).eval()
+    with contextlib.suppress(AttributeError, ValueError):
+        model.set_experts_implementation("eager")
+    buffers = ((name, item) for name, item in model.named_buffers() if name.endswith("correction_bias"))
+    for name, weight in (*model.named_parameters(), *buffers):
+        if weight.is_floating_point():
+            weight.copy_(seeded(name, weight, weight))
+    embedding = model.get_input_embeddings().weight
+    if not any(item is not None and item.weight is embedding for item in [model.get_output_embeddings()]):
+        embedding *= 8  # or the first layer's output would drown which token it was
+    return model
+
+
+class _matrices_left_blank(torch.overrides.TorchFunctionMode):  # type: ignore[misc]  # noqa: N801
+    """Drawing the numbers that seeding would replace takes most of the time of building a model."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [*args, *(kwargs or {}).values()][:1]
+        if func.__name__.endswith(("normal_", "uniform_")) and given[0].dim() > 1:
+            return given[0].zero_()
+        return func(*args, **kwargs or {})
+
+
+def _quantize(file: Path, settings: Config) -> None:
+    from safetensors.torch import load_file, save_file
+
+    if settings != {"quant_method": "fp8", "activation_scheme": "dynamic"}:
+        raise NoReference("we cannot write a checkpoint with its quantization")
+    weights = {name: weight.clone() for name, weight in load_file(file).items()}
+    for name in list(filter(_PROJECTION.search, weights)):
+        weights[name], weights[f"{name}_scale"] = to_fp8(weights[name])
+    save_file(weights, file, {"format": "pt"})
+
+
+def _adapt(model: Any, folder: str) -> Iterator[Any]:
+    """Hooks that add a LoRA adapter whose alpha is its rank."""
+    from safetensors.torch import load_file
+
+    weights = load_file(Path(folder, "adapter_model.safetensors")) if folder else {}
+    for key in (key for key in weights if key.endswith(".lora_A.weight")):
+        change = (weights[key.replace("lora_A", "lora_B")].float() @ weights[key].float()).T
+        yield model.get_submodule(key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")).register_forward_hook(
+            lambda _module, given, result, change=change: result + (given[0].float() @ change).to(result.dtype)
+        )

@@ -1,0 +1,120 @@
+"""Serves a case's requests through vLLM's front end, which is all that the answers rest on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from vllm_harness.inside.engine.adapters import write_adapter
+from vllm_harness.inside.engine.front_end import FrontEnd
+from vllm_harness.inside.errors import one_line
+from vllm_harness.inside.handler import Unsupported
+from vllm_harness.inside.statements import without_values
+from vllm_harness.records.facts.values import Answer, Row
+from vllm_harness.strategies.engine.requests import Request
+
+_LIKELIEST = 8
+_ELEMENTS = 128  # of a pooled vector
+
+
+def _row(values: dict[int, float]) -> Row:
+    return {str(key): value if math.isfinite(value) else None for key, value in values.items()}
+
+
+class Serving:
+    def __init__(self, front: FrontEnd, requests: Sequence[Request]) -> None:
+        self._front, self.requests, model = front, requests, front.config.model_config
+        tasks = front.llm.get_supported_tasks()
+        self.task = next((task for task in ("generate", "embed", "classify") if task in tasks), "")
+        if not self.task or model.is_encoder_decoder:
+            raise Unsupported("the run stage judges decoders that generate, and models that embed or classify")
+        if self.task == "generate" and (model.logprobs_mode != "raw_logprobs" or not model.max_logprobs):
+            raise Unsupported("the run stage needs raw log-probabilities")
+        self._likeliest = min(_LIKELIEST, model.max_logprobs % 2**31)
+        special = re.findall(r'token_(?:id|index)": (\d+)', model.hf_config.to_json_string())
+        self._vocabulary = [
+            token for token in range(10, min(900, model.get_vocab_size())) if str(token) not in special
+        ]
+        self._longest = model.max_model_len - 1  # so that the whole text can be scored
+        numbers = {request.adapter for request in requests} - {0} if front.config.lora_config else set()
+        runner = front.core.model_executor.runner
+        self._adapters = {number: write_adapter(front.config, runner, number) for number in sorted(numbers)}
+        self._names = map(str, itertools.count())
+
+    def adapter_folder(self, number: int) -> str:
+        return getattr(self._adapters.get(self.requests[number].adapter), "lora_path", "")
+
+    def together(self) -> list[Answer]:
+        """Each arrives, and is aborted, at its own step."""
+        llm, names, outputs = self._front.llm, {}, {}
+        last = max(request.arrives for request in self.requests)
+        for step in itertools.count():
+            for number, request in enumerate(self.requests):
+                if step == request.arrives:
+                    names[number] = self._add(number, self._prompt(number))
+                elif request.aborted and step == request.arrives + request.aborted:
+                    llm.abort_request([names[number]])
+            if llm.has_unfinished_requests():
+                outputs |= {output.request_id: output for output in self._front.step()}
+            elif step >= last:
+                break
+        return [self._answer(self._prompt(at), outputs.get(names[at])) for at in range(len(self.requests))]
+
+    def alone(self, number: int) -> Answer:
+        self._front.llm.reset_prefix_cache()
+        self._add(number, prompt := self._prompt(number))
+        return self._answer(prompt, *self._front.finish())
+
+    def in_one_prefill(self, texts: Sequence[list[int]]) -> list[Answer]:
+        self._front.llm.reset_prefix_cache()
+        names = [self._add(number, text, scoring=True) for number, text in enumerate(texts)]
+        outputs = {output.request_id: output for output in self._front.finish()}
+        return [self._answer(text, outputs[name]) for text, name in zip(texts, names, strict=True)]
+
+    def _prompt(self, number: int) -> list[int]:
+        request = self.requests[number]
+        return request.text(number, self._vocabulary)[: max(1, self._longest - request.new)]
+
+    def _add(self, number: int, prompt: list[int], *, scoring: bool = False) -> str:
+        from vllm import PoolingParams, SamplingParams
+
+        request, name = self.requests[number], next(self._names)
+        if self.task != "generate":
+            params = PoolingParams(task=self.task)
+        elif scoring:
+            params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=self._likeliest, detokenize=False)
+        else:
+            params = SamplingParams(
+                temperature=0,
+                max_tokens=max(1, min(request.new, self._longest - len(prompt))),
+                logprobs=self._likeliest,
+                allowed_token_ids=self._vocabulary[: request.alphabet] or None,
+                ignore_eos=True,
+                detokenize=False,
+            )
+        try:
+            adapter = self._adapters.get(request.adapter)
+            self._front.llm.add_request(name, {"prompt_token_ids": prompt}, params, lora_request=adapter)
+        except Exception as error:
+            if not isinstance(error, ValueError) and "Validation" not in type(error).__name__:
+                raise
+            raise Unsupported(f"vLLM turns a request away: {without_values(one_line(error))}") from None
+        return name
+
+    def _answer(self, prompt: list[int], output: Any) -> Answer:
+        if output is None:
+            return Answer(text=prompt, rows={})
+        if self.task != "generate":
+            pooled = output.outputs.data.flatten()[:_ELEMENTS].tolist()
+            return Answer(text=prompt, rows={str(len(prompt) - 1): _row(dict(enumerate(pooled)))})
+        completion = output.outputs[0]
+        scored = output.prompt_logprobs is not None
+        listed = output.prompt_logprobs[1:] if scored else completion.logprobs
+        rows = {
+            str(at): _row({token: item.logprob for token, item in row.items()})
+            for at, row in enumerate(listed, 0 if scored else len(prompt) - 1)
+        }
+        return Answer(text=prompt if scored else [*prompt, *completion.token_ids], rows=rows)

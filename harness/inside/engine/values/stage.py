@@ -1,0 +1,167 @@
+"""Gives the engine its weights, serves the requests three ways, and measures how far the answers differ."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from vllm_harness.inside.engine.front_end import FrontEnd
+from vllm_harness.inside.engine.values import layers, weights
+from vllm_harness.inside.engine.values.precision import Precision
+from vllm_harness.inside.engine.values.reference import Expected, NoReference, Reference
+from vllm_harness.inside.engine.values.serving import Serving
+from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.references.entry_points import compute_at_entry_points
+from vllm_harness.records.facts.values import BETWEEN_RUNS, NOT_FINITE, Answer, Gap, Ran, Row, distance, distances, widest
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.requests import USUAL_REQUESTS
+
+_FACTOR = 3  # times the reference's own widest error
+
+
+class RunStage:
+    """Made before the engine starts."""
+
+    def __init__(self, case: EngineCase, config: Any) -> None:
+        self._case, self._config = case, config
+        self._reference: Reference | None = None
+        self._no_reference, self._model = "", None
+        self._seen: layers.Outputs = {}
+        overrides = config.model_config.hf_overrides
+        try:
+            reference = Reference(case.target_json | (overrides if isinstance(overrides, dict) else {}))
+            checkpoint, self._reference = reference.write_checkpoint(Path("checkpoint").absolute()), reference
+        except NoReference as reason:
+            checkpoint, self._no_reference = None, str(reason)
+        weights.load_from(checkpoint, self._watch)
+        compute_at_entry_points()
+        DEVICE.computes = DEVICE.poisons = True
+
+    def _watch(self, model: Any) -> None:
+        self._model = model
+        if not self._case.traced:  # Dynamo would trace the hooks
+            list(layers.watch_outputs(model, self._seen))
+
+    def _taken(self) -> layers.Outputs:
+        seen = dict(self._seen)
+        self._seen.clear()
+        return seen
+
+    def run(self, front: FrontEnd) -> Ran:
+        serving = Serving(front, self._case.requests or USUAL_REQUESTS)
+        answers, seen_together = serving.together(), self._taken()
+        generates = serving.task == "generate"
+        scored = serving.in_one_prefill([answer["text"] for answer in answers]) if generates else []
+        seen_in_prefill = self._taken()
+        expected = self._expect(serving, answers)
+        tied = [item.tied.nonzero()[:, 0].tolist() for item in expected] or [[] for _ in answers]
+        tolerance = self._tolerance(expected) if expected else _half_of_unrelated(scored or answers)
+        between, gaps = BETWEEN_RUNS * tolerance if expected else tolerance, {}
+
+        def against_reference(given: list[Answer], seen: layers.Outputs) -> Gap:
+            with _disable_current_modes():
+                gap = widest(dict(enumerate(map(_errors, given, expected))), tolerance)
+                if gap["size"] > tolerance:
+                    item = expected[gap["request"]]
+                    judged = ~item.tied & (torch.arange(len(item.tied)) <= gap["position"])
+                    gap["layer"] = layers.first_to_part(seen, *item.outputs, judged, _FACTOR)
+            return gap
+
+        if expected:
+            both = against_reference(answers, seen_together), against_reference(scored, seen_in_prefill)
+            gaps["reference"] = max(both, key=lambda gap: gap["size"])
+            gaps["reference"]["rows"] = sum(gap["rows"] for gap in both)
+        if generates:
+            gaps["prefill"] = widest(dict(enumerate(map(distances, answers, scored, tied))), between)
+            free = {at: _regrets(item) for at, item in enumerate(answers) if not serving.requests[at].alphabet}
+            gaps["greedy"] = widest(free, tolerance)
+        if len(answers) > 1:
+            suspect = max(gaps.values(), key=lambda gap: gap["size"] - gap["allowed"], default={"request": 0})
+            at = suspect["request"]
+            gaps["alone"] = widest({at: distances(answers[at], serving.alone(at), tied[at])}, between)
+        for gap in gaps.values():
+            gap["layer"] = gaps["reference"]["layer"] if expected else ""
+            gap["where"] = layers.place_of(self._model, gap["layer"])
+        return Ran(
+            answers=answers,
+            gaps=gaps,
+            tolerance=tolerance,
+            tied=tied,
+            no_reference=self._no_reference,
+            misuses=sorted(DEVICE.misuses),
+        )
+
+    def _expect(self, serving: Serving, answers: list[Answer]) -> list[Expected]:
+        try:
+            if self._reference is None:
+                return []
+            if (precision := Precision.of(self._config)) is None:
+                raise NoReference("we cannot round as its quantization does")
+            head = _head(serving.task, self._config.model_config.pooler_config)
+            return [
+                self._reference.expect(answer["text"], precision, head, serving.adapter_folder(number))
+                for number, answer in enumerate(answers)
+            ]
+        except NoReference as reason:
+            self._no_reference = str(reason)
+            return []
+
+    def _tolerance(self, expected: list[Expected]) -> float:
+        """A few rows may all be lucky, so it is never less than the rounding of the result itself."""
+        errors = [error for item in expected for error in item.error[~item.tied].tolist()]
+        step = max(torch.finfo(self._config.model_config.dtype).eps, torch.finfo(torch.float16).eps)
+        return _FACTOR * max([*errors, step * max(float(item.rows.amax(1).abs().max()) for item in expected)])
+
+
+def _head(task: str, pooler: Any) -> Callable[[Any, Tensor], Tensor]:
+    """For pooling, the row at each position is the answer to the text up to there."""
+    if task == "generate":
+        return lambda model, tokens: model(input_ids=tokens, use_cache=False).logits[0].float().log_softmax(1)
+
+    def pooled(model: Any, tokens: Tensor) -> Tensor:
+        states = model.base_model(input_ids=tokens).last_hidden_state[0]
+        means = states.float().cumsum(0) / torch.arange(1, len(states) + 1)[:, None]
+        rows = {"LAST": states, "CLS": states[:1].expand_as(states), "MEAN": means}[pooler.seq_pooling_type]
+        if task == "embed":
+            return torch.nn.functional.normalize(rows.float())
+        scores = model.score(rows.to(states.dtype)).float()
+        return scores.softmax(1) if scores.shape[1] > 1 else scores.sigmoid()
+
+    return pooled
+
+
+def _errors(answer: Answer, expected: Expected) -> dict[int, float]:
+    def error(at: int, row: Row) -> float:
+        if None in row.values() or not all(0 <= int(key) < expected.rows.shape[1] for key in row):
+            return NOT_FINITE
+        wanted = expected.rows[at]
+        listed = dict(zip(row, wanted[list(map(int, row))].tolist(), strict=True))
+        # The reference's favourite must be listed too, unless the row is only the start of a vector.
+        best = {str(int(wanted.argmax())): float(wanted.max())} if wanted.max() <= 0 else {}
+        return min(NOT_FINITE, distance(row, {**listed, **best}))
+
+    return {int(at): error(int(at), row) for at, row in answer["rows"].items() if not expected.tied[int(at)]}
+
+
+def _regrets(answer: Answer) -> dict[int, float]:
+    """How far below the best each greedy token was, by vLLM's own account."""
+    regrets = {}
+    for at, row in answer["rows"].items():
+        known = {key: value for key, value in row.items() if value is not None}
+        chosen = known.get(str(answer["text"][int(at) + 1]))
+        regrets[int(at)] = NOT_FINITE if chosen is None else max(known.values()) - chosen
+    return regrets
+
+
+def _half_of_unrelated(answers: list[Answer]) -> float:
+    """With no reference to measure, only this is sure: rounding does not make a text look like another."""
+    rows = [row for answer in answers for row in answer["rows"].values()]
+    apart = [size for pair in itertools.pairwise(rows) if (size := distance(*pair)) < NOT_FINITE]
+    return statistics.median(apart) / 2 if apart else NOT_FINITE / 2

@@ -1,0 +1,47 @@
+"""Kernels that a library would build with nvcc get their reference where Python calls them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.patching import after_import
+from vllm_harness.inside.gpu.references import compute
+from vllm_harness.inside.gpu.tensors import on_host
+
+# A release that lacks one of these leaves whatever it has in its place uncomputed, and says so.
+_ENTRY_POINTS = {
+    "flashinfer.fused_moe": "cutlass_fused_moe",
+    "flashinfer.gdn_prefill": "chunk_gated_delta_rule",
+    "vllm.model_executor.kernels.linear.cute_dsl.ll_bf16": "ll_bf16_gemm",
+}
+
+
+def compute_at_entry_points() -> None:
+    for module, name in _ENTRY_POINTS.items():
+        after_import(module, functools.partial(_wrap, name))
+
+
+def _wrap(name: str, module: Any) -> None:
+    if (function := getattr(module, name, None)) is None:
+        return
+    signature, label = inspect.signature(function), f"{module.__name__.partition('.')[0]} {name}"
+
+    @functools.wraps(function)
+    def passing_on_call(*args: Any, **kwargs: Any) -> Any:
+        from torch.utils._python_dispatch import _disable_current_modes
+
+        DEVICE.has_reference = True
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            DEVICE.has_reference = False
+        if DEVICE.values:
+            with _disable_current_modes():
+                given = {key: on_host(item) for key, item in signature.bind(*args, **kwargs).arguments.items()}
+                DEVICE.do(functools.partial(compute, label, given, on_host(result)))
+        return result
+
+    setattr(module, name, passing_on_call)

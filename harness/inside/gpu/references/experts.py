@@ -1,0 +1,142 @@
+"""Routing to experts, and the experts themselves."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_harness.inside.gpu.references.registry import NoReference, reference
+
+
+def _choose(
+    into: tuple[Tensor, Tensor],
+    scores: Tensor,
+    merits: Tensor,
+    renormalize: bool,
+    factor: float,
+    is_padding: Tensor | None,
+) -> None:
+    weights, experts = into
+    chosen = merits.nan_to_num(0).topk(experts.shape[1]).indices
+    shares = scores.gather(1, chosen)
+    weights.copy_(factor * (shares / shares.sum(1, keepdim=True) if renormalize else shares))
+    experts.copy_(chosen)
+    if is_padding is not None:
+        weights.masked_fill_(is_padding[: len(weights), None], 0)
+        experts.masked_fill_(is_padding[: len(weights), None], -1)
+
+
+def _route(
+    score: Callable[[Tensor], Tensor],
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    token_expert_indices: Tensor,
+    gating_output: Tensor,
+    renormalize: bool,
+    bias: Tensor | None = None,
+    routed_scaling_factor: float = 1.0,
+    is_padding: Tensor | None = None,
+) -> None:
+    scores = score(gating_output.float())
+    merits = scores if bias is None else scores + bias
+    into = topk_weights, topk_indices if topk_indices.is_signed() else topk_indices.view(torch.int32)
+    _choose(into, scores, merits, renormalize, routed_scaling_factor, is_padding)
+    token_expert_indices.copy_(torch.arange(topk_indices.numel()).view(topk_indices.shape[::-1]).T)
+
+
+reference("_moe_C::topk_softmax")(functools.partial(_route, lambda logits: logits.softmax(1)))
+reference("_moe_C::topk_sigmoid")(functools.partial(_route, torch.sigmoid))
+
+
+@reference("_moe_C::grouped_topk", ignores="topk")
+def route_by_group(
+    returned: tuple[Tensor, Tensor],
+    scores: Tensor,
+    n_group: int,
+    topk_group: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+    bias: Tensor,
+    scoring_func: int = 0,
+    is_padding: Tensor | None = None,
+) -> None:
+    scores = scores.float().sigmoid() if scoring_func else scores.float()
+    groups = (scores + bias).nan_to_num(0).unflatten(1, (n_group, -1))
+    best = groups.topk(min(2, groups.shape[2])).values.sum(2).topk(topk_group).indices
+    kept = torch.zeros(groups.shape[:2], dtype=torch.bool).scatter(1, best, True)
+    merits = groups.masked_fill(~kept[..., None], -torch.inf).flatten(1)
+    _choose(returned, scores, merits, renormalize, routed_scaling_factor, is_padding)
+
+
+def _local(experts: Tensor, expert_map: Tensor | None) -> Tensor:
+    """Negative for padding, and for an expert of another rank."""
+    experts = experts.long()
+    return experts if expert_map is None else expert_map[experts].long().masked_fill(experts < 0, -1)
+
+
+@reference("_moe_C::moe_align_block_size")
+def sort_by_expert(
+    topk_ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    sorted_token_ids: Tensor,
+    experts_ids: Tensor,
+    num_tokens_post_pad: Tensor,
+    maybe_expert_map: Tensor | None = None,
+    scatter_idx: Tensor | None = None,
+) -> None:
+    routes, used = _local(topk_ids.flatten(), maybe_expert_map), 0
+    sorted_token_ids.fill_(len(routes))
+    experts_ids.fill_(-1)
+    for expert in routes[(routes >= 0) & (routes < num_experts)].unique().tolist():
+        rows = (routes == expert).nonzero()[:, 0]
+        sorted_token_ids[used * block_size :][: len(rows)] = rows
+        experts_ids[used : (used := used - -len(rows) // block_size)] = expert
+    num_tokens_post_pad.fill_(used * block_size)
+    if scatter_idx is not None:
+        scatter_idx.view(-1).copy_(torch.arange(len(routes)).masked_fill(routes < 0, -1))
+
+
+@reference("_moe_C::moe_sum")
+def add_up(
+    input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
+) -> None:
+    if topk_ids is not None:
+        input = input.masked_fill(_local(topk_ids, expert_map)[..., None] < 0, 0)
+    output.copy_(input.float().sum(1))
+
+
+@reference(
+    "flashinfer cutlass_fused_moe",
+    ignores="output_dtype tp_size tp_rank ep_size tune_max_num_tokens enable_pdl workspace_buffer",
+)
+def fused_experts(
+    input: Tensor,
+    token_selected_experts: Tensor,
+    token_final_scales: Tensor,
+    fc1_expert_weights: Tensor,
+    fc2_expert_weights: Tensor,
+    output: Tensor,
+    quant_scales: list[Tensor] | None = None,
+    ep_rank: int = 0,
+    activation_type: Any = None,
+) -> None:
+    """FlashInfer has the gate in the second half of the first product."""
+    activation = getattr(activation_type, "name", "Swiglu")
+    if quant_scales or input.dtype != fc1_expert_weights.dtype or activation not in ("Swiglu", "Relu2"):
+        raise NoReference(activation if input.dtype == fc1_expert_weights.dtype else "quantized weights")
+    total, count = torch.zeros(output.shape), len(fc1_expert_weights)
+    routes = token_selected_experts - ep_rank * count
+    for expert in routes[(routes >= 0) & (routes < count)].unique().tolist():
+        rows, places = (routes == expert).nonzero().T
+        inner = input[rows].float() @ fc1_expert_weights[expert].float().T
+        up, gate = inner.chunk(2, 1)
+        inner = up * functional.silu(gate) if activation == "Swiglu" else inner.relu().square()
+        outer = inner.to(input.dtype).float() @ fc2_expert_weights[expert].float().T
+        total.index_add_(0, rows, outer * token_final_scales[rows, places, None])
+    output.copy_(total)

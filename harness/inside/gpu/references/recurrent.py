@@ -1,0 +1,143 @@
+"""The gated delta rule, a token at a time. A state is [head, value element, key element]."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_harness.inside.gpu.references.layers import normed
+from vllm_harness.inside.gpu.references.registry import NoReference, reference
+
+
+def _unit(rows: Tensor) -> Tensor:
+    return rows * (rows.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+def _log_decay(a: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
+    return -log_rate.float().exp() * functional.softplus(a.float() + bias.float())
+
+
+def _steps(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Iterator[Tensor]:
+    """Each token's output, with `state` updated in place."""
+    q, k = (item.float().repeat_interleave(len(state) // item.shape[1], 1)[..., None] for item in (q, k))
+    for at, value in enumerate(v.float()[..., None]):
+        state *= decay[at, :, None, None]
+        state.baddbmm_((value - state @ k[at]) * beta[at, :, None, None], k[at].mT)
+        yield (state @ q[at])[..., 0]
+
+
+@reference("_C::gdn_prefill_conv")
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    conv_states: Tensor,
+    query_start_loc: Tensor,
+    cache_indices: Tensor,
+    has_initial_state: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,  # noqa: N803
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    num_k_heads: int,
+    head_dim: int,
+    output_g_exp: bool,
+    beta_scale: float,
+    null_block_id: int,
+) -> None:
+    kept = weight.shape[1] - 1
+    for index, (first, end) in enumerate(itertools.pairwise(query_start_loc.tolist())):
+        if end == first or (slot := int(cache_indices[index])) == null_block_id:
+            continue
+        history = conv_states[slot, :, :kept]
+        whole = torch.cat([history if has_initial_state[index] else torch.zeros_like(history), x[first:end].T], 1)
+        history.copy_(whole[:, -kept:])
+        mixed = functional.silu((whole.float().unfold(1, kept + 1, 1) * weight[:, None]).sum(2))
+        heads = mixed.T.unflatten(1, (-1, head_dim))
+        q[first:end], k[first:end] = _unit(heads[:, : 2 * num_k_heads]).chunk(2, 1)
+        v[first:end] = heads[:, 2 * num_k_heads :]
+    decay = _log_decay(a[: len(g)], A_log, dt_bias)
+    g.copy_(decay.exp() if output_g_exp else decay)
+    beta.copy_(b[: len(g)].float().sigmoid() * beta_scale)
+
+
+@reference("flashinfer chunk_gated_delta_rule", ignores="output use_cp backend max_seqlen")
+def prefill(
+    returned: Tensor | tuple[Tensor, Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor,
+    cu_seqlens: Tensor,
+    output_final_state: bool = False,
+    state_checkpoints: Tensor | None = None,
+    checkpoint_cu_starts: Tensor | None = None,
+    checkpoint_every_n_tokens: int = 0,
+    checkpoint_state_indices: Tensor | None = None,
+) -> None:
+    output = returned[0] if output_final_state else returned
+    assert isinstance(output, Tensor)
+    for index, (first, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
+        state = initial_state[index].to(torch.float32, copy=True)
+        for done, row in enumerate(_steps(state, *(item[first:end] for item in (q, k, v, g, beta))), 1):
+            output[first + done - 1] = row * q.shape[-1] ** -0.5
+            if checkpoint_every_n_tokens and done % checkpoint_every_n_tokens == 0:
+                assert state_checkpoints is not None and checkpoint_cu_starts is not None
+                place = int(checkpoint_cu_starts[index]) + done // checkpoint_every_n_tokens - 1
+                place = place if checkpoint_state_indices is None else int(checkpoint_state_indices[place])
+                if place >= 0:
+                    state_checkpoints[place] = state
+        if output_final_state:
+            returned[1][index] = state
+
+
+@reference("_C::fused_gdn_decode_post_conv_mtp")
+def verify_drafts(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,  # noqa: N803
+    dt_bias: Tensor,
+    state_indices: Tensor,
+    cu_seqlens: Tensor,
+    num_accepted_tokens: Tensor,
+    state: Tensor,
+    output_gate: Tensor,
+    norm_weight: Tensor,
+    out: Tensor,
+    scale: float,
+    norm_eps: float,
+    output_gate_activation: str = "silu",
+) -> None:
+    """It starts from the state after the last accepted token, and keeps one after each new token."""
+    if output_gate_activation not in ("silu", "swish", "sigmoid"):
+        raise NoReference(output_gate_activation)
+    activation = torch.sigmoid if output_gate_activation == "sigmoid" else functional.silu
+    heads = mixed_qkv.float().unflatten(1, (-1, state.shape[-1]))
+    given = (
+        *_unit(heads[:, : -len(A_log)]).chunk(2, 1),
+        heads[:, -len(A_log) :],
+        _log_decay(a, A_log, dt_bias).exp(),
+        b.float().sigmoid(),
+    )
+    for index, (first, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
+        slots, accepted = state_indices[index].tolist(), int(num_accepted_tokens[index])
+        if not 0 < accepted <= len(slots) or slots[accepted - 1] <= 0:
+            out[first:end] = 0
+            continue
+        current = state[slots[accepted - 1]].to(torch.float32, copy=True)
+        rows = _steps(current, *(item[first:end] for item in given))
+        for at, slot, row in zip(range(first, end), slots, rows, strict=False):
+            out[at] = normed(row * scale, norm_weight, norm_eps) * activation(output_gate[at].float())
+            if slot > 0:
+                state[slot] = current
