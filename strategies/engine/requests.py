@@ -30,6 +30,10 @@ class Request:
         return [(common if at < self.shared else own).choice(tokens) for at in range(self.prompt)]
 
 
+def _least(name: str) -> int:
+    return int(getattr(Request, name))
+
+
 # Two blocks of 16 and a little more, a prefix hit on them, a batch of mixed lengths, and drafts.
 USUAL_REQUESTS = (
     Request(prompt=41, new=4, shared=35),
@@ -37,10 +41,6 @@ USUAL_REQUESTS = (
     Request(prompt=1, new=3, arrives=1),
     Request(prompt=37, new=3, shared=35, arrives=2),
 )
-
-
-def _least(name: str) -> int:
-    return int(getattr(Request, name))
 
 
 def simpler_requests(requests: Sequence[Request]) -> Iterator[tuple[Request, ...]]:

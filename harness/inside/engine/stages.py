@@ -15,6 +15,7 @@ from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.gaps import gap_in_simulation
 from vllm_harness.inside.engine.settings import read_settings
 from vllm_harness.inside.engine.traffic import Traffic
+from vllm_harness.inside.engine.values.stage import RunStage
 from vllm_harness.inside.errors import enter_stage, outcome_of, raised_first
 from vllm_harness.inside.gpu import tracing
 from vllm_harness.inside.gpu.device import DEVICE
@@ -35,9 +36,16 @@ class Stages:
         self._config: Any = None
         self._executor: Any = None
         self._captured: list[str] = []
+        self._values: RunStage | None = None
         self.facts: dict[str, Any] = {"raised_first": []}
 
     def attempt(self) -> Outcome:
+        outcome = self._attempt()
+        if DEVICE.computes and DEVICE.not_computed:  # even an error may come from a value that was never computed
+            return Outcome("unsupported", "run", f"no reference for {', '.join(sorted(DEVICE.not_computed))}")
+        return outcome
+
+    def _attempt(self) -> Outcome:
         try:
             self._run()
         except RankFailed as failure:
@@ -63,6 +71,11 @@ class Stages:
         self._enter(self._case.upto)
         yield
         self._enter(before)
+
+    @contextlib.contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        with self._running_the_model(), DEVICE.rehearsal():
+            yield
 
     def _judged(self, error: BaseException) -> Outcome:
         if isinstance(error, UsageError):
@@ -104,17 +117,21 @@ class Stages:
 
         self._executor, RanksExecutor.judge = RanksExecutor, self._judged
         DEVICE.runs_kernels = DEVICE.is_bounded = serves
-        handle_forward_passes(self._captured, self._running_the_model if serves else None)
+        handle_forward_passes(self._captured, self._rehearsing if serves else None)
         if not self._case.graph_fallback:
             start_up.keep_configured_graph_mode(self._config)
         tracing.trace() if serves and self._case.traced else tracing.skip_tracing()
+        self._values = RunStage(self._case, self._config) if self._case.upto == "run" else None
         run_operators()
-        return start_up.start_engine(self._config, RanksExecutor)
+        return start_up.start_engine(self._config, RanksExecutor, "auto" if self._values else "dummy")
 
     def _serve(self, front: FrontEnd, sampled: list[str]) -> None:
         traffic, executor = Traffic(front), front.core.model_executor
         with self._running_the_model():
-            traffic.serve(briefly=self._case.upto == "compile")
+            if self._values:
+                self.facts |= self._values.run(front)
+            else:
+                traffic.serve(briefly=self._case.upto == "compile")
         for log in {id(log): log for log in executor.collective_rpc(_log_of_other_rank) if log}.values():
             DEVICE.add_log(log)
         memory, tokens = built_engine.memory_facts(front.core)

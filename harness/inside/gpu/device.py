@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from vllm_harness.records.facts.engine import DeviceLog, KernelFault
@@ -67,6 +68,15 @@ class Device:
             work()
         else:
             self.capture.append(work)
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """What it leaves uncomputed is thrown away by vLLM too."""
+        before, self.rehearses = (self.rehearses, set(self.not_computed)), True
+        try:
+            yield
+        finally:
+            self.rehearses, self.not_computed = before
 
     def log(self) -> DeviceLog:
         return DeviceLog(

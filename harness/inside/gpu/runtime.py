@@ -289,6 +289,8 @@ def _end_capture(_stream: int, answer: int) -> None:
 def _replay(graph: int) -> None:
     from torch.utils._python_dispatch import _disable_current_modes
 
+    if DEVICE.computes and not DEVICE.values:  # a rehearsal, whose inputs were not computed
+        return
     with _disable_current_modes():
         for work in _graphs[graph]:
             DEVICE.do(work)

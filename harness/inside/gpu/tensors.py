@@ -55,7 +55,7 @@ def blank(tensor: torch.Tensor) -> None:
     """For new memory. Where values count it holds poison, so that using it shows; otherwise zeros."""
     storage = tensor.untyped_storage()
     start, size = storage.data_ptr(), storage.nbytes()
-    if DEVICE.poisons and tensor.is_floating_point() and size <= memory.MOST_POISONED:
+    if DEVICE.poisons and DEVICE.values and tensor.is_floating_point() and size <= memory.MOST_POISONED:
         DEVICE.do(lambda: memory.poison(start, size))
     elif size:
         DEVICE.do(lambda: memory.clear(start, size))

@@ -104,6 +104,11 @@ class Serving:
             raise Unsupported(f"vLLM turns a request away: {without_values(one_line(error))}") from None
         return name
 
+    def _likeliest_of(self, row: dict[int, Any]) -> Row:
+        """vLLM lists the text's own token too, however unlikely."""
+        listed = sorted(row, key=lambda token: -row[token].logprob)[: self._likeliest]
+        return _row({token: row[token].logprob for token in listed})
+
     def _answer(self, prompt: list[int], output: Any) -> Answer:
         if output is None:
             return Answer(text=prompt, rows={})
@@ -114,7 +119,7 @@ class Serving:
         scored = output.prompt_logprobs is not None
         listed = output.prompt_logprobs[1:] if scored else completion.logprobs
         rows = {
-            str(at): _row({token: item.logprob for token, item in row.items()})
+            str(at): self._likeliest_of(row)
             for at, row in enumerate(listed, 0 if scored else len(prompt) - 1)
         }
         return Answer(text=prompt if scored else [*prompt, *completion.token_ids], rows=rows)
