@@ -18,6 +18,7 @@ from vllm_harness.strategies.engine import corpus
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.option_space import OptionSpace, Survey
 from vllm_harness.strategies.engine.profiles import TARGETS
+from vllm_harness.strategies.engine.runs import run_corpus
 from vllm_harness.strategies.engine.steering import Steering
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.strategies.plain import from_plain
@@ -28,11 +29,13 @@ from vllm_harness.suites.config.oracles.errors import assert_guard, crash, has_p
 from vllm_harness.suites.config.oracles.ignored import ignored_option
 from vllm_harness.suites.config.oracles.rules import FAIL_OPEN
 from vllm_harness.suites.config.oracles.users import load_oracles
+from vllm_harness.suites.config.oracles.values import wrong_output
 from vllm_harness.suites.config.tally import Coverage, fired_sites
 
 _HANDLER = "vllm_harness.inside.engine.handler:EngineHandler"
 # Cases in one round of search. A build costs as much as fifty configs.
 _STEERED, _RANDOM, _BUILT = 1500, 300, 40
+_RUN = 16
 
 
 class ConfigSuite(Suite):
@@ -55,7 +58,7 @@ class ConfigSuite(Suite):
         if case.via != "flags" or case.defaults:  # anything else that is wrong shows in its plain twin
             return (inconsistent,)
         users = [oracle for module in self.options.oracles for oracle in load_oracles(module)]
-        own = (assert_guard, bad_advice, inconsistent, *users)
+        own = (wrong_output, assert_guard, bad_advice, inconsistent, *users)
         ignored = functools.partial(ignored_option, documentation=self._documentation)
         return (crash, *FAIL_OPEN, ignored, *own) if has_plausible_models(case) else (bad_advice,)
 
@@ -82,6 +85,7 @@ class ConfigSuite(Suite):
         cases = [*self._first_builds(), *self.first_configs()]
         if not self.options.models:
             cases += corpus.covering_cases(self.bases[0])
+            cases += run_corpus(self.bases[0])
         return _distinct(cases)
 
     def first_round(self, number: int) -> Sequence[Case]:
@@ -90,7 +94,7 @@ class ConfigSuite(Suite):
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         rng = random.Random(seed)
         steered = self.steering.cases(rng.choice(self.bases), rng, _STEERED, self.options.focus)
-        return _distinct([*steered, *self._random_cases(rng)])
+        return _distinct([*steered, *self._random_cases(rng), *self._random_runs(rng)])
 
     def observe(self, trial: Trial[Any]) -> None:
         case, outcome = trial.case, trial.outcome
@@ -159,6 +163,13 @@ class ConfigSuite(Suite):
         # Hypothesis begins with small examples and varies them, so a sample of a longer run is more diverse.
         drawn = draw_examples(builds, count=8 * _BUILT, seed=rng.getrandbits(32))
         yield from (case.replace(upto="serve") for case in rng.sample(drawn, min(len(drawn), _BUILT)))
+
+    def _random_runs(self, rng: random.Random) -> Iterable[EngineCase]:
+        from vllm_harness.strategies.draw import draw_examples
+        from vllm_harness.strategies.engine.run_strategies import run_cases
+
+        drawn = draw_examples(run_cases(base=self.bases[0]), count=20 * _RUN, seed=rng.getrandbits(32))
+        return () if self.options.models else rng.sample(drawn, min(len(drawn), _RUN))
 
 
 def _distinct(cases: Iterable[EngineCase]) -> list[EngineCase]:

@@ -91,7 +91,8 @@ class Rounding(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         errors = (scores.reshape(len(order), -1).gather(1, order) - best)[:, -2:].nan_to_num(0).abs()
         floor = best[:, -1].abs().nan_to_num(posinf=0) * torch.finfo(self._precision.dtype).eps
         # The median, since rows that lost an earlier tie are far out. It is two thirds of a deviation.
-        near = best[:, -2] - best[:, -1] < _TIE * torch.maximum(1.5 * errors.median(), floor)
+        reach = torch.maximum(_TIE * torch.maximum(1.5 * errors.median(), floor), 2 * errors.sum(1))
+        near = best[:, -2] - best[:, -1] < reach
         self.tied |= near
         order[near, k - 1] = order[near, k]
         chosen = order[:, :k].reshape(*scores.shape[:-1], k)

@@ -23,7 +23,7 @@ from vllm_harness.records.facts.values import BETWEEN_RUNS, NOT_FINITE, Answer, 
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS
 
-_FACTOR = 3  # times the reference's own widest error
+_FACTOR = 2  # times the reference's own widest error, as in FlashAttention's tests
 
 
 class RunStage:

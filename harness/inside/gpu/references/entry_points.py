@@ -13,6 +13,7 @@ from vllm_harness.inside.gpu.tensors import on_host
 
 # A release that lacks one of these leaves whatever it has in its place uncomputed, and says so.
 _ENTRY_POINTS = {
+    "flashinfer": "cute_dsl_fused_moe_bf16",
     "flashinfer.fused_moe": "cutlass_fused_moe",
     "flashinfer.gdn_prefill": "chunk_gated_delta_rule",
     "vllm.model_executor.kernels.linear.cute_dsl.ll_bf16": "ll_bf16_gemm",

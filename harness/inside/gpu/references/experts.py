@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from vllm_harness.inside.gpu.references.registry import NoReference, reference
+
+_SWIGLU, _RELU2, _GEGLU = 3, 6, 8
 
 
 def _choose(
@@ -111,32 +113,72 @@ def add_up(
     output.copy_(input.float().sum(1))
 
 
+def _activation(
+    code: int, stripe: int, alpha: float = 1.0, beta: float = 0.0, limit: float = math.inf
+) -> Callable[[Tensor], Tensor]:
+    """By FlashInfer's number for it. The first product has a stripe of `up`, then one of `gate`, and so on."""
+
+    def gated(inner: Tensor) -> Tensor:
+        up, gate = (part.flatten(1) for part in inner.unflatten(1, (-1, 2, stripe)).unbind(2))
+        if code == _GEGLU:
+            return up * functional.gelu(gate, approximate="tanh")
+        gate = gate.clamp(max=limit)
+        return (up.clamp(-limit, limit) + beta) * gate * (alpha * gate).sigmoid()
+
+    if code not in (_SWIGLU, _RELU2, _GEGLU):
+        raise NoReference(f"activation {int(code)}")
+    return (lambda inner: inner.relu().square()) if code == _RELU2 else gated
+
+
+def _mix(
+    rows: Tensor, routes: Tensor, shares: Tensor, first: Tensor, second: Tensor, activation: Callable[[Tensor], Tensor]
+) -> Tensor:
+    if rows.dtype != first.dtype or rows.itemsize == 1:
+        raise NoReference("quantized weights")
+    total = torch.zeros(len(rows), second.shape[1])
+    for expert in routes[(routes >= 0) & (routes < len(first))].unique().tolist():
+        tokens, places = (routes == expert).nonzero().T
+        inner = activation(rows[tokens].float() @ first[expert].float().T).to(rows.dtype)
+        total.index_add_(0, tokens, inner.float() @ second[expert].float().T * shares[tokens, places, None])
+    return total
+
+
 @reference(
     "flashinfer cutlass_fused_moe",
-    ignores="output_dtype tp_size tp_rank ep_size tune_max_num_tokens enable_pdl workspace_buffer",
+    ignores="output_dtype quant_scales tp_size tp_rank ep_size tune_max_num_tokens enable_pdl workspace_buffer",
 )
-def fused_experts(
+def cutlass_experts(
     input: Tensor,
     token_selected_experts: Tensor,
     token_final_scales: Tensor,
     fc1_expert_weights: Tensor,
     fc2_expert_weights: Tensor,
     output: Tensor,
-    quant_scales: list[Tensor] | None = None,
     ep_rank: int = 0,
-    activation_type: Any = None,
+    activation_type: int = _SWIGLU,
 ) -> None:
-    """FlashInfer has the gate in the second half of the first product."""
-    activation = getattr(activation_type, "name", "Swiglu")
-    if quant_scales or input.dtype != fc1_expert_weights.dtype or activation not in ("Swiglu", "Relu2"):
-        raise NoReference(activation if input.dtype == fc1_expert_weights.dtype else "quantized weights")
-    total, count = torch.zeros(output.shape), len(fc1_expert_weights)
-    routes = token_selected_experts - ep_rank * count
-    for expert in routes[(routes >= 0) & (routes < count)].unique().tolist():
-        rows, places = (routes == expert).nonzero().T
-        inner = input[rows].float() @ fc1_expert_weights[expert].float().T
-        up, gate = inner.chunk(2, 1)
-        inner = up * functional.silu(gate) if activation == "Swiglu" else inner.relu().square()
-        outer = inner.to(input.dtype).float() @ fc2_expert_weights[expert].float().T
-        total.index_add_(0, rows, outer * token_final_scales[rows, places, None])
-    output.copy_(total)
+    routes = token_selected_experts - ep_rank * len(fc1_expert_weights)
+    activation = _activation(activation_type, fc2_expert_weights.shape[2])
+    output.copy_(_mix(input, routes, token_final_scales, fc1_expert_weights, fc2_expert_weights, activation))
+
+
+@reference(
+    "flashinfer cute_dsl_fused_moe_bf16",
+    ignores="num_experts top_k num_local_experts use_fused_finalize moe_output enable_pdl",
+)
+def hopper_experts(
+    returned: Tensor,
+    x: Tensor,
+    token_selected_experts: Tensor,
+    token_final_scales: Tensor,
+    w1_weight: Tensor,
+    w2_weight: Tensor,
+    local_expert_offset: int = 0,
+    activation_type: int = _SWIGLU,
+    swiglu_alpha: float = 1.0,
+    swiglu_beta: float = 0.0,
+    swiglu_limit: float = math.inf,
+) -> None:
+    activation = _activation(activation_type, 32, swiglu_alpha, swiglu_beta, swiglu_limit)
+    routes = token_selected_experts - local_expert_offset
+    returned.copy_(_mix(x, routes, token_final_scales, w1_weight, w2_weight, activation))

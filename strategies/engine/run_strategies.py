@@ -1,0 +1,101 @@
+"""Hypothesis strategies for the `run` stage: options, and traffic that meets their edges."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hypothesis import strategies as st
+
+from vllm_harness.strategies.engine import runs
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.factors import (
+    BACKEND,
+    CACHE_DTYPE,
+    EP,
+    GRAPH_MODE,
+    PP,
+    TP,
+    Change,
+    changed,
+    speculation,
+)
+from vllm_harness.strategies.engine.profiles import MTP_TARGETS
+from vllm_harness.strategies.engine.requests import Request
+from vllm_harness.strategies.plain import Json, suggestion
+
+_EDGES = (runs.BLOCK, runs.WINDOW, runs.BUDGET, 3 * runs.BLOCK, 64)
+_STATE_BLOCKS = (272, 544)  # a hybrid's blocks grow until one holds a recurrent state
+
+
+def _each(option: str, *values: Json) -> list[Change]:
+    return [Change({option: value}) for value in values]
+
+
+def _factors(model: str) -> list[list[Change]]:
+    """Those that mean something for the model."""
+    graphs = _each(GRAPH_MODE, "PIECEWISE", "FULL", "FULL_DECODE_ONLY")
+    factors = [
+        [*graphs, runs.EAGER, *_each("compilation-config.mode", 0)],
+        [runs.FIRST_RUNNER],
+        [runs.CHUNKED, *_each("enable-chunked-prefill", False), *_each("long-prefill-token-threshold", 8)],
+        [*_each("async-scheduling", False), *_each("enable-prefix-caching", False, True)],
+        [Change({TP: 2}), Change({PP: 2})],
+    ]
+    if model != "mamba":
+        factors += [
+            _each(BACKEND, "TRITON_MLA" if model == "mla" else "TRITON_ATTN"),
+            _each(CACHE_DTYPE, "fp8", "float16", "bfloat16"),
+            _each("block-size", 32, 128),
+        ]
+    if model not in ("pooling", "classifier"):
+        methods = ("ngram", "mtp") if model in MTP_TARGETS else ("ngram",)
+        drafts = () if model == "mamba" else ("draft_model", "eagle", "dflash")
+        factors.append([speculation(method) for method in (*methods, *drafts)])
+    if model in ("moe", "mla", "hybrid"):
+        factors.append([runs.TRITON_EXPERTS, Change({TP: 2, EP: True})])
+    if model in ("hybrid", "mamba"):
+        return [*factors, [runs.TRITON_DELTA, *_each("mamba-cache-mode", "align")]]
+    return [*factors, [runs.CRAMPED, runs.LORA, *_each("disable-hybrid-kv-cache-manager", True)]]
+
+
+def request_lists(*, edges: Sequence[int] = _EDGES, max_requests: int = 5) -> st.SearchStrategy[tuple[Request, ...]]:
+    """Prompts that end just before, on and just after an edge, and that decoding takes across it."""
+    if max_requests < 1 or not edges:
+        raise ValueError("request_lists needs an edge, and room for a request")
+    near = st.builds(lambda edge, off: max(1, edge + off), st.sampled_from(edges), st.integers(-3, 2))
+    request = st.builds(
+        Request,
+        prompt=st.integers(1, 12) | near,
+        new=st.integers(2, 8),
+        shared=st.just(0) | near | st.just(max(edges)),
+        arrives=st.integers(0, 4),
+        aborted=st.sampled_from((0, 0, 0, 0, 1, 3)),
+        adapter=st.integers(0, 2),
+        alphabet=st.sampled_from((0, 0, 2, 3)),
+    )
+    return st.lists(request, min_size=1, max_size=max_requests).map(tuple)
+
+
+def run_cases(
+    *, base: EngineCase | None = None, models: Sequence[str] = tuple(runs.MODELS), max_factors: int = 3
+) -> st.SearchStrategy[EngineCase]:
+    """A model, up to `max_factors` options that should leave its answers alone, and requests."""
+    if not models or max_factors < 0:
+        raise ValueError("run_cases needs a model, and a bound that is not negative")
+    for name in set(models) - set(runs.MODELS):
+        raise ValueError(f"unknown model profile {name!r}; {suggestion(name, runs.MODELS)}")
+
+    def with_model(model: str) -> st.SearchStrategy[EngineCase]:
+        traffic = request_lists()
+        if model == "hybrid":
+            traffic |= request_lists(edges=_STATE_BLOCKS, max_requests=3)
+        return st.builds(
+            lambda dtype, levels, requests: changed(
+                runs.run_case(base or EngineCase(), model, dtype, *levels), runs.serving(*requests)
+            ),
+            st.sampled_from([Change()] if model == "interleaved" else [Change(), runs.HALF]),
+            st.lists(st.one_of(*map(st.sampled_from, _factors(model))), max_size=max_factors),
+            traffic,
+        )
+
+    return st.one_of(*map(with_model, models))
