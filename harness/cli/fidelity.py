@@ -11,13 +11,17 @@ from vllm_harness.cli.shared import Shared, shared_options
 from vllm_harness.commands.fidelity import run_fidelity
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.hardware import read_hardware_rows
+from vllm_harness.strategies.engine.case import Stage
 from vllm_harness.targets.releases import RELEASE
 
 
 @click.command("fidelity")
 @click.argument("file", type=click.Path(path_type=Path))
+@click.option(
+    "--upto", type=click.Choice(["serve", "run"]), default="run", show_default=True, help="The last stage."
+)
 @shared_options("vllm", "base", "jobs", "plugin", "trust")
-def command(shared: Shared, file: Path) -> int:
+def command(shared: Shared, file: Path, upto: Stage) -> int:
     """Run recorded hardware results on the software GPU. Exits 1 if any disagrees.
 
     The target is the release on which they were recorded, unless --vllm names another.
@@ -30,7 +34,7 @@ def command(shared: Shared, file: Path) -> int:
             raise HarnessError(f"the rows of {file} are not all of one release; choose a target with --vllm")
         shared = dataclasses.replace(shared, vllm=first)
     with shared.session() as (session, progress):
-        report, _ = run_fidelity(session, rows, listener=progress)
+        report, _ = run_fidelity(session, rows, upto, listener=progress)
     headline, *details = report.suites["config"].lines
     lines = [(f"Target: {report.target['description']}", ""), (headline, "bold")]
     return shared.finish(report, [*lines, *((f"  {line}", "") for line in details)])

@@ -63,7 +63,7 @@ def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> 
 )
 @click.option(
     "--upto",
-    type=click.Choice([*STAGES, "run"]),
+    type=click.Choice(STAGES),
     default="serve",
     show_default=True,
     help="The last stage.",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from vllm_harness.files.known import NOTHING_KNOWN, KnownList
 from vllm_harness.records.events import Listener, PhaseStarted, ignore
 from vllm_harness.records.outcome import Outcome
@@ -27,19 +29,11 @@ def run_try(
     listener(PhaseStarted("config", f"starting vLLM on a simulated {case.gpu}"))
     outcome = _examine(session, case, known, report)
     if generate and outcome.verdict == "accepted":
-        from vllm_harness.suites.speculative.plan import run_case_for
-
-        listener(PhaseStarted("speculative", "generating tokens"))
-        ran = _examine(session, run_case_for(case), known, report)
-        outcome = Outcome(
-            ran.verdict,
-            ran.stage,
-            ran.message,
-            ran.error,
-            outcome.warnings,
-            outcome.chosen,
-            outcome.facts | ran.facts,
-        )
+        listener(PhaseStarted("config", "generating tokens, and comparing them"))
+        # Untraced, since only then can a wrong answer be followed to its layer.
+        ran = _examine(session, case.replace(upto="run", traced=False), known, report)
+        facts = ran.facts | outcome.facts
+        outcome = dataclasses.replace(ran, warnings=outcome.warnings, chosen=outcome.chosen, facts=facts)
     if outcome.verdict == "unsupported":
         report.problems.append(f"the simulation cannot finish the {outcome.stage} stage: {outcome.message}")
     report.failed = outcome.verdict in ("refused", "crashed")

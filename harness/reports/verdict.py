@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from vllm_harness.records.facts import facts_of
 from vllm_harness.records.facts.engine import ServeFacts
+from vllm_harness.records.facts.values import RunFacts
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report
 from vllm_harness.reports.terminal import Line
@@ -18,6 +19,11 @@ _STYLES = {
     "refused": "bold red",
     "crashed": "bold red",
     "unsupported": "bold yellow",
+}
+_COMPARISONS = {
+    "reference": "against transformers",
+    "prefill": "decoding against prefill",
+    "alone": "alone against in a batch",
 }
 
 
@@ -47,10 +53,8 @@ def verdict_lines(report: Report, case: EngineCase, outcome: Outcome) -> Iterato
 
 def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
     facts, gpu = outcome.facts, GPUS[case.gpu]
-    if tokens := sum(len(request["tokens"]) for request in facts.get("requests", ())):
-        yield f"those are the choices for that GPU; {plural(tokens, 'token')} came eagerly, on TRITON_ATTN"
-    elif outcome.stage == "run":
-        yield "no token was generated"
+    if "gaps" in facts:
+        yield from _compared(facts_of(RunFacts, outcome))
     if "traffic" in facts:
         served = facts_of(ServeFacts, outcome)
         yield what_ran(served)
@@ -62,6 +66,17 @@ def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
     elif (weights := facts.get("weight_bytes", 0) / 2**30) >= 1:
         size = f"{weights:.1f} GiB on each GPU of {gpu.memory_mib / 1024:.0f} GiB"
         yield f"weights: {size}; this stage takes no account of memory"
+
+
+def _compared(ran: RunFacts) -> Iterator[str]:
+    for name, what in _COMPARISONS.items():
+        if gap := ran["gaps"].get(name):
+            size = f"{gap['size']:.2g} apart at most, of {gap['allowed']:.2g} allowed"
+            yield f"{what}: {plural(gap['rows'], 'position')}, {size}"
+    if ran["no_reference"]:
+        yield f"not compared with transformers: {ran['no_reference']}"
+    if tied := sum(map(len, ran["tied"])):
+        yield f"not judged: {plural(tied, 'position')} at which rounding may choose other experts"
 
 
 def what_ran(served: ServeFacts) -> str:

@@ -65,7 +65,9 @@ def traced_models(base: EngineCase) -> Iterator[EngineCase]:
 def own_heads(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
     """Each target that comes with an MTP head, on each runner."""
     models = [*({"model": name} for name in MTP_TARGETS), {"model": "assisted", "draft": "assisted-draft"}]
-    for fields, runner in itertools.product(models if base.model == "dense" else (), factors_of(space)["runner"]):
+    for fields, runner in itertools.product(
+        models if base.model == "dense" else (), factors_of(space)["runner"]
+    ):
         yield changed(base, speculation("mtp"), Change(fields=fields), runner).replace(upto="serve")
 
 

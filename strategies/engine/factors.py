@@ -124,7 +124,10 @@ DRAFT_VARIATIONS: tuple[Config, ...] = (
     {"tie_word_embeddings": True},
 )
 VARIED_KEYS = frozenset(
-    key for variations in (*MODEL_VARIATIONS.values(), DRAFT_VARIATIONS) for config in variations for key in config
+    key
+    for variations in (*MODEL_VARIATIONS.values(), DRAFT_VARIATIONS)
+    for config in variations
+    for key in config
 )
 
 

@@ -58,7 +58,9 @@ def _factors(model: str) -> list[list[Change]]:
     return [*factors, [runs.CRAMPED, runs.LORA, *_each("disable-hybrid-kv-cache-manager", True)]]
 
 
-def request_lists(*, edges: Sequence[int] = _EDGES, max_requests: int = 5) -> st.SearchStrategy[tuple[Request, ...]]:
+def request_lists(
+    *, edges: Sequence[int] = _EDGES, max_requests: int = 5
+) -> st.SearchStrategy[tuple[Request, ...]]:
     """Prompts that end just before, on and just after an edge, and that decoding takes across it."""
     if max_requests < 1 or not edges:
         raise ValueError("request_lists needs an edge, and room for a request")

@@ -1,4 +1,4 @@
-"""Cases for the `run` stage: models whose edges lie within short prompts, and what should not change output."""
+"""Cases for the `run` stage: models whose edges lie within short prompts, and options for speed."""
 
 from __future__ import annotations
 
@@ -43,9 +43,20 @@ EAGER, FIRST_RUNNER = Change({"enforce-eager": True}), Change(env={"VLLM_USE_V2_
 CHUNKED = Change({"max-num-batched-tokens": BUDGET})
 CRAMPED = Change({"num-gpu-blocks-override": 9, "max-model-len": 96})
 TRITON_EXPERTS, TRITON_DELTA = Change({"moe-backend": "triton"}), Change({"gdn-prefill-backend": "triton"})
-HALF, FP8_CACHE, LORA = Change({"dtype": "float16"}), Change({CACHE_DTYPE: "fp8"}), Change({"enable-lora": True})
+HALF, FP8_CACHE, LORA = (
+    Change({"dtype": "float16"}),
+    Change({CACHE_DTYPE: "fp8"}),
+    Change({"enable-lora": True}),
+)
 _SPEED = (
-    *("enforce-eager", "compilation-config", "optimization-level", "attention-", "block-size", "mamba-block-size"),
+    *(
+        "enforce-eager",
+        "compilation-config",
+        "optimization-level",
+        "attention-",
+        "block-size",
+        "mamba-block-size",
+    ),
     *("enable-chunked-prefill", "max-num-batched-tokens", "long-prefill-token-threshold", "async-scheduling"),
     *("enable-prefix-caching", "mamba-cache-mode", "disable-hybrid-kv-cache-manager", "disable-cascade-attn"),
     *("num-gpu-blocks-override", "speculative-config", "moe-backend", "gdn-prefill-backend"),

@@ -57,5 +57,7 @@ def _remember_package_metadata() -> None:
     """FlashInfer's warm-up parses that of every installed package, twice."""
     kind: Any = importlib.metadata.PathDistribution
     parse = kind.metadata.fget
-    parsed = {str(vars(package).get("_path")): package.metadata for package in importlib.metadata.distributions()}
+    parsed = {
+        str(vars(package).get("_path")): package.metadata for package in importlib.metadata.distributions()
+    }
     replace(kind, "metadata", property(lambda package: parsed.get(str(package._path)) or parse(package)))

@@ -41,7 +41,9 @@ class Stages:
 
     def attempt(self) -> Outcome:
         outcome = self._attempt()
-        if DEVICE.computes and DEVICE.not_computed:  # even an error may come from a value that was never computed
+        if (
+            DEVICE.computes and DEVICE.not_computed
+        ):  # even an error may come from a value that was never computed
             return Outcome("unsupported", "run", f"no reference for {', '.join(sorted(DEVICE.not_computed))}")
         return outcome
 

@@ -72,5 +72,9 @@ def widest(by_request: dict[int, dict[int, float]], allowed: float) -> Gap:
     """Of the gaps that are too wide, the earliest in its request, since the later ones may follow from it."""
     sizes = [(size, request, at) for request, row in by_request.items() for at, size in row.items()]
     size, request, position = max(sizes, default=(0.0, 0, 0))
-    position = min((at for at, other in by_request.get(request, {}).items() if other > allowed), default=position)
-    return Gap(size=size, allowed=allowed, request=request, position=position, rows=len(sizes), layer="", where="")
+    position = min(
+        (at for at, other in by_request.get(request, {}).items() if other > allowed), default=position
+    )
+    return Gap(
+        size=size, allowed=allowed, request=request, position=position, rows=len(sizes), layer="", where=""
+    )

@@ -29,11 +29,11 @@ def watch_outputs(model: Any, outputs: Outputs) -> Iterator[Any]:
     """The copy is work for the GPU, so a graph makes it on each replay."""
 
     def keep(name: str, _module: Any, _args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        for tensor in tensors_in(result, kwargs.get("output"))[:1]:
-            if tensor.dim() > 1 and (DEVICE.values or not tensor.is_cuda):
-                with torch._C._DisableTorchDispatch():
-                    rows = on_host(tensor)
-                    DEVICE.do(lambda: outputs.setdefault(name, []).append(rows.flatten(0, -2).clone()))
+        given = tensors_in(result, kwargs.get("output"))
+        if given and given[0].dim() > 1 and DEVICE.values:
+            with torch._C._DisableTorchDispatch():
+                rows = on_host(given[0])
+                DEVICE.do(lambda: outputs.setdefault(name, []).append(rows.flatten(0, -2).clone()))
 
     for name, module in _parts(model).items():
         yield module.register_forward_hook(functools.partial(keep, name), with_kwargs=True)

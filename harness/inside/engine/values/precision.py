@@ -11,10 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_ATTENTION_INPUTS = re.compile(r"\.([qkv]_proj|q_b_proj|kv_a_layernorm|qkv_proj|query|key|value|query_key_value)$")
+_ATTENTION_INPUTS = re.compile(
+    r"\.([qkv]_proj|q_b_proj|kv_a_layernorm|qkv_proj|query|key|value|query_key_value)$"
+)
 _CACHE_FORMATS = {
     **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_per_token_head", "int8_per_token_head"), torch.float8_e4m3fn),
-    **{"fp8_e5m2": torch.float8_e5m2, "bfloat16": torch.bfloat16, "float16": None, "auto": None},
+    "fp8_e5m2": torch.float8_e5m2,
+    "bfloat16": torch.bfloat16,
+    "float16": None,
+    "auto": None,
 }
 _TIE = 6  # standard deviations of a router's error, within which two experts may change places
 
@@ -50,7 +55,9 @@ class Precision:
         model = copy.deepcopy(exact, narrow)
         rounded = [module for name, module in model.named_modules() if _ATTENTION_INPUTS.search(name)]
         for module in rounded if self.cache else ():
-            module.register_forward_hook(lambda _module, _given, result: result.to(self.cache).to(result.dtype))
+            module.register_forward_hook(
+                lambda _module, _given, result: result.to(self.cache).to(result.dtype)
+            )
         return model
 
 

@@ -46,14 +46,18 @@ def _on_the_host() -> Iterator[None]:
     except NoReference:
         raise
     except Exception as error:
-        raise NoReference(f"transformers fails on the model: {type(error).__name__}: {error!s:.200}") from error
+        raise NoReference(
+            f"transformers fails on the model: {type(error).__name__}: {error!s:.200}"
+        ) from error
 
 
 class Reference:
     def __init__(self, config: Config) -> None:
         self._quantization = config.get("quantization_config")
         with _on_the_host():
-            self._exact = _build({key: value for key, value in config.items() if key != "quantization_config"})
+            self._exact = _build(
+                {key: value for key, value in config.items() if key != "quantization_config"}
+            )
         self._coarse: Any = None
 
     def write_checkpoint(self, folder: Path) -> Path:
@@ -77,7 +81,9 @@ class Reference:
                     for handle in (*_adapt(model, adapter), *watch_outputs(model, seen)):
                         hooks.enter_context(handle)
                     rows.append(head(model, torch.tensor([text])).float())
-            error = (rows[0] - rows[1]).nan_to_num(nan=torch.inf).masked_fill(rows[0].isneginf(), 0).abs().amax(1)
+            error = (
+                (rows[0] - rows[1]).nan_to_num(nan=torch.inf).masked_fill(rows[0].isneginf(), 0).abs().amax(1)
+            )
             if not error.isfinite().all():
                 raise NoReference("transformers' own result is not finite at this precision")
             return Expected(rows[0], error, rounding.tied, outputs)
@@ -109,7 +115,7 @@ def _build(config: Config) -> Any:
     return model
 
 
-class _matrices_left_blank(torch.overrides.TorchFunctionMode):  # type: ignore[misc]  # noqa: N801
+class _matrices_left_blank(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Drawing the numbers that seeding would replace takes most of the time of building a model."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -137,6 +143,10 @@ def _adapt(model: Any, folder: str) -> Iterator[Any]:
     weights = load_file(Path(folder, "adapter_model.safetensors")) if folder else {}
     for key in (key for key in weights if key.endswith(".lora_A.weight")):
         change = (weights[key.replace("lora_A", "lora_B")].float() @ weights[key].float()).T
-        yield model.get_submodule(key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")).register_forward_hook(
-            lambda _module, given, result, change=change: result + (given[0].float() @ change).to(result.dtype)
+        yield model.get_submodule(
+            key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+        ).register_forward_hook(
+            lambda _module, given, result, change=change: (
+                result + (given[0].float() @ change).to(result.dtype)
+            )
         )

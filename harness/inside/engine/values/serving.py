@@ -30,7 +30,9 @@ class Serving:
         tasks = front.llm.get_supported_tasks()
         self.task = next((task for task in ("generate", "embed", "classify") if task in tasks), "")
         if not self.task or model.is_encoder_decoder:
-            raise Unsupported("the run stage judges decoders that generate, and models that embed or classify")
+            raise Unsupported(
+                "the run stage judges decoders that generate, and models that embed or classify"
+            )
         if self.task == "generate" and (model.logprobs_mode != "raw_logprobs" or not model.max_logprobs):
             raise Unsupported("the run stage needs raw log-probabilities")
         self._likeliest = min(_LIKELIEST, model.max_logprobs % 2**31)
@@ -49,7 +51,8 @@ class Serving:
 
     def together(self) -> list[Answer]:
         """Each arrives, and is aborted, at its own step."""
-        llm, names, outputs = self._front.llm, {}, {}
+        llm, names = self._front.llm, {}
+        outputs: dict[str, Any] = {}
         last = max(request.arrives for request in self.requests)
         for step in itertools.count():
             for number, request in enumerate(self.requests):
@@ -85,7 +88,9 @@ class Serving:
         if self.task != "generate":
             params = PoolingParams(task=self.task)
         elif scoring:
-            params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=self._likeliest, detokenize=False)
+            params = SamplingParams(
+                temperature=0, max_tokens=1, prompt_logprobs=self._likeliest, detokenize=False
+            )
         else:
             params = SamplingParams(
                 temperature=0,

@@ -19,7 +19,17 @@ from vllm_harness.inside.engine.values.reference import Expected, NoReference, R
 from vllm_harness.inside.engine.values.serving import Serving
 from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.inside.gpu.references.entry_points import compute_at_entry_points
-from vllm_harness.records.facts.values import BETWEEN_RUNS, NOT_FINITE, Answer, Gap, Ran, Row, distance, distances, widest
+from vllm_harness.records.facts.values import (
+    BETWEEN_RUNS,
+    NOT_FINITE,
+    Answer,
+    Gap,
+    Ran,
+    Row,
+    distance,
+    distances,
+    widest,
+)
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS
 
@@ -80,7 +90,9 @@ class RunStage:
             gaps["reference"]["rows"] = sum(gap["rows"] for gap in both)
         if generates:
             gaps["prefill"] = widest(dict(enumerate(map(distances, answers, scored, tied))), between)
-            free = {at: _regrets(item) for at, item in enumerate(answers) if not serving.requests[at].alphabet}
+            free = {
+                at: _regrets(item) for at, item in enumerate(answers) if not serving.requests[at].alphabet
+            }
             gaps["greedy"] = widest(free, tolerance)
         if len(answers) > 1:
             suspect = max(gaps.values(), key=lambda gap: gap["size"] - gap["allowed"], default={"request": 0})
@@ -115,8 +127,8 @@ class RunStage:
 
     def _tolerance(self, expected: list[Expected]) -> float:
         """A few rows may all be lucky, so it is never less than the rounding of the result itself."""
-        errors = [error for item in expected for error in item.error[~item.tied].tolist()]
-        step = max(torch.finfo(self._config.model_config.dtype).eps, torch.finfo(torch.float16).eps)
+        errors: list[float] = [error for item in expected for error in item.error[~item.tied].tolist()]
+        step: float = max(torch.finfo(self._config.model_config.dtype).eps, torch.finfo(torch.float16).eps)
         return _FACTOR * max([*errors, step * max(float(item.rows.amax(1).abs().max()) for item in expected)])
 
 

@@ -26,7 +26,7 @@ def seeded(name: str, like: torch.Tensor, usual: torch.Tensor | float) -> torch.
         weight = noise / 2 - 3 if name.endswith("A_log") else -(noise / 2 - 3).exp()
     elif name.endswith("bias"):
         weight = noise / 10
-    elif sum(size > 1 for size in like.shape) < 2 and "norm" in name or like.dim() < 2:
+    elif (sum(size > 1 for size in like.shape) < 2 and "norm" in name) or like.dim() < 2:
         weight = usual + noise / 10 + (_SHARPNESS - 1) * name.endswith("q_norm.weight")
     else:
         width = math.prod(like.shape[1:]) if like.dim() > 3 else like.shape[-1]
@@ -38,7 +38,8 @@ def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
     """The target is read by vLLM's own loader, and handed to `then`. Any other model is seeded in place."""
     from vllm.model_executor.model_loader import default_loader, dummy_loader
 
-    load, loaded = default_loader.DefaultModelLoader.load_weights, []
+    load = default_loader.DefaultModelLoader.load_weights
+    loaded: list[Any] = []
 
     def passing_on_load(loader: Any, model: Any, model_config: Any) -> None:
         if checkpoint and not loaded:

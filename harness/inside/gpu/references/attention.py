@@ -155,7 +155,9 @@ def flash_attention_2(
 ) -> None:
     lengths = (cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, max_seqlen_q)
     mask = (is_causal, window_size_left, window_size_right)
-    flash_attention(returned, q, k, v, *lengths, softmax_scale, *mask, softcap, out, alibi_slopes=alibi_slopes)
+    flash_attention(
+        returned, q, k, v, *lengths, softmax_scale, *mask, softcap, out, alibi_slopes=alibi_slopes
+    )
 
 
 @reference("_C::merge_attn_states")

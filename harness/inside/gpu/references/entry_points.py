@@ -41,7 +41,9 @@ def _wrap(name: str, module: Any) -> None:
             DEVICE.has_reference = False
         if DEVICE.values:
             with _disable_current_modes():
-                given = {key: on_host(item) for key, item in signature.bind(*args, **kwargs).arguments.items()}
+                given = {
+                    key: on_host(item) for key, item in signature.bind(*args, **kwargs).arguments.items()
+                }
                 DEVICE.do(functools.partial(compute, label, given, on_host(result)))
         return result
 

@@ -116,7 +116,7 @@ def add_up(
 def _activation(
     code: int, stripe: int, alpha: float = 1.0, beta: float = 0.0, limit: float = math.inf
 ) -> Callable[[Tensor], Tensor]:
-    """By FlashInfer's number for it. The first product has a stripe of `up`, then one of `gate`, and so on."""
+    """By FlashInfer's number for it. The first product has stripes of `up` and of `gate` in turn."""
 
     def gated(inner: Tensor) -> Tensor:
         up, gate = (part.flatten(1) for part in inner.unflatten(1, (-1, 2, stripe)).unbind(2))
@@ -131,7 +131,12 @@ def _activation(
 
 
 def _mix(
-    rows: Tensor, routes: Tensor, shares: Tensor, first: Tensor, second: Tensor, activation: Callable[[Tensor], Tensor]
+    rows: Tensor,
+    routes: Tensor,
+    shares: Tensor,
+    first: Tensor,
+    second: Tensor,
+    activation: Callable[[Tensor], Tensor],
 ) -> Tensor:
     if rows.dtype != first.dtype or rows.itemsize == 1:
         raise NoReference("quantized weights")
@@ -145,7 +150,7 @@ def _mix(
 
 @reference(
     "flashinfer cutlass_fused_moe",
-    ignores="output_dtype quant_scales tp_size tp_rank ep_size tune_max_num_tokens enable_pdl workspace_buffer",
+    ignores="output_dtype quant_scales tp_size tp_rank ep_size tune_max_num_tokens enable_pdl",
 )
 def cutlass_experts(
     input: Tensor,

@@ -119,6 +119,27 @@ def norm_and_rotate(
     rotate(position_ids, query, key, head_dim, cos_sin_cache, is_neox)
 
 
+@reference("_C::vocab_parallel_embedding")
+def embed_own_share(
+    out: Tensor,
+    input_ids: Tensor,
+    weight: Tensor,
+    org_vocab_start_index: int,
+    org_vocab_end_index: int,
+    num_org_vocab_padding: int,
+    added_vocab_start_index: int,
+    added_vocab_end_index: int,
+) -> None:
+    out.zero_()
+    padded = org_vocab_end_index - org_vocab_start_index + num_org_vocab_padding
+    for first, end, row in (
+        (org_vocab_start_index, org_vocab_end_index, 0),
+        (added_vocab_start_index, added_vocab_end_index, padded),
+    ):
+        own = (input_ids >= first) & (input_ids < end)
+        out[own] = weight[input_ids[own] - first + row]
+
+
 @reference("_C::dsv3_fused_a_gemm", ignores="enable_pdl")
 def product(output: Tensor, mat_a: Tensor, mat_b: Tensor) -> None:
     output.copy_(mat_a.float() @ mat_b.float())

@@ -52,9 +52,7 @@ def quantize_by_token(result: Tensor, input: Tensor, scale: Tensor, scale_ub: Te
     quantize(result, input, scales)
 
 
-@reference(
-    "_C::per_token_group_fp8_quant", ignores="fp8_min dummy_is_scale_transposed dummy_is_tma_aligned"
-)
+@reference("_C::per_token_group_fp8_quant", ignores="fp8_min dummy_is_scale_transposed dummy_is_tma_aligned")
 def quantize_by_group(
     input: Tensor,
     output_q: Tensor,
@@ -72,7 +70,12 @@ def quantize_by_group(
 
 @reference("_C::rms_norm_static_fp8_quant", "_C::fused_add_rms_norm_static_fp8_quant")
 def norm_and_quantize(
-    result: Tensor, input: Tensor, weight: Tensor, scale: Tensor, epsilon: float, residual: Tensor | None = None
+    result: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    epsilon: float,
+    residual: Tensor | None = None,
 ) -> None:
     quantize(result, normed(input if residual is None else residual.add_(input), weight, epsilon), scale)
 
@@ -108,7 +111,13 @@ def scaled_product(
 
 
 def torch_scaled_mm(
-    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None = None, *_: object, **named: Tensor
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    bias: Tensor | None = None,
+    *_: object,
+    **named: Tensor,
 ) -> Tensor:
     out = named["out"] if "out" in named else torch.empty(len(a), b.shape[1])
     scaled_product(out, a, b, a_scales, b_scales, bias)

@@ -40,7 +40,7 @@ def convolve(
     has_initial_state: Tensor,
     a: Tensor,
     b: Tensor,
-    A_log: Tensor,  # noqa: N803
+    A_log: Tensor,
     dt_bias: Tensor,
     q: Tensor,
     k: Tensor,
@@ -58,7 +58,9 @@ def convolve(
         if end == first or (slot := int(cache_indices[index])) == null_block_id:
             continue
         history = conv_states[slot, :, :kept]
-        whole = torch.cat([history if has_initial_state[index] else torch.zeros_like(history), x[first:end].T], 1)
+        whole = torch.cat(
+            [history if has_initial_state[index] else torch.zeros_like(history), x[first:end].T], 1
+        )
         history.copy_(whole[:, -kept:])
         mixed = functional.silu((whole.float().unfold(1, kept + 1, 1) * weight[:, None]).sum(2))
         heads = mixed.T.unflatten(1, (-1, head_dim))
@@ -106,7 +108,7 @@ def verify_drafts(
     mixed_qkv: Tensor,
     a: Tensor,
     b: Tensor,
-    A_log: Tensor,  # noqa: N803
+    A_log: Tensor,
     dt_bias: Tensor,
     state_indices: Tensor,
     cu_seqlens: Tensor,

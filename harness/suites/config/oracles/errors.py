@@ -19,7 +19,9 @@ _FILES_FOLLOWED = 4
 def has_plausible_models(case: EngineCase) -> bool:
     """False where the search has bent a profile into a config.json that no checkpoint would have."""
     pairs = ((case.model, case.model_config), (case.draft, case.draft_config))
-    return all(name not in PROFILES or set(changes) <= VARIED_KEYS | SHORTENED_KEYS for name, changes in pairs)
+    return all(
+        name not in PROFILES or set(changes) <= VARIED_KEYS | SHORTENED_KEYS for name, changes in pairs
+    )
 
 
 def holds_at_real_depth(trial: Trial[EngineCase]) -> bool:

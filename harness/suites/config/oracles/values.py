@@ -49,7 +49,9 @@ def against_plain_options(trial: Trial[EngineCase], facts: RunFacts) -> str | No
         return None
     rows = map(distances, facts["answers"], facts_of(RunFacts, outcome)["answers"], facts["tied"])
     allowed = facts["tolerance"] * (1 if facts["no_reference"] else BETWEEN_RUNS)
-    return _told("options that should change only speed move the answer", widest(dict(enumerate(rows)), allowed))
+    return _told(
+        "options that should change only speed move the answer", widest(dict(enumerate(rows)), allowed)
+    )
 
 
 def wrong_output(trial: Trial[EngineCase]) -> Iterator[Violation]:
