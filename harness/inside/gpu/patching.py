@@ -51,10 +51,12 @@ class _AfterImport:
             return None
         sys.meta_path.remove(self)
         spec: Any = importlib.util.find_spec(name)
+        sys.meta_path.insert(0, self)  # the caller may only be asking whether the module is there
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
             def execute_then_act(module: ModuleType) -> None:
+                sys.meta_path.remove(self)
                 execute(module)
                 self.action(module)
 
