@@ -1,0 +1,132 @@
+"""Faults that raise nothing, planted in vLLM. How many do the `run` cases of `check` catch?
+
+python benchmarks/silent_faults.py [NAME...]
+"""
+
+import sys
+from typing import NamedTuple
+
+from vllm_harness import Session, resolve_target
+from vllm_harness.strategies import EngineCase
+from vllm_harness.strategies.engine.runs import run_corpus
+from vllm_harness.targets.overlay import edited_target
+from vllm_harness.targets.target import PINNED_RELEASE
+
+SWITCH = "VLLM_SILENT_FAULT"  # one tree holds them all, so that one worker serves
+
+
+class Fault(NamedTuple):
+    file: str
+    after: str  # the text that the expression is the first to follow
+    right: str
+    wrong: str
+    near: str = ""  # cases with these words go first, which only saves time
+
+
+FLASH, TRITON = "v1/attention/backends/flash_attn.py", "v1/attention/backends/triton_attn.py"
+MLA, RUNNER = "v1/attention/backends/mla/", "v1/worker/gpu/model_runner.py"
+FLASH_CALL, TRITON_CALL = "_FA4_DENSE_ATTENTION_KERNEL(\n                q=query[", "  unified_attention(\n"
+SEQ_LENS, POSITIONS = (
+    "self.input_buffers.seq_lens[:num_reqs_padded]",
+    "self.input_buffers.positions[:num_tokens_after_padding]",
+)
+FAULTS = {
+    "flash-window": Fault(FLASH, FLASH_CALL, "sliding_window_size", "None", "sliding float16"),
+    "flash-window-by-one": Fault(
+        FLASH,
+        FLASH_CALL,
+        "sliding_window_size",
+        "[sliding_window_size[0] + (sliding_window_size[0] > 0), sliding_window_size[1]] "
+        "if sliding_window_size else None",
+        "sliding float16",
+    ),
+    "flash-scale": Fault(FLASH, FLASH_CALL, "self.scale", "None", "interleaved"),
+    "flash-soft-cap": Fault(FLASH, FLASH_CALL, "self.logits_soft_cap", "0.0", "interleaved"),
+    "flash-sees-ahead": Fault(FLASH, "self.scale,\n                causal=", "causal", "False"),
+    "flash-misses-a-key": Fault(FLASH, "  seqused_k = ", "attn_metadata.seq_lens", "attn_metadata.seq_lens - 1"),
+    "triton-window": Fault(TRITON, TRITON_CALL, "self.sliding_window", "(-1, -1)", "sliding TRITON"),
+    "triton-scale": Fault(TRITON, TRITON_CALL, "self.scale", "self.head_size**-0.5", "interleaved TRITON"),
+    "triton-soft-cap": Fault(TRITON, TRITON_CALL, "self.logits_soft_cap", "0", "interleaved TRITON"),
+    "triton-keys-as-values": Fault(TRITON, TRITON_CALL, "value_cache", "key_cache", "TRITON"),
+    "mla-decode-scale": Fault(MLA + "flashattn_mla.py", "q_v=q_nope,", "self.scale", "None", "mla"),
+    "mla-triton-scale": Fault(
+        MLA + "triton_mla.py", "  decode_attention_fwd(\n", "self.scale", "q.shape[-1] ** -0.5", "TRITON_MLA"
+    ),
+    "mla-context-masked": Fault(
+        MLA + "prefill/flash_attn.py", "self.scale,\n            causal=True,", "False,  # Context", "True", "mla"
+    ),
+    "mla-position": Fault("model_executor/layers/mla.py", "k_pe = self.rotary_emb(", "positions", "positions // 2", "mla"),
+    "decode-position-by-one": Fault(
+        "model_executor/models/llama.py",
+        "q, k = self.rotary_emb(",
+        "positions",
+        "positions + (len(positions) < 9)",
+    ),
+    "stale-graph-lengths": Fault(RUNNER, "  seq_lens = ", SEQ_LENS, f"self.input_buffers.seq_lens.clone()[:num_reqs_padded]"),
+    "stale-graph-positions": Fault(
+        RUNNER, "  positions=", POSITIONS, f"({POSITIONS}.clone(), {POSITIONS}.zero_())[0]"
+    ),
+    "skipped-all-reduce": Fault(
+        "model_executor/layers/linear.py",
+        "if self.reduce_results and self.tp_size > 1:",
+        "tensor_model_parallel_all_reduce(output_parallel)",
+        "output_parallel",
+        "tensor-parallel",
+    ),
+    "swapped-experts": Fault(
+        "model_executor/layers/fused_moe/routed_experts.py",
+        "expert_id = self._map_global_expert_id_to_local_expert_id(",
+        "global_expert_id",
+        "global_expert_id ^ (global_expert_id < 2)",
+        "moe",
+    ),
+    "expert-scale": Fault(
+        "model_executor/models/deepseek_v2.py", " routed_scaling_factor=", "self.routed_scaling_factor", "1.0", "mla"
+    ),
+    "forgotten-state": Fault(
+        "model_executor/layers/mamba/mamba_mixer2.py",
+        "has_initial_states_p = ",
+        "attn_metadata.has_initial_states_p",
+        "attn_metadata.has_initial_states_p if attn_metadata.has_initial_states_p is None "
+        "else attn_metadata.has_initial_states_p & False",
+        "mamba",
+    ),
+    "adapter-scale": Fault("lora/lora_weights.py", "self.scaling = ", "scaling\n", "scaling / 2", "lora"),
+}
+
+
+def with_faults(target):
+    texts = {}
+    for name, fault in FAULTS.items():
+        path = f"vllm/{fault.file}"
+        text = texts.get(path) or (target.package.parent / path).read_text()
+        start = text.index(fault.right, text.index(fault.after) + len(fault.after))
+        right = fault.right.partition(",  #")[0].strip()
+        is_on = f"__import__('os').environ.get({SWITCH!r}) == {name!r}"
+        texts[path] = f"{text[:start]}(({fault.wrong}) if {is_on} else {right}){text[start + len(right) :]}"
+    return edited_target(target, texts)
+
+
+def first_catch(session, name):
+    """A finding counts only if the same case is clean without the fault."""
+    words = FAULTS[name].near.split()
+    for case in sorted(run_corpus(EngineCase()), key=lambda case: -sum(word in case.describe() for word in words)):
+        found = session.judge("config", case.replace(env=case.env | {SWITCH: name}))
+        wrong = [violation for violation in found if violation.severity == "wrong-output"]
+        if wrong and not session.judge("config", case):
+            return wrong[0]
+    return None
+
+
+def main(names):
+    caught = 0
+    with Session(with_faults(resolve_target(PINNED_RELEASE)), jobs=1) as session:
+        for name in names:
+            violation = first_catch(session, name)
+            caught += violation is not None
+            print(f"{name}: {f'{violation.where}: {violation.message}' if violation else 'MISSED'}", flush=True)
+    print(f"{caught} of {len(names)} caught")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(FAULTS))
