@@ -55,6 +55,8 @@ def blank(tensor: torch.Tensor) -> None:
     """For new memory. Where values count it holds poison, so that using it shows; otherwise zeros."""
     storage = tensor.untyped_storage()
     start, size = storage.data_ptr(), storage.nbytes()
+    if not start:  # a fake tensor
+        return
     if DEVICE.poisons and DEVICE.values and tensor.is_floating_point() and size <= memory.MOST_POISONED:
         DEVICE.do(lambda: memory.poison(start, size))
     elif size:

@@ -15,6 +15,7 @@ import torch
 from vllm_harness.inside.gpu.patching import replace
 
 _QUERIES = re.compile(r"\b(q_proj|q_b_proj|query)\.weight$")
+_ROUTER = re.compile(r"\.(gate|router)\.weight$")
 _SHARPNESS = 2  # attention that is spread evenly gives much the same whichever keys it sees
 
 
@@ -32,6 +33,25 @@ def seeded(name: str, like: torch.Tensor, usual: torch.Tensor | float) -> torch.
         width = math.prod(like.shape[1:]) if like.dim() > 3 else like.shape[-1]
         weight = noise.mul_((_SHARPNESS if _QUERIES.search(name) else 1) / width**0.5)
     return weight.bfloat16()
+
+
+def give_routers_a_margin(model: Any) -> None:
+    """Each token's embedding points at its experts, so that rounding seldom changes which are chosen."""
+    embedding = model.get_input_embeddings().weight
+    count = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    routers = [weight for name, weight in model.named_parameters() if _ROUTER.search(name)]
+    shapes = {tuple(weight.shape) for weight in routers}
+    if not isinstance(count, int) or len(shapes) != 1:
+        return
+    experts, width = routers[0].shape
+    if not count < experts <= width == embedding.shape[1]:
+        return
+    directions = torch.linalg.qr(routers[0].T).Q.T
+    for depth, router in enumerate(routers):
+        router.copy_((directions.roll(depth * count, 0) / 3).bfloat16())
+    chosen = (torch.arange(len(embedding))[:, None] * count + torch.arange(count)) % experts
+    pull = torch.linspace(14, 20, count)[:, None] * embedding.std()
+    embedding.copy_((embedding + (directions[chosen] * pull).sum(1)).bfloat16())
 
 
 def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
