@@ -15,6 +15,8 @@ from vllm_harness.strategies.plain import DataError, Table, from_plain, suggesti
 _CASE_TYPES = {
     "engine": "engine.case:EngineCase",
     "survey": "engine.option_space:Survey",
+    "model": "models.case:ModelCase",
+    "registry-survey": "models.case:RegistrySurvey",
     "kernel": "kernel.case:KernelCase",
     "distribution": "speculative.sampler_cases:DistributionCase",
     "method-survey": "speculative.case:MethodSurvey",

@@ -60,6 +60,11 @@ def redacted_text(text: str) -> str:
         signs_url = match["parameter"] and re.search(r"(^|_)(key|sig|signature|auth)$", _words(name))
         if signs_url or (_is_secret_variable if name.isupper() else _is_secret)(name, value):
             text = text[: match.end()] + re.sub(r"""^[^\s&"',;}]+""", REDACTED, text[match.end() :])
+    return without_known_secrets(text)
+
+
+def without_known_secrets(text: str) -> str:
+    """By their look alone: for code, where a name such as `token` says nothing."""
     return _SECRET_TEXT.sub(REDACTED, text)
 
 

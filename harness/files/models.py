@@ -1,60 +1,154 @@
-"""From what a user types as MODEL to a name and a config.json."""
+"""From what a user types as MODEL to a name, a config.json and the small files beside it."""
 
 from __future__ import annotations
 
-import os
+import json
 import re
 import tempfile
-import urllib.error
-import urllib.request
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple, cast
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.reading import MAX_BYTES, read_json
+from vllm_harness.files.hub import Repository
+from vllm_harness.files.reading import read_json
+from vllm_harness.strategies.credentials import redacted, without_known_secrets
+from vllm_harness.strategies.engine.carried import MOST_BYTES, Files, packed
 from vllm_harness.strategies.engine.profiles import PROFILES, Config
+from vllm_harness.strategies.plain import Json, Table
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_ARCHITECTURE = re.compile(r"[A-Z]\w+")
+_MOST_PACKED_BYTES = 24 << 20  # so that a saved finding stays within what `replay` reads
+# In a vocabulary, "password" is a word like any other, so these are taken as they are.
+_VOCABULARY = re.compile(
+    r"(tokenizer|vocab|added_tokens|normalizer|tekken.*)\.json|(vocab|merges)\.txt"
+    r"|.*\.(model|tiktoken)|tokenizer\.model\.v\d+"
+)
+_SETTINGS = re.compile(
+    r"(\d+_\w+/|\w*tokenizer/|\w*chat_templates/)?"
+    r"(\w*(config|params|template|special_tokens_map|modules)\w*\.json|[\w-][\w.-]*\.jinja)"
+)
+_SPECIAL_TOKENS = re.compile(r"content|[be]o[a-z]_token|\w*special_tokens")
+_SECRET_TABLE = re.compile(r"secret|passw|credential|auth", re.IGNORECASE)
+_CODE = re.compile(r"\w+\.py")
+# vLLM tells Mistral's format by the name of the weights. This is a whole safetensors file, with no tensor.
+_MISTRAL_WEIGHTS, _NO_TENSORS = re.compile(r"consolidated[\w.-]*\.safetensors"), b"\2\0\0\0\0\0\0\0{}"
+
+
+class Model(NamedTuple):
+    name: str
+    config: Config  # none for a profile, or for a model in Mistral's format
+    files: Files
+
+
+def is_architecture(model: str) -> bool:
+    """Whether it can only be the name of a class in vLLM's registry."""
+    return bool(_ARCHITECTURE.fullmatch(model)) and not Path(model).exists()
 
 
 def read_model(model: str) -> tuple[str, Config]:
     """A profile's name with no config, or a name that is no profile's with the whole config."""
+    return read_whole_model(model, only=("config.json",))[:2]
+
+
+def read_whole_model(
+    model: str, *, code: bool = False, revision: str = "main", only: tuple[str, ...] = ()
+) -> Model:
+    """With `code`, its Python files too."""
     path = Path(model).expanduser()
-    if path.is_file() or (path / "config.json").exists():
-        file = path if path.is_file() else path / "config.json"
-        name, config = file.absolute().parent.name, read_json(file)
+    if path.is_file():
+        beside = path.name == "config.json" and not only
+        name, config = path.absolute().parent.name, read_json(path)
+        files = read_folder(path.parent, code=code) if beside else {}
+    elif (path / "config.json").exists() or ((path / "params.json").exists() and not only):
+        name = path.resolve().name if path.name in ("", "..") else path.name
+        files = {} if only else read_folder(path, code=code)
+        config = read_json(path / "config.json") if (path / "config.json").exists() else {}
     elif model in PROFILES:
-        return model, {}
+        return Model(model, {}, {})
     elif path.is_dir():
         raise HarnessError(f"{model} holds no config.json")
-    elif _HUB_ID.fullmatch(model):
-        name, config = model, _download(model)
+    elif HUB_ID.fullmatch(model):
+        name, (config, files) = model, _download(Repository(model, revision), code, only)
     else:
         raise HarnessError(
             f"the model {model!r} is not a folder with a config.json, "
             f"a Hub id or a profile ({', '.join(PROFILES)})"
         )
-    if not config:
+    if not config and "params.json" not in files:
         raise HarnessError(f"the config.json of {model} is empty")
-    return (f"{name}-folder" if name in PROFILES or not name else name), config
+    files.pop("config.json", None)
+    return Model(f"{name}-folder" if name in PROFILES or not name else name, config, files)
 
 
-def _download(repository: str) -> Config:
-    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    failure = f"{repository} is no local folder, and its config.json cannot be downloaded"
-    if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
-        raise HarnessError(f"{failure}: HF_HUB_OFFLINE is set")
-    request = urllib.request.Request(f"{endpoint}/{repository}/resolve/main/config.json")
-    if token := os.environ.get("HF_TOKEN"):
-        request.add_unredirected_header("Authorization", f"Bearer {token}")
+def read_folder(folder: Path, *, code: bool = False) -> Files:
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    names = [str(path.relative_to(folder)) for path in paths if path.is_file()]
+    return _small_files(names, lambda name: read_bytes(folder / name), code)
+
+
+def read_repository(name: str, *, code: bool = False, revision: str = "main") -> Files:
+    repository = Repository(name, revision)
+    if files := _small_files(repository.names(), repository.read, code):
+        return files
+    raise repository.failure("files", "HTTP 404; check its name, and set HF_TOKEN if it is gated")
+
+
+def read_bytes(path: Path) -> bytes:
     try:
-        with urllib.request.urlopen(request, timeout=60) as response:
-            content = response.read(MAX_BYTES + 1)
-    except urllib.error.HTTPError as error:
-        hint = "; check its name, and set HF_TOKEN if it is gated" if error.code in (401, 403, 404) else ""
-        raise HarnessError(f"{failure}: HTTP {error.code}{hint}") from None
+        with path.open("rb") as stream:
+            return stream.read(MOST_BYTES + 1)
     except OSError as error:
-        raise HarnessError(f"{failure}: {getattr(error, 'reason', error)}") from None
+        raise HarnessError(f"cannot read {path}: {error.strerror}") from None
+
+
+def without_secrets(name: str, content: bytes) -> bytes:
+    if len(content) > MOST_BYTES:
+        raise HarnessError(f"{name}: larger than the limit of {MOST_BYTES >> 20} MiB")
+    if _VOCABULARY.fullmatch(name.rpartition("/")[2]):
+        return content
+    text = content.decode(errors="surrogateescape")
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        return without_known_secrets(text).encode(errors="surrogateescape")
+    clean = _clean(data)
+    return content if clean == data else json.dumps(clean).encode()
+
+
+def _clean(data: Json, key: str = "") -> Json:
+    """A special token is no secret. Nor is `token = x` in a template, which must keep working."""
+    if isinstance(data, dict) and not _SECRET_TABLE.search(key):
+        return {name: _clean(item, name) for name, item in data.items()}
+    if "template" in key or _SPECIAL_TOKENS.fullmatch(key):
+        return json.loads(without_known_secrets(json.dumps(data)))  # type: ignore[no-any-return]
+    return cast(Table, redacted({key: data}))[key]
+
+
+def _small_files(names: Iterable[str], read: Callable[[str], bytes | None], code: bool) -> Files:
+    """Only what a loader is known to read, since a folder may hold anything."""
+    files: Files = {}
+    for name in sorted(names):
+        is_vocabulary = _VOCABULARY.fullmatch(name) and re.fullmatch(r"\w[\w.-]*", name)
+        if _MISTRAL_WEIGHTS.fullmatch(name):
+            files["consolidated.safetensors"] = packed(_NO_TENSORS)
+        elif is_vocabulary or _SETTINGS.fullmatch(name) or (code and _CODE.fullmatch(name)):
+            files |= {} if (content := read(name)) is None else {name: packed(without_secrets(name, content))}
+    if sum(map(len, files.values())) > _MOST_PACKED_BYTES:
+        largest = max(files, key=lambda name: len(files[name]))
+        raise HarnessError(f"the model's small files pack to over {_MOST_PACKED_BYTES >> 20} MiB; see {largest}")
+    return files
+
+
+def _download(repository: Repository, code: bool, only: tuple[str, ...]) -> tuple[Config, Files]:
+    content = repository.read("config.json")
+    files = {} if only else _small_files(set(repository.names()) - {"config.json"}, repository.read, code)
+    if content is None:
+        if "params.json" in files:
+            return {}, files
+        raise repository.failure("config.json", "HTTP 404; check its name, and set HF_TOKEN if it is gated")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "config.json")
         file.write_bytes(content)
-        return read_json(file)
+        return read_json(file), files

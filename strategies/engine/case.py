@@ -14,6 +14,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.code_options import code_loading_parts
 from vllm_harness.strategies.command_line import Options, nested, to_words
 from vllm_harness.strategies.credentials import redacted, redacted_variables, redacted_words
+from vllm_harness.strategies.engine.carried import Files, check_paths, code_among
 from vllm_harness.strategies.engine.profiles import PROFILES, Config
 from vllm_harness.strategies.gpus import DEFAULT_GPU, find_gpu
 from vllm_harness.strategies.plain import suggestion, to_plain
@@ -57,8 +58,12 @@ class EngineCase(Case):
         True  # False asks the graph manager for the configured mode, whatever the runner chose
     )
     traced: bool = False  # Dynamo traces the model, as it does in a real start; that takes ten times as long
+    model_files: Files = field(default_factory=dict)  # what lies beside config.json, bar the weights
+    draft_files: Files = field(default_factory=dict)
+    files: Files = field(default_factory=dict)  # those that options name, as "carried/PATH"
 
     def __post_init__(self) -> None:
+        check_paths(self.model_files, self.draft_files, self.files)
         object.__setattr__(self, "gpu", find_gpu(self.gpu).name)
         for name in ("options", "defaults", "model_config", "draft_config", "yaml"):
             object.__setattr__(self, name, redacted(getattr(self, name)))
@@ -67,7 +72,7 @@ class EngineCase(Case):
         if self.gpus < 1:
             raise ValueError(f"gpus is {self.gpus}; it must be at least 1")
         for name, config in ((self.model, self.model_config), (self.draft or "small", self.draft_config)):
-            if name not in PROFILES and not config:
+            if name not in PROFILES and not config and "params.json" not in self.model_files | self.draft_files:
                 raise ValueError(f"unknown model profile {name!r}; {suggestion(name, PROFILES)}")
         if bad := [
             name for name, value in self.env.items() if not name or "=" in name or "\0" in name + value
@@ -126,6 +131,7 @@ class EngineCase(Case):
         configs = (self.target_json, self.draft_json)
         return (
             *self.plugins,
+            *code_among(self.model_files, self.draft_files, self.files),
             *code_loading_parts(self.all_options("draft"), self.arguments, self.yaml, self.env, configs),
         )
 
@@ -147,7 +153,7 @@ class EngineCase(Case):
         )
         speculative = [name for name in self.options if name.startswith("speculative-config")]
         if speculative or self.draft:
-            yield self.replace(options=_without(self.options, *speculative), draft="", draft_config={})
+            yield self.replace(options=_without(self.options, *speculative), draft="", draft_config={}, draft_files={})
         names = list(self.options)
         if len(names) > 3:
             yield self.replace(options=_without(self.options, *names[: len(names) // 2]))
@@ -176,7 +182,7 @@ class EngineCase(Case):
                 self.replace(draft_config=_without(self.draft_config, key)) for key in self.draft_config
             )
         if self.model != "dense":
-            yield self.replace(model="dense", model_config={})
+            yield self.replace(model="dense", model_config={}, model_files={})
 
 
 def _without(table: Options, *keys: str) -> Options:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from vllm_harness.inside.engine.model_folders import model_folder
+from vllm_harness.inside.engine.model_folders import write_folders
 from vllm_harness.inside.gpu.patching import replace, replace_present
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.command_line import nested
@@ -76,8 +76,7 @@ class ServeCommand:
         from vllm.engine.arg_utils import AsyncEngineArgs
         from vllm.usage.usage_lib import UsageContext
 
-        model = model_folder(case.model, case.target_json)
-        draft = model_folder(case.draft, case.draft_json) if case.draft else ""
+        model, draft = write_folders(case)
         if case.via == "python":
             arguments, headless = AsyncEngineArgs(model=model, **self._keywords(case, draft)), False
         else:

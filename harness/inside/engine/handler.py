@@ -18,6 +18,7 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
+from vllm_harness.strategies.models.case import RegistrySurvey
 
 
 class EngineHandler(Handler):
@@ -47,6 +48,10 @@ class EngineHandler(Handler):
         return outcome.stage == "config" and not getattr(case, "optimized", ())
 
     def run(self, case: Case) -> Outcome:
+        if isinstance(case, RegistrySurvey):
+            from vllm_harness.inside.models.survey import survey_registry
+
+            return Outcome("accepted", "config", facts=survey_registry(case.names))
         if not isinstance(case, EngineCase):
             from vllm_harness.inside.engine.survey import survey
 

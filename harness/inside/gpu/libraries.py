@@ -17,6 +17,7 @@ def stand_in_for_compilers() -> None:
     after_import("flashinfer.jit.cubin_loader", _download_no_flashinfer)
     after_import("flashinfer.autotuner", _time_no_tactics)
     after_import("cutlass.cute", lambda cute: replace(cute, "compile", _CuteCompiler()))
+    after_import("tilelang.jit", _build_no_tilelang)
 
 
 class _Unbuilt:
@@ -57,6 +58,11 @@ class _CuteCompiler:
 def _build_no_flashinfer(core: Any) -> None:
     for kind in (core.JitSpec, *core.JitSpec.__subclasses__()):
         replace(kind, "build_and_load", lambda *_, **__: _Unbuilt("FlashInfer"))
+
+
+def _build_no_tilelang(jit: Any) -> None:
+    """The kernel's Python is still traced, with its asserts."""
+    replace(jit.JITImpl, "compile", lambda kernel, *_, **__: _Unbuilt("TileLang", kernel.func.orig_func.__name__))
 
 
 def _download_no_flashinfer(loader: Any) -> None:

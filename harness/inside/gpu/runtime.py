@@ -352,6 +352,11 @@ def _runtime_functions() -> dict[str, Function]:
     }
 
 
+def _load_unbuilt(answer: int) -> None:
+    DEVICE.lacks("nvcc on DeepGEMM's kernels")
+    _new_handle(answer)
+
+
 def _driver_functions() -> dict[str, Function]:
     context = Native({0: ctypes.c_int64(memory.START)})
     functions: dict[str, Function] = {
@@ -371,6 +376,9 @@ def _driver_functions() -> dict[str, Function]:
         "MemCreate": lambda answer, size: _counted(answer, size, next(_handles)),
         "MemRelease": _release,
         "MemUnmap": memory.clear,
+        "LibraryLoadFromFile": _load_unbuilt,
+        "ModuleLoad": _load_unbuilt,
+        "LibraryGetKernelCount": Native({0: ctypes.c_int(1)}),
         "MemsetD8": _fill,
         "MemsetD8Async": _fill,
     }

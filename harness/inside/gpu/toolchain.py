@@ -12,7 +12,10 @@ import torch
 from vllm_harness.inside.gpu.patching import replace
 from vllm_harness.inside.handler import Unsupported
 
-_PROGRAMS = ("nvcc", "ninja", "cc", "gcc", "c++", "g++", "clang", "clang++", "numactl")
+_PROGRAMS = ("nvcc", "ninja", "cc", "gcc", "c++", "g++", "clang", "clang++", "numactl", "cuobjdump")
+# DeepGEMM's C++ calls nvcc for each kernel. Given a file in return, it goes on to its launch and its checks.
+_WRITE_CUBIN = 'for word; do case "$word" in *.cubin) echo unbuilt > "$word";; esac; done\n'
+_ONE_KERNEL = "STT_FUNC STB_GLOBAL STO_ENTRY kernel"
 
 
 def simulate_toolchain() -> None:
@@ -21,7 +24,8 @@ def simulate_toolchain() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     version = f"Cuda compilation tools, release {torch.version.cuda}, V{torch.version.cuda}.0"
     for name in _PROGRAMS:
-        (folder / name).write_text(f"#!/bin/sh\necho '{version if name == 'nvcc' else f'{name} 13.0.0'}'\n")
+        answer = {"nvcc": version, "cuobjdump": _ONE_KERNEL}.get(name, f"{name} 13.0.0")
+        (folder / name).write_text(f"#!/bin/sh\necho '{answer}'\n{_WRITE_CUBIN * (name == 'nvcc')}")
         (folder / name).chmod(0o755)
     os.environ["CUDA_HOME"] = str(folder.parent)
     os.environ["PATH"] = os.pathsep.join([str(folder), os.environ.get("PATH", os.defpath)])

@@ -1,0 +1,1 @@
+"""What a target and its transformers know about architectures."""

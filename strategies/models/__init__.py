@@ -1,0 +1,1 @@
+"""Cases for every architecture that a target registers."""

@@ -1,0 +1,71 @@
+"""A registered architecture, and an engine case whose config.json is derived from its config class."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, Self
+
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import Config
+from vllm_harness.strategies.gpus import DEFAULT_GPU
+
+Kind = Literal["text", "pooling", "multimodal", "draft", "backend"]
+
+
+@dataclass(frozen=True)
+class RegistrySurvey(Case):
+    """Asks a worker for the target's architectures. Those in `names` come with their config classes."""
+
+    TYPE: ClassVar[str] = "registry-survey"
+    SUITE: ClassVar[str] = "config"
+
+    names: tuple[str, ...] = ()
+    gpu: str = DEFAULT_GPU
+    platform: str = "cuda"
+    plugins: tuple[str, ...] = ()
+
+    def loads_code(self) -> tuple[str, ...]:
+        return self.plugins
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    kind: Kind
+    files: tuple[str, ...] = ()  # its own, then those of other models that it imports, nearest first
+    in_transformers: bool = False
+    config_class: str = ""  # none if its checkpoints bring their own
+    defaults: Config = field(default_factory=dict)  # of that class
+    reads: tuple[str, ...] = ()  # keys that its code takes from a config, with no fallback
+    problem: str = ""  # why its config class gave no defaults
+
+
+@dataclass(frozen=True)
+class ModelCase(EngineCase):
+    """`model` is the architecture's name. No checkpoint is known to have this `model_config`."""
+
+    TYPE: ClassVar[str] = "model"
+    SUITE: ClassVar[str] = "models"
+
+    needed: tuple[str, ...] = ()  # the options that belong to the derived config, and are never taken away
+
+    @property
+    def is_plain(self) -> bool:
+        return self == self.plain()
+
+    def plain(self) -> Self:
+        """With nothing that a user or the search has added."""
+        kept = {name: self.options[name] for name in self.needed if name in self.options}
+        return self.replace(
+            options=kept, arguments=(), yaml="", env={}, draft="", draft_config={}, draft_files={}, files={}
+        )
+
+    def features(self) -> frozenset[str]:
+        return frozenset({f"model {self.model}", *self.options, *self.env} - set(self.needed))
+
+    def simpler(self) -> Iterator[Self]:
+        if not self.is_plain:
+            yield self.plain()
+        yield from (self.without_option(name) for name in self.options if name not in self.needed)

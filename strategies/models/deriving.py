@@ -1,0 +1,50 @@
+"""From an architecture to a case that serves it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from vllm_harness.strategies.command_line import Options
+from vllm_harness.strategies.engine.profiles import Config
+from vllm_harness.strategies.models.case import Architecture, ModelCase
+from vllm_harness.strategies.models.overrides import DECODER, OVERRIDES, USUAL, Override
+from vllm_harness.strategies.models.sizes import has_towers, shallow
+
+_CONTEXT = 4096
+
+
+def derived_case(architecture: Architecture) -> ModelCase:
+    override = OVERRIDES.get(architecture.name, Override())
+    config = _merged(architecture.defaults or _without_a_class(architecture), override.config)
+    config = shallow(config, keeps_token_ids=has_towers(config))
+    config = _merged(config, override.exactly) | {"architectures": [architecture.name]}
+    config["dtype"] = config.get("dtype") or "bfloat16"
+    options: Options = {"max-num-seqs": 8}
+    if architecture.kind == "text" and min(_contexts(config), default=0) > _CONTEXT:
+        options["max-model-len"] = _CONTEXT
+    options |= override.options
+    return ModelCase(architecture.name, config, options=options, needed=tuple(options), upto="serve")
+
+
+def _without_a_class(architecture: Architecture) -> Config:
+    """Its checkpoints bring a class of their own. Llama's holds any key that it is given."""
+    return DECODER | {key: USUAL[key] for key in architecture.reads if key in USUAL}
+
+
+def _contexts(config: Config) -> Iterator[int]:
+    for key, value in config.items():
+        if key == "text_config" and value:
+            yield from _contexts(value)
+        elif key in ("max_position_embeddings", "model_max_length", "seq_length") and value:
+            yield value
+
+
+def _merged(config: Config, changes: Config) -> Config:
+    """`...` takes a key away, so that the config class works it out again."""
+    merged = config | {
+        key: _merged(config[key], value)
+        for key, value in changes.items()
+        if isinstance(value, dict) and isinstance(config.get(key), dict)
+    }
+    merged |= {key: value for key, value in changes.items() if merged.get(key) is config.get(key)}
+    return {key: value for key, value in merged.items() if value is not ...}
