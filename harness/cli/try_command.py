@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 import yaml
 
 from vllm_harness.cli.shared import Shared, shared_options
-from vllm_harness.commands.trying import run_try
+from vllm_harness.commands.trying import architecture_case, run_try
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.models import read_model
+from vllm_harness.files.models import is_architecture, read_whole_model
+from vllm_harness.files.named_paths import NamedPaths
 from vllm_harness.files.reading import read_yaml
 from vllm_harness.reports.verdict import verdict_lines
 from vllm_harness.strategies.command_line import from_words, pasted_command
 from vllm_harness.strategies.credentials import redacted
 from vllm_harness.strategies.engine.case import DEFAULT_GPUS, DRAFT_OPTION, STAGES, EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
-from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
+from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS, find_gpu
+from vllm_harness.strategies.models.case import ModelCase
 
 
-def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> EngineCase:
-    """The case for what follows `vllm serve`. It holds the files that it names, and so replays alone."""
+def serve_case(
+    words: Sequence[str],
+    env: Sequence[str] = (),
+    *,
+    trust: bool = False,
+    derive: Callable[[str, int], ModelCase] | None = None,
+    **fields: Any,
+) -> EngineCase:
+    """The case for what follows `vllm serve`. It holds the files that it names, and so replays alone.
+
+    With `trust`, those include a model's own code. `derive` makes a case of an architecture's name.
+    """
     try:
         assignments, words = pasted_command(words)
     except ValueError as error:
@@ -31,27 +44,45 @@ def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> 
     env = [*assignments, *env]
     model, flags = (words[0], words[1:]) if words and not words[0].startswith("-") else (None, words)
     options, arguments = from_words(flags)
-    in_file = {}
-    if "config" in options:
-        in_file = read_yaml(Path(str(options.pop("config"))))
-        # Written out again, so that neither its secrets nor its comments reach a report.
-        fields["yaml"] = yaml.safe_dump(redacted(in_file), sort_keys=False)
-    model = model or options.pop("model", None) or in_file.get("model")
+    in_file = read_yaml(Path(str(options.pop("config")))) if "config" in options else None
+    model = str(model or options.pop("model", None) or (in_file or {}).get("model") or "")
     if not model:
         raise HarnessError("the model is missing; write: vllm-harness try -- MODEL [vllm serve flags]")
-    fields["model"], fields["model_config"] = read_model(str(model))
     for name in (DRAFT_OPTION, "spec-model"):
         draft = options.get(name)
         # "ngram" and its like stand here too, and are no models.
         if isinstance(draft, str) and ("/" in draft or draft in PROFILES or Path(draft).exists()):
-            fields["draft"], fields["draft_config"] = read_model(options.pop(name))
+            whole = read_whole_model(options.pop(name), code=trust)
+            fields["draft"], fields["draft_config"], fields["draft_files"] = whole
+    paths = NamedPaths(code=trust)
+    if in_file is not None:
+        # Written out again, so that neither its secrets nor its comments reach a report.
+        fields["yaml"] = yaml.safe_dump(redacted(paths.moved(in_file)), sort_keys=False)
+    options, arguments = paths.moved(options), paths.moved_words(arguments)
+    make: Callable[..., EngineCase] = EngineCase
+    if derive and is_architecture(model):
+        stages = options.get("pipeline-parallel-size")
+        derived = derive(model, stages if isinstance(stages, int) and stages > 0 else 1)
+        needed = tuple(name for name in derived.needed if name not in options)
+        make, options = functools.partial(derived.replace, needed=needed), derived.options | options
+    else:
+        whole = read_whole_model(model, code=trust, revision=str(options.get("revision", "main")))
+        fields["model"], fields["model_config"], fields["model_files"] = whole
     if any("=" not in pair for pair in env):  # it is not echoed, since it may be a token by itself
         raise HarnessError("--env takes NAME=VALUE, and one has no =")
     variables = {name: value for name, _, value in (pair.partition("=") for pair in env)}
     try:
-        return EngineCase(options=options, arguments=tuple(arguments), env=variables, **fields)
+        return make(options=options, arguments=tuple(arguments), env=variables, files=paths.files, **fields)
     except ValueError as error:
         raise HarnessError(str(error)) from None
+
+
+class _NeedsTheTarget(Exception):
+    pass
+
+
+def _needs_the_target(_name: str, _stages: int) -> NoReturn:
+    raise _NeedsTheTarget
 
 
 @click.command("try", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
@@ -70,7 +101,8 @@ def serve_case(words: Sequence[str], env: Sequence[str] = (), **fields: Any) -> 
 )
 @click.option("--untraced", is_flag=True, help="Skip torch.compile, which takes most of the time.")
 @click.option("--env", metavar="K=V", multiple=True, help="An environment variable for vLLM.")
-@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles", "fail_on")
+@click.option("--verbose", is_flag=True, help="Show each warning whole, and the traceback.")
+@shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles", "fail_on", "trust")
 @click.argument("words", metavar="-- MODEL [VLLM SERVE FLAGS]", nargs=-1, type=click.UNPROCESSED)
 def command(
     shared: Shared,
@@ -78,24 +110,34 @@ def command(
     gpus: int,
     upto: str,
     untraced: bool,
+    verbose: bool,
     env: tuple[str, ...],
     words: tuple[str, ...],
 ) -> int:
     """The verdict on one `vllm serve` command.
 
-    MODEL is a folder with a config.json, a profile or a Hub id.
+    MODEL is a folder with a config.json, a Hub id, a profile, or an architecture such as Gemma3ForCausalLM.
+    Only with --trust does a model's own code run.
     """
     plugins = shared.suite_options().plugins
-    case = serve_case(
+    make_case = functools.partial(
+        serve_case,
         words,
         env,
+        trust=shared.trust,
         gpu=gpu,
         gpus=gpus,
         upto="serve" if upto == "run" else upto,
         plugins=plugins,
         traced=not untraced and upto in ("serve", "run"),
     )
+    # Bad input is told before a release is installed. Only an architecture's name has to wait for that.
+    try:
+        case: EngineCase | None = make_case(derive=_needs_the_target)
+    except _NeedsTheTarget:
+        case = None
     known = shared.known_list()
     with shared.session() as (session, progress):
+        case = case or make_case(derive=functools.partial(architecture_case, session, find_gpu(gpu).name))
         report, outcome = run_try(session, case, generate=upto == "run", known=known, listener=progress)
-    return shared.finish(report, verdict_lines(report, case, outcome))
+    return shared.finish(report, verdict_lines(report, case, outcome, verbose=verbose))

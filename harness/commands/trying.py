@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+
+from vllm_harness.errors import HarnessError
 from vllm_harness.files.known import NOTHING_KNOWN, KnownList
 from vllm_harness.records.events import Listener, PhaseStarted, ignore
 from vllm_harness.records.outcome import Outcome
@@ -12,6 +15,17 @@ from vllm_harness.runner.triage import Triage
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.plain import to_plain
+from vllm_harness.strategies.models.case import ModelCase, RegistrySurvey
+from vllm_harness.strategies.models.deriving import derived_case, obstacle
+from vllm_harness.suites.models.catalogue import Catalogue
+
+
+def architecture_case(session: Session, gpu: str, name: str, stages: int) -> ModelCase:
+    """With its published widths, so that what is said of an option holds for the real model."""
+    (architecture,) = Catalogue(session.run, RegistrySurvey(gpu=gpu, plugins=session.options.plugins)).described([name])
+    if cause := obstacle(architecture):
+        raise HarnessError(f"no config can be derived for {name}: {cause}; give a model's folder instead")
+    return derived_case(architecture, narrow=False, stages=stages)
 
 
 def run_try(
@@ -26,6 +40,7 @@ def run_try(
     report = Report("try", session.target.to_json())
     listener(PhaseStarted("config", f"starting vLLM on a simulated {case.gpu}"))
     outcome = _examine(session, case, known, report)
+    outcome = _with_all_weights(session, case, outcome)
     if generate and outcome.verdict == "accepted":
         from vllm_harness.suites.speculative.plan import run_case_for
 
@@ -55,6 +70,15 @@ def run_try(
     if memory := outcome.facts.get("memory"):
         report.extra["memory"] = memory
     return report, outcome
+
+
+def _with_all_weights(session: Session, case: EngineCase, outcome: Outcome) -> Outcome:
+    """Where the weights filled the GPU before all were loaded, `build`, which has no limit, counts them."""
+    memory = outcome.facts.get("memory")
+    if memory and not memory["weights"]:
+        counted = session.run(case.replace(upto="build")).facts.get("weight_bytes", 0)
+        return dataclasses.replace(outcome, facts=outcome.facts | {"memory": memory | {"weights": counted}})
+    return outcome
 
 
 def _examine(session: Session, case: Case, known: KnownList, report: Report) -> Outcome:

@@ -69,6 +69,8 @@ def read_whole_model(
         return Model(model, {}, {})
     elif path.is_dir():
         raise HarnessError(f"{model} holds no config.json")
+    elif is_architecture(model):
+        raise HarnessError(f"the model {model!r} is not a folder; only the models suite takes an architecture")
     elif HUB_ID.fullmatch(model):
         name, (config, files) = model, _download(Repository(model, revision), code, only)
     else:

@@ -12,7 +12,7 @@ from vllm_harness.reports import changes as wording
 from vllm_harness.reports.bug_report import bug_report
 from vllm_harness.reports.elements import Html, folded, table, tag
 from vllm_harness.reports.findings import groups, is_minor
-from vllm_harness.reports.html_coverage import guards_section, kernel_section, matrix_section
+from vllm_harness.reports.html_coverage import architectures_section, guards_section, kernel_section, matrix_section
 from vllm_harness.reports.json_report import VERDICTS
 from vllm_harness.reports.terminal import conclusion, verdict_text
 
@@ -42,6 +42,7 @@ def render_html(report: Report) -> str:
         _suites(report),
         _goldens(report),
         matrix_section(config),
+        architectures_section(report.suites.get("models", SuiteResult()).notes),
         kernel_section(kernels),
         guards_section(config),
     )

@@ -34,6 +34,27 @@ def matrix_section(notes: Notes) -> Iterator[Html]:
     )
 
 
+def architectures_section(notes: Notes) -> Iterator[Html]:
+    if not (entries := notes.get("architectures")):
+        return
+    stages = ("config", "build", "serve", "run")
+    rows = (
+        [
+            tag("td", entry["name"]),
+            *(tag("td", entry[stage], class_=entry[stage]) for stage in stages),
+            tag("td", entry["cause"]),
+        ]
+        for entry in entries
+    )
+    yield tag(
+        "section",
+        tag("h2", "Architectures"),
+        tag("p", "How far each got with a derived config. At run, it is compared with transformers."),
+        table(["Architecture", *stages, "Cause"], rows),
+        id="architectures",
+    )
+
+
 def guards_section(notes: Notes) -> Iterator[Html]:
     if not (guards := notes.get("guards")):
         return

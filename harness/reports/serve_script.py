@@ -7,10 +7,12 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from vllm_harness.inside.engine.model_folders import needs_tokenizer, tokenizer_files
+from vllm_harness.inside.engine.model_folders import missing_parts, needs_tokenizer, tokenizer_files
 from vllm_harness.strategies.command_line import Options, nested, to_words
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES, UNCOMPILED_ARCHITECTURE, Config
+from vllm_harness.strategies.engine.carried import CARRIED_FOLDER, Files, is_text
+from vllm_harness.strategies.models.sizes import has_towers
 from vllm_harness.strategies.plain import Json, Table
 from vllm_harness.strategies.speculative.case import PLAIN_OPTIONS, RunCase
 
@@ -43,8 +45,9 @@ def invocation(case: EngineCase) -> Invocation:
     )
     if needs_tokenizer(case):
         files |= {f"{model}/{name}": content for name, content in tokenizer_files(case.target_json).items()}
+    files |= {path: text for path, text in _carried(case, model, draft).items() if is_text(text)}
     stand_ins: Options = {"load-format": "dummy"}
-    stand_ins |= {} if needs_tokenizer(case) else {"skip-tokenizer-init": True}
+    stand_ins |= {} if needs_tokenizer(case) or case.model_files or has_towers(case.target_json) else {"skip-tokenizer-init": True}
     options, arguments = nested(stand_ins | case.all_options(draft)), case.arguments
     if case.via == "yaml" or case.yaml:
         files["serve.yaml"] = case.yaml or options  # JSON is YAML too
@@ -56,6 +59,8 @@ def invocation(case: EngineCase) -> Invocation:
 
 def what_it_lacks(case: EngineCase) -> list[str]:
     """The parts of a case that no command line can give."""
+    carried = _carried(case, _folder("target", case.model), _folder("draft", case.draft))
+    large = [path for path, text in carried.items() if not is_text(text)]
     lacking = {
         "a model class without @support_torch_compile, registered under the name in its config.json": (
             UNCOMPILED_ARCHITECTURE in case.target_json.get("architectures", ())
@@ -63,6 +68,10 @@ def what_it_lacks(case: EngineCase) -> list[str]:
         "an out-of-tree platform plugin": case.platform != "cuda",
         "a direct call of the graph manager's capture": not case.graph_fallback,
         f"these plugins: {', '.join(case.plugins)}": bool(case.plugins),
+        f"these files: {', '.join(large)}": bool(large),
+        "the model's tokenizer and processor files": (
+            case.model not in PROFILES and "processor" in missing_parts(case)
+        ),
     }
     return [part for part, needed in lacking.items() if needed]
 
@@ -82,6 +91,11 @@ def serve_script(case: EngineCase) -> str:
     return "\n".join([*lines, shlex.join([*variables, "vllm", "serve", *call.words()])])
 
 
+def _carried(case: EngineCase, model: str, draft: str) -> Files:
+    folders = ((model, case.model_files), (draft, case.draft_files), (CARRIED_FOLDER, case.files))
+    return {f"{folder}/{name}": text for folder, files in folders for name, text in files.items()}
+
+
 def _folder(role: str, name: str) -> str:
     """vLLM guesses some things from a path, so a user's model keeps its name, as it does in a worker."""
     keeps_name = name and name != role and name not in PROFILES
@@ -92,11 +106,11 @@ def _model_files(folder: str, config: Config) -> Table:
     # A config may name a profile as if it were a Hub id. A folder of that name serves as well.
     named = sorted(set(re.findall(r'"profile/([\w-]+)"', json.dumps(config))) & PROFILES.keys())
     others = {f"profile/{name}/config.json": PROFILES[name] for name in named}
-    return {f"{folder}/config.json": config, **others}
+    return ({f"{folder}/config.json": config} if config else {}) | others
 
 
 def _write(path: str, content: Json) -> str:
     if isinstance(content, str):
-        return f"printf %s {shlex.quote(content)} > {path}"
+        return f"printf %s {shlex.quote(content)} > {shlex.quote(path)}"
     # No line of JSON can be the bare word that ends the document.
     return f"cat > {path} <<'EOF'\n{json.dumps(content, indent=1)}\nEOF"

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from vllm_harness.records.facts import facts_of
 from vllm_harness.records.facts.engine import ServeFacts
-from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.outcome import RUNNING_STAGES, Outcome
 from vllm_harness.records.report import Report
+from vllm_harness.reports.memory import memory_notes
 from vllm_harness.reports.terminal import Line
-from vllm_harness.reports.text import plural
+from vllm_harness.reports.text import clipped, plural
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
+from vllm_harness.strategies.engine.profiles import PROFILES
+from vllm_harness.strategies.models.case import ModelCase
+from vllm_harness.inside.engine.model_folders import missing_parts
 
 _STYLES = {
     "accepted": "bold green",
@@ -19,21 +24,32 @@ _STYLES = {
     "crashed": "bold red",
     "unsupported": "bold yellow",
 }
+_IMPORT_NOISE = re.compile(r"Traceback \(most|C\+\+ trace|(?i:(failed to|could not|cannot) import)|fails? to import")
+_LONGEST_WARNING = 400
+_NEXT = {
+    "model's own code": "if you trust the model's Python files, pass --trust to try",
+    "tokenizer or processor": "give a folder or a Hub id that has the tokenizer's and the processor's files",
+    "from the Hub": "download what the command names, and give its folder",
+    "derived config": "give the folder or the Hub id of a real checkpoint",
+    "cannot import": "install it in an environment with vLLM, and name that with --vllm",
+}
 
 
-def verdict_lines(report: Report, case: EngineCase, outcome: Outcome) -> Iterator[Line]:
+def verdict_lines(report: Report, case: EngineCase, outcome: Outcome, *, verbose: bool = False) -> Iterator[Line]:
     yield f"Target: {report.target['description']}, on {case.gpus} x {case.gpu} (simulated)", ""
     preposition = "through" if outcome.verdict == "accepted" else "at"
     yield f"\n{outcome.verdict} {preposition} {outcome.stage}", _STYLES[outcome.verdict]
     if outcome.message:
-        yield "  " + outcome.message.replace("\n", "\n  "), ""
+        message = outcome.message if verbose else outcome.message.partition("C++ trace")[0].rstrip()
+        yield "  " + message.replace("\n", "\n  "), ""
     if outcome.error and outcome.error.line:
         yield f"  ({outcome.error.file}:{outcome.error.line}, in {outcome.error.function})", "dim"
     yield from ((f"  {name.replace('_', ' ')}: {value}", "") for name, value in outcome.chosen.items())
     yield from ((f"  {note}", "") for note in _notes(case, outcome))
-    if outcome.warnings:
-        yield "\nvLLM's warnings:", "bold"
-        yield from ((f"  {warning}", "yellow") for warning in outcome.warnings)
+    yield from ((f"  {note}", "") for note in memory_notes(case, outcome))
+    yield from _warnings(outcome, verbose)
+    if verbose and outcome.error and outcome.error.traceback:
+        yield f"\n{outcome.error.traceback}", "dim"
     for finding in report.findings:
         yield (
             f"\n{finding.id}{' (known)' if finding.known else ''}  {finding.severity}, in {finding.where}",
@@ -43,10 +59,37 @@ def verdict_lines(report: Report, case: EngineCase, outcome: Outcome) -> Iterato
         yield f"  {finding.replay}", "cyan"
     if report.problems:
         yield "\nThe simulation could not finish, so this is no verdict on the command.", "bold yellow"
+        yield from ((f"  {line}", "") for line in _after_a_gap(outcome))
+
+
+def _warnings(outcome: Outcome, verbose: bool) -> Iterator[Line]:
+    """What libraries say as they load is about this machine, and not about the command."""
+    own = [text for text in outcome.warnings if not _IMPORT_NOISE.search(text)]
+    shown = list(outcome.warnings) if verbose else [clipped(text, _LONGEST_WARNING) for text in own]
+    if shown:
+        yield "\nvLLM's warnings:", "bold"
+        yield from ((f"  {warning}", "yellow") for warning in shown)
+    if hidden := len(outcome.warnings) - len(shown):
+        yield f"  {plural(hidden, 'warning')} from importing libraries: see --verbose", "dim"
+
+
+def _after_a_gap(outcome: Outcome) -> Iterator[str]:
+    passed = {"config": "", "build": "config"}.get(outcome.stage, "serve" if outcome.stage == "run" else "build")
+    if outcome.stage in RUNNING_STAGES:  # the model first runs before the last of start-up's checks
+        yield "Established: vLLM accepts the options, and builds the model."
+    else:
+        yield f"Established: the command passes {passed}." if passed else "Established: nothing yet."
+    advice = [text for cause, text in _NEXT.items() if cause in outcome.message]
+    advice += [f"--upto {passed} gives the verdict that far"] if passed else []
+    yield f"Next: {'; '.join([*advice, '--verbose shows where it stopped'])}."
 
 
 def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
     facts, gpu = outcome.facts, GPUS[case.gpu]
+    if isinstance(case, ModelCase):
+        yield "the config is derived from its class's defaults, with few layers: memory is not the real model's"
+    elif case.model not in PROFILES and outcome.stage != "config" and (missing := missing_parts(case)):
+        yield f"made up, since the model came with none: its {' and '.join(missing)}"
     if tokens := sum(len(request["tokens"]) for request in facts.get("requests", ())):
         yield f"those are the choices for that GPU; {plural(tokens, 'token')} came eagerly, on TRITON_ATTN"
     elif outcome.stage == "run":

@@ -69,7 +69,8 @@ class Session:
     def suite(self, name: str) -> Suite:
         with self._lock:
             if name not in self._suites:
-                self._suites[name] = suite_class(name)(self.options, self.run)
+                self._suites[name] = suite = suite_class(name)(self.options, self.run)
+                suite.target, suite.run_on_base = self.target, (lender := self.lender()) and lender.run
             return self._suites[name]
 
     def worker_for(self, case: Case) -> WorkerSpec:
@@ -91,7 +92,7 @@ class Session:
     ) -> tuple[Trial[Case], list[Violation]]:
         """Run a case and apply a suite's oracles. That a case is `unsupported` is never a finding."""
         run = functools.partial(self.run, fresh=fresh)
-        trial = Trial(case, run(case), run, wanted)
+        trial = Trial(case, self.suite(case.SUITE).established(case, run(case)), run, wanted)
         oracles = () if trial.outcome.verdict == "unsupported" else self.suite(suite).oracles(case)
         return trial, [violation for oracle in (modules_import, *oracles) for violation in oracle(trial)]
 

@@ -14,6 +14,7 @@ from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.plain import Table
+from vllm_harness.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Suite(ABC):
         """Keep this cheap: it also happens when a suite only routes one case. `run` is thread-safe."""
         self.options = options
         self.run = run
+        self.target: Target | None = None  # a session sets these two
+        self.run_on_base: Callable[[Case], Outcome] | None = None  # for a source tree
 
     @abstractmethod
     def worker(self, case: Any) -> WorkerSpec:
@@ -52,6 +55,10 @@ class Suite(ABC):
     def timeout(self, case: Any) -> float:
         """Seconds of the worker's CPU time after which the case counts as a hang."""
         return 120.0
+
+    def established(self, case: Case, outcome: Outcome) -> Outcome:
+        """`unsupported` in place of a failure that may be the fault of the case itself."""
+        return outcome
 
     @abstractmethod
     def oracles(self, case: Case) -> Sequence[Oracle]:

@@ -18,14 +18,18 @@ _PATH = re.compile(r"[^./\\\0][^/\\\0]*(/[^./\\\0][^/\\\0]*)*")
 
 def packed(content: bytes) -> str:
     """A short text stays readable."""
-    if len(content) <= _LONGEST_TEXT and not content.startswith(_PACKED.encode()):
+    if len(content) <= _LONGEST_TEXT and b"\0" not in content and not content.startswith(_PACKED.encode()):
         with contextlib.suppress(UnicodeDecodeError):
             return content.decode()
     return _PACKED + base64.b64encode(zlib.compress(content)).decode()
 
 
+def is_text(content: str) -> bool:
+    return not content.startswith(_PACKED)
+
+
 def unpacked(text: str) -> bytes:
-    if not text.startswith(_PACKED):
+    if is_text(text):
         return text.encode()
     return zlib.decompressobj().decompress(base64.b64decode(text.removeprefix(_PACKED)), MOST_BYTES)
 

@@ -34,7 +34,9 @@ class RegistrySurvey(Case):
 class Architecture:
     name: str
     kind: Kind
-    files: tuple[str, ...] = ()  # its own, then those of other models that it imports, nearest first
+    files: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()  # the files of other models that it needs, nearest first
+    from_plugin: bool = False
     in_transformers: bool = False
     config_class: str = ""  # none if its checkpoints bring their own
     defaults: Config = field(default_factory=dict)  # of that class
@@ -50,6 +52,7 @@ class ModelCase(EngineCase):
     SUITE: ClassVar[str] = "models"
 
     needed: tuple[str, ...] = ()  # the options that belong to the derived config, and are never taken away
+    like_a_checkpoint: bool = False  # someone has compared the config with a published one
 
     @property
     def is_plain(self) -> bool:

@@ -13,17 +13,29 @@ from vllm_harness.strategies.models.sizes import has_towers, shallow
 _CONTEXT = 4096
 
 
-def derived_case(architecture: Architecture) -> ModelCase:
+def obstacle(architecture: Architecture) -> str | None:
+    """Why there is no case for it."""
+    if architecture.kind in ("draft", "backend"):
+        return f"a {architecture.kind} serves only beside another model"
+    if architecture.problem:
+        return f"its config class has no defaults: {architecture.problem}"
+    if architecture.kind == "multimodal" and not architecture.defaults and architecture.name not in OVERRIDES:
+        return "its config class and its processor come with its checkpoints"
+    return None
+
+
+def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int = 1) -> ModelCase:
+    """Unless `narrow`, every width is the config class's own, so that options meet a real model's sizes."""
     override = OVERRIDES.get(architecture.name, Override())
     config = _merged(architecture.defaults or _without_a_class(architecture), override.config)
-    config = shallow(config, keeps_token_ids=has_towers(config))
+    config = shallow(config, keeps_token_ids=has_towers(config), narrow=narrow, stages=stages)
     config = _merged(config, override.exactly) | {"architectures": [architecture.name]}
     config["dtype"] = config.get("dtype") or "bfloat16"
     options: Options = {"max-num-seqs": 8}
     if architecture.kind == "text" and min(_contexts(config), default=0) > _CONTEXT:
         options["max-model-len"] = _CONTEXT
     options |= override.options
-    return ModelCase(architecture.name, config, options=options, needed=tuple(options), upto="serve")
+    return ModelCase(architecture.name, config, options=options, needed=tuple(options), upto="serve", like_a_checkpoint=override.like_a_checkpoint)
 
 
 def _without_a_class(architecture: Architecture) -> Config:

@@ -14,6 +14,7 @@ class Override:
     config: Config = field(default_factory=dict)  # changes, before the config is made small
     exactly: Config = field(default_factory=dict)  # and after
     options: Options = field(default_factory=dict)
+    like_a_checkpoint: bool = False  # in all that bears on its failure, which is then a finding
 
 
 DECODER: Config = {

@@ -24,13 +24,13 @@ def has_towers(config: Config) -> bool:
     return any(towers.fullmatch(key) and value for key, value in config.items())
 
 
-def shallow(config: Config, *, keeps_token_ids: bool = False) -> Config:
-    """Few layers, narrow MLPs and a small vocabulary. Heads, experts and the hidden size stay as published."""
+def shallow(config: Config, *, keeps_token_ids: bool, narrow: bool = True, stages: int = 1) -> Config:
+    """Few layers for each pipeline stage, and a small vocabulary. Of the widths, only an MLP's is cut."""
     small: Config = {}
-    for key, value in _with_few_layers(config).items():
+    for key, value in _with_few_layers(config, stages).items():
         if isinstance(value, dict):
-            value = shallow(value, keeps_token_ids=keeps_token_ids)
-        elif type(value) is int and _MLP_WIDTH.fullmatch(key) and "vocab_size" in config:
+            value = shallow(value, keeps_token_ids=keeps_token_ids, narrow=narrow, stages=stages)
+        elif narrow and type(value) is int and _MLP_WIDTH.fullmatch(key) and "vocab_size" in config:
             value = min(value, _WIDEST_MLP)
         elif type(value) is int and _VOCABULARY.fullmatch(key) and value > VOCABULARY:
             value = max(value, _LARGE_VOCABULARY) if keeps_token_ids else VOCABULARY
@@ -44,7 +44,7 @@ def _token(token: Any) -> Any:
     return VOCABULARY - 1 - token % 256 if type(token) is int and token >= VOCABULARY else token
 
 
-def _with_few_layers(config: Config) -> Config:
+def _with_few_layers(config: Config, stages: int) -> Config:
     """The first layers, as many as show every kind. A prefix still agrees with any rule that made the lists."""
     depths = {key: value for key, value in config.items() if _DEPTH.fullmatch(key) and type(value) is int}
     full = depths.get("num_hidden_layers") or max(depths.values(), default=0)
@@ -65,7 +65,7 @@ def _with_few_layers(config: Config) -> Config:
     firsts += [value for key, value in counts.items() if _PERIOD.fullmatch(key)]
     firsts += [value + 1 for key, value in counts.items() if _DENSE_FIRST.fullmatch(key)]
     firsts += [min(value) + 1 for value in numbered.values() if min(value) < 4]
-    depth = min(full, max(2, *(first for first in firsts if first <= _MOST_LAYERS), 2))
+    depth = min(full, stages * max([2, *(first for first in firsts if first <= _MOST_LAYERS)]))
     changes: Config = {}
     if counts.get("num_kv_shared_layers"):  # a layer of each kind, and then one that borrows its cache
         changes["num_kv_shared_layers"], depth = depth, 2 * depth

@@ -75,16 +75,21 @@ def not_triton(config: Any) -> list[str]:
     return sorted({backend_name(layer) for layer in attention_layers(config).values()} - set(TRITON_BACKENDS))
 
 
+def memory_of(executor: Any) -> Memory:
+    """As far as start-up has got. The cache's share is below zero where the rest takes more than there is."""
+    return Memory(
+        weights=int(getattr(executor.runner, "model_memory_usage", 0)),
+        kv_cache=executor.available_bytes,
+        available=int(executor.driver_worker.requested_memory),
+    )
+
+
 def memory_facts(core: Any) -> tuple[Memory, int]:
     """Also the tokens that the cache would hold on the real GPU, where it is not cut down."""
     from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
     executor, cache, config = core.model_executor, core.scheduler.kv_cache_config, core.vllm_config
-    memory = Memory(
-        weights=int(executor.runner.model_memory_usage),
-        kv_cache=executor.available_bytes,
-        available=int(executor.driver_worker.requested_memory),
-    )
+    memory = memory_of(executor)
     if not (cache.kv_cache_groups and executor.given_bytes):
         return memory, 0
     tokens = get_max_concurrency_for_kv_cache_config(config, cache) * config.model_config.max_model_len

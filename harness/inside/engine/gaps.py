@@ -6,13 +6,22 @@ import re
 import traceback
 from pathlib import Path
 
+from vllm_harness.inside.engine.model_folders import missing_parts
 from vllm_harness.inside.errors import PASSING_ON, chain_of, vllm_path
 from vllm_harness.inside.gpu.runtime import NO_STAND_IN
 from vllm_harness.inside.imports import is_missing_optional, library_at_fault
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import PROFILES
+from vllm_harness.strategies.models.sizes import has_towers
 
 _NEEDS_TOKENIZER = "the case needs the model's tokenizer or processor"
+_NEEDS_REMOTE_CODE = "the case needs the model's own code"
+_TOKENIZING = r"/tokenization_\w+\.py|vllm/tokenizers/"
+_PROCESSING = (
+    r"vllm/multimodal/|/processors?(/|\.py)|processing_\w+\.py|Process(ingInfo|or)\.|DummyInputs"
+    r"|:.*(multimodal|mrope_input|mm_encoder)"
+)
 _GAPS = {
     "a call to CUDA has no stand-in": rf"{NO_STAND_IN}|NVMLError|CUDA_ERROR_NOT_SUPPORTED",
     _NEEDS_TOKENIZER: (
@@ -29,7 +38,11 @@ def gap_in_simulation(error: BaseException, outcome: Outcome, case: EngineCase) 
     """The cause, if the error or one that led to it is a gap."""
     if stand_in := _failed_stand_in(error):
         return f"the stand-in {stand_in} cannot serve this case"
-    if _is_about_the_vocabulary(outcome):
+    if _lacks_remote_code(error, case):
+        return _NEEDS_REMOTE_CODE
+    if _is_about_the_vocabulary(outcome) and (case.model in PROFILES or "tokenizer" in missing_parts(case)):
+        return _NEEDS_TOKENIZER
+    if _may_come_from_made_up_parts(error, case):
         return _NEEDS_TOKENIZER
     if outcome.verdict == "crashed" and (library := library_at_fault(error) or _missing_choice(case)):
         return f"the target's environment cannot import {library}"
@@ -38,6 +51,21 @@ def gap_in_simulation(error: BaseException, outcome: Outcome, case: EngineCase) 
         if cause := next((cause for cause, pattern in _GAPS.items() if re.search(pattern, text)), None):
             return cause
     return None
+
+
+def _lacks_remote_code(error: BaseException, case: EngineCase) -> bool:
+    asked = re.compile(r"(does not appear to have a file named|Could not locate the|No such file.*) \S+\.py\b")
+    has_code = any(name.endswith(".py") for name in case.model_files)
+    return not has_code and any(asked.search(str(link)) for link in chain_of(error))
+
+
+def _may_come_from_made_up_parts(error: BaseException, case: EngineCase) -> bool:
+    """A made-up processor may give a tower other inputs than the real one. The models suite judges its own."""
+    if case.model in PROFILES or case.SUITE == "models" or not missing_parts(case):
+        return False
+    near = _TOKENIZING + (f"|{_PROCESSING}" if has_towers(case.target_json) else "")
+    frames = (frame for link in chain_of(error) for frame, _ in traceback.walk_tb(link.__traceback__))
+    return any(re.search(near, f"{frame.f_code.co_filename}:{frame.f_code.co_qualname}") for frame in frames)
 
 
 def _missing_choice(case: EngineCase) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm_harness.inside.engine import built_engine, start_up
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
+from vllm_harness.inside.engine.fitting import does_not_fit, is_out_of_memory
 from vllm_harness.inside.engine.forward_passes import handle_forward_passes
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.gaps import gap_in_simulation
@@ -45,6 +46,9 @@ class Stages:
             return failure.args[0] or died
         except (Exception, SystemExit, Unsupported) as error:
             self.facts["raised_first"] = raised_first(error)
+            executor = self._executor and self._executor.latest
+            if DEVICE.is_bounded and executor and (executor.available_bytes or is_out_of_memory(error)):
+                self.facts["memory"] = built_engine.memory_of(executor)
             return self._judged(error)
         return Outcome("accepted", self._case.upto)
 
@@ -71,6 +75,8 @@ class Stages:
             )
             return Outcome("refused", "config", str(error), site)
         outcome = outcome_of(error, self._stage)
+        if self._stage == "build" and is_out_of_memory(error):
+            return does_not_fit(outcome)
         if outcome.error and outcome.error.exception == KERNEL_FAILURE:
             return dataclasses.replace(outcome, stage="compile")
         if outcome.verdict != "unsupported" and (cause := gap_in_simulation(error, outcome, self._case)):

@@ -61,8 +61,8 @@ def _build_no_flashinfer(core: Any) -> None:
 
 
 def _build_no_tilelang(jit: Any) -> None:
-    """The kernel's Python is still traced, with its asserts."""
-    replace(jit.JITImpl, "compile", lambda kernel, *_, **__: _Unbuilt("TileLang", kernel.func.orig_func.__name__))
+    """Each kernel's Python is still traced, with its asserts."""
+    replace(jit, "compile", lambda traced, **_: _Unbuilt("TileLang", str(traced.attrs["global_symbol"])))
 
 
 def _download_no_flashinfer(loader: Any) -> None:

@@ -31,8 +31,15 @@ def survey_registry(names: tuple[str, ...]) -> Table:
     for name, entry in registered().items():
         if name != UNCOMPILED_ARCHITECTURE:
             module = module_of(entry)
-            files = tuple(vllm_path(str(file)) or file.name for file in files_of(module))
-            plain = Architecture(name, _kind_of(name, entry), files, name in _model_types())
+            own, files = len(own_files(module)), tuple(vllm_path(str(file)) or file.name for file in files_of(module))
+            plain = Architecture(
+                name,
+                _kind_of(name, entry),
+                files[:own],
+                files[own:],
+                from_plugin=not module.startswith("vllm."),
+                in_transformers=name in _model_types(),
+            )
             found.append(_with_defaults(plain, module) if name in names else plain)
     return {"architectures": [to_plain(item) for item in found]}
 

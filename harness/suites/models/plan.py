@@ -1,3 +1,115 @@
+"""The `models` suite: each architecture that the target registers serves, and agrees with transformers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from vllm_harness.files.models import is_architecture
+from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.trial import Oracle, Trial
+from vllm_harness.records.worker_spec import WorkerSpec
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.models.case import Architecture, ModelCase, RegistrySurvey
+from vllm_harness.strategies.models.deriving import derived_case, obstacle
+from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config.plan import ConfigSuite
-class ModelsSuite(ConfigSuite):
-    NAME="models"
+from vllm_harness.suites.models.catalogue import Catalogue
+from vllm_harness.suites.models.oracles import does_not_serve, established
+from vllm_harness.suites.models.tally import Matrix
+
+# One of each sort. A target that lacks one simply does without it.
+SPREAD = (
+    *("Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "Gemma3ForCausalLM", "GPT2LMHeadModel", "Phi3ForCausalLM"),
+    *("DeepseekV3ForCausalLM", "ModernBertModel", "Qwen3VLForConditionalGeneration"),
+)
+_VARIED = 12  # cases in a round
+
+
+class ModelsSuite(Suite):
+    NAME = "models"
+    FIRST_ROUNDS = 8
+    SHRINK_STEPS = 8
+    SOURCE = r"vllm/(model_executor/)?models/"
+
+    def worker(self, case: ModelCase) -> WorkerSpec:
+        return ConfigSuite(self.options, self.run).worker(case)
+
+    def timeout(self, case: Any) -> float:
+        return 300.0
+
+    def established(self, case: Case, outcome: Outcome) -> Outcome:
+        if not isinstance(case, ModelCase):
+            return outcome
+        return established(case, outcome, self.run, self.run_on_base)
+
+    def oracles(self, case: Case) -> Sequence[Oracle]:
+        return (does_not_serve,) if isinstance(case, ModelCase) else ()
+
+    @functools.cached_property
+    def catalogue(self) -> Catalogue:
+        return Catalogue(self.run, RegistrySurvey(plugins=self.options.plugins))
+
+    def check_cases(self) -> Sequence[Case]:
+        if self._named:
+            return self._cases(self._named)
+        own = [name for name, item in self.catalogue.all.items() if item.from_plugin]
+        changed = self.catalogue.changed(self.target) if self.target else []
+        spread = [name for name in SPREAD if name in self.catalogue.all]
+        return self._cases(list(dict.fromkeys([*changed, *own, *spread])))
+
+    def first_round(self, number: int) -> Sequence[Case]:
+        return self._cases(self._searched[number :: self.FIRST_ROUNDS])
+
+    def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
+        # Here, because `try` and `check` need no Hypothesis, and it takes a while to import.
+        from vllm_harness.strategies.draw import draw_examples
+        from vllm_harness.strategies.models.strategies import model_cases
+
+        # Options are tried only where the sizes are those of a published model.
+        usable = [item for item in self._derivable(self._searched) if item.config_class]
+        if not usable:
+            return ()
+        drawn = draw_examples(model_cases(architectures=usable), count=_VARIED, seed=seed)
+        return list({case.key(): case.replace(plugins=self.options.plugins) for case in drawn}.values())
+
+    def bears_on_run(self, case: Any) -> bool:
+        return not self._named or case.model in self._named
+
+    def observe(self, trial: Trial[Any]) -> None:
+        if trial.case.is_plain and (architecture := self.catalogue.all.get(trial.case.model)):
+            self._matrix.add(trial, architecture)
+
+    def gaps(self, *, whole: bool) -> Sequence[str]:
+        return sorted(self._left_out)
+
+    def notes(self) -> dict[str, Any]:
+        return self._matrix.notes(len(self.catalogue.all))
+
+    @functools.cached_property
+    def _matrix(self) -> Matrix:
+        return Matrix()
+
+    @functools.cached_property
+    def _left_out(self) -> set[str]:
+        return set()
+
+    @property
+    def _named(self) -> list[str]:
+        """A folder or a profile is for the other suites."""
+        return list(filter(is_architecture, self.options.models))
+
+    @property
+    def _searched(self) -> list[str]:
+        return self._named or list(self.catalogue.all)
+
+    def _derivable(self, names: Sequence[str]) -> list[Architecture]:
+        return [item for item in self.catalogue.described(names) if not obstacle(item)]
+
+    def _cases(self, names: Sequence[str]) -> list[Case]:
+        for item in self.catalogue.described(names):
+            if cause := obstacle(item):
+                self._left_out.add(f"{item.name}: {cause}")
+                self._matrix.leave_out(item, cause)
+        return [derived_case(item).replace(plugins=self.options.plugins) for item in self._derivable(names)]

@@ -1,0 +1,36 @@
+"""Hypothesis strategies that vary how an architecture is served."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hypothesis import strategies as st
+
+from vllm_harness.strategies.command_line import Options
+from vllm_harness.strategies.models.case import Architecture, ModelCase
+from vllm_harness.strategies.models.deriving import derived_case
+
+_CHANGES: dict[str, list[Options]] = {
+    "parallel": [
+        {"tensor-parallel-size": 2},
+        {"tensor-parallel-size": 4},
+        {"tensor-parallel-size": 2, "enable-expert-parallel": True},
+        {"pipeline-parallel-size": 2},
+    ],
+    "adapters": [{"enable-lora": True}],
+    "weights": [{"quantization": "fp8"}, {"dtype": "float16"}],
+    "cache": [{"kv-cache-dtype": "fp8"}, {"enable-prefix-caching": False}],
+    "speculation": [{"speculative-config.method": "ngram", "speculative-config.num_speculative_tokens": 3}],
+    "graphs": [{"enforce-eager": True}],
+}
+
+
+@st.composite
+def model_cases(draw: st.DrawFn, *, architectures: Sequence[Architecture]) -> ModelCase:
+    """One of them, at its published widths, with a few options."""
+    architecture = draw(st.sampled_from(architectures))
+    options: Options = {}
+    for topic in draw(st.lists(st.sampled_from(sorted(_CHANGES)), min_size=1, max_size=3, unique=True)):
+        options |= draw(st.sampled_from(_CHANGES[topic]))
+    stages = options.get("pipeline-parallel-size", 1)
+    return derived_case(architecture, narrow=False, stages=stages).with_options(options)
