@@ -94,7 +94,7 @@ def _needs_the_target(_name: str, _stages: int) -> NoReturn:
 )
 @click.option(
     "--upto",
-    type=click.Choice([*STAGES, "run"]),
+    type=click.Choice(STAGES),
     default="serve",
     show_default=True,
     help="The last stage.",
