@@ -15,6 +15,8 @@ from vllm_harness.runner.triage import Triage
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.plain import to_plain
+from vllm_harness.strategies.engine.profiles import PROFILES
+from vllm_harness.strategies.models.sizes import depth_of, first_layers
 from vllm_harness.strategies.models.case import ModelCase, RegistrySurvey
 from vllm_harness.strategies.models.deriving import derived_case, obstacle
 from vllm_harness.suites.models.catalogue import Catalogue
@@ -39,8 +41,7 @@ def run_try(
     """With `generate`, an accepted case goes on to the `run` stage. Nothing is shrunk."""
     report = Report("try", session.target.to_json())
     listener(PhaseStarted("config", f"starting vLLM on a simulated {case.gpu}"))
-    outcome = _examine(session, case, known, report)
-    outcome = _with_all_weights(session, case, outcome)
+    outcome = _with_all_weights(session, case, _started(session, case, known, report))
     if generate and outcome.verdict == "accepted":
         listener(PhaseStarted("config", "generating tokens, and comparing them"))
         # Untraced, since only then can a wrong answer be followed to its layer.
@@ -62,6 +63,27 @@ def run_try(
     if memory := outcome.facts.get("memory"):
         report.extra["memory"] = memory
     return report, outcome
+
+
+def _started(session: Session, case: EngineCase, known: KnownList, report: Report) -> Outcome:
+    """Dynamo takes seconds for each layer. So a deep model is served whole, and traced in its first layers."""
+    stages = case.options.get("pipeline-parallel-size")
+    shallow = first_layers(case.model_config, stages if isinstance(stages, int) and stages > 0 else 1)
+    few, all_layers = depth_of(shallow), depth_of(case.model_config)
+    if not case.traced or case.model in PROFILES or all_layers <= 2 * few:
+        return _examine(session, case, known, report)
+    outcome = _examine(session, case.replace(traced=False), known, report)
+    if outcome.verdict != "accepted":
+        return outcome
+    traced = session.run(case.replace(model_config=shallow), fresh=True)
+    if traced.verdict != "accepted":  # perhaps only because of the cut, so the whole model decides
+        return _examine(session, case, known, report)
+    facts = {
+        "traced": True,
+        "traced_layers": [few, all_layers],
+        "not_run": sorted({*outcome.facts["not_run"], *traced.facts["not_run"]}),
+    }
+    return dataclasses.replace(outcome, facts=outcome.facts | facts)
 
 
 def _with_all_weights(session: Session, case: EngineCase, outcome: Outcome) -> Outcome:

@@ -101,6 +101,8 @@ def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
     if "traffic" in facts:
         served = facts_of(ServeFacts, outcome)
         yield what_ran(served)
+        if layers := facts.get("traced_layers"):
+            yield f"Dynamo traced the first {layers[0]} of {layers[1]} layers; all of them served, untraced"
         if shared := served["shared_memory"]:
             yield f"shared memory: up to {max(shared.values()):,} of {gpu.shared_memory:,} bytes"
         yield from (

@@ -9,8 +9,9 @@ from vllm_harness.strategies.engine.profiles import Config
 from vllm_harness.strategies.models.case import Architecture, ModelCase
 from vllm_harness.strategies.models.overrides import DECODER, OVERRIDES, USUAL, Override
 from vllm_harness.strategies.models.sizes import has_towers, shallow
+from vllm_harness.strategies.models.widths import narrowed
 
-_CONTEXT = 4096
+_CONTEXT, _SHORT_CONTEXT = 4096, 256
 
 
 def obstacle(architecture: Architecture) -> str | None:
@@ -27,7 +28,7 @@ def obstacle(architecture: Architecture) -> str | None:
 def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int = 1) -> ModelCase:
     """Unless `narrow`, every width is the config class's own, so that options meet a real model's sizes."""
     override = OVERRIDES.get(architecture.name, Override())
-    config = _merged(architecture.defaults or _without_a_class(architecture), override.config)
+    config = _merged(_with_towers_that_fit(architecture.defaults) or _without_a_class(architecture), override.config)
     config = shallow(config, keeps_token_ids=has_towers(config), narrow=narrow, stages=stages)
     config = _merged(config, override.exactly) | {"architectures": [architecture.name]}
     config["dtype"] = config.get("dtype") or "bfloat16"
@@ -36,6 +37,28 @@ def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int
         options["max-model-len"] = _CONTEXT
     options |= override.options
     return ModelCase(architecture.name, config, options=options, needed=tuple(options), upto="serve", like_a_checkpoint=override.like_a_checkpoint)
+
+
+def compared_case(architecture: Architecture) -> ModelCase | None:
+    """For the `run` stage, if transformers has the model and it takes only text."""
+    case = derived_case(architecture)
+    if not (architecture.in_transformers and architecture.kind == "text") or has_towers(case.model_config):
+        return None
+    override = OVERRIDES.get(architecture.name, Override())
+    config = _merged(narrowed(case.model_config), override.narrow)
+    options = case.options | {"max-model-len": _SHORT_CONTEXT}
+    return case.replace(model_config=config, options=options, needed=tuple(options), upto="run")
+
+
+def _with_towers_that_fit(config: Config) -> Config:
+    """The defaults of a tower and of its language model often come from models of different sizes."""
+    width = (config.get("text_config") or config).get("hidden_size")
+    towers = (key for key, value in config.items() if isinstance(value, dict) and key != "text_config")
+    return config | {
+        key: config[key] | {name: width for name in ("out_hidden_size", "output_dim") if name in config[key]}
+        for key in towers
+        if width
+    }
 
 
 def _without_a_class(architecture: Architecture) -> Config:

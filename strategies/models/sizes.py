@@ -40,6 +40,17 @@ def shallow(config: Config, *, keeps_token_ids: bool, narrow: bool = True, stage
     return small
 
 
+def first_layers(config: Config, stages: int) -> Config:
+    """Nothing but the depth is cut."""
+    inner = {key: first_layers(value, stages) for key, value in config.items() if key.endswith("_config") and isinstance(value, dict)}
+    return _with_few_layers(config, stages) | inner
+
+
+def depth_of(config: Config) -> int:
+    text = inner if isinstance(inner := config.get("text_config"), dict) else config
+    return next((value for key, value in text.items() if _DEPTH.fullmatch(key) and type(value) is int), 0)
+
+
 def _token(token: Any) -> Any:
     return VOCABULARY - 1 - token % 256 if type(token) is int and token >= VOCABULARY else token
 

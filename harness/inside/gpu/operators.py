@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_harness.inside.gpu import memory, references, stand_ins
@@ -162,7 +163,7 @@ def passing_on_allocation(func: Any, args: Arguments, kwargs: Keywords) -> Any:
         result = func(*args, **kwargs)
     finally:
         DEVICE.copies_itself = False
-    if result.is_cuda:
+    if result.is_cuda and not isinstance(result, FakeTensor):  # as when a warm-up only compiles
         _clear(result) if "zeros" in func.__name__ else blank(result)
     return result
 
@@ -208,7 +209,7 @@ def passing_on_to_torch(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     finally:
         DEVICE.copies_itself = False
     results, mutates = tensors_in(result), func._schema.is_mutable
-    if not any(tensor.is_cuda for tensor in (*given, *results)) or any(item.is_meta for item in results):
+    if not any(tensor.is_cuda for tensor in (*given, *results)) or any(item.is_meta or isinstance(item, FakeTensor) for item in results):
         return result
     if wanted and name in _COPYING and launches == DEVICE.compiled_launches:
         return result  # the runtime's own copy has done it

@@ -37,6 +37,7 @@ class Ran(TypedDict):
     gaps: dict[str, Gap]  # "reference", "prefill", "alone" and "greedy", as far as each was made
     tolerance: float
     tied: list[list[int]]  # for each request, the positions at which rounding may choose other experts
+    unfilled: list[str]  # parameters that the checkpoint left, wholly or in part, as they were
     no_reference: str  # why transformers was not asked
     misuses: list[str]  # calls of a compiled operator that can only give garbage
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from vllm_harness.records.finding import Kind, Violation
 from vllm_harness.records.outcome import RUNNING_STAGES, ErrorSite, Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.models.case import ModelCase
+from vllm_harness.suites.config.oracles.values import wrong_output
 
 Run = Callable[[Case], Outcome]
 
@@ -20,27 +22,47 @@ _SLIP = re.compile(
 
 
 def established(case: ModelCase, outcome: Outcome, run: Run, run_on_base: Run | None) -> Outcome:
-    """A failure that may be the derived config's own becomes `unsupported`."""
-    if outcome.verdict not in ("refused", "crashed"):
-        return outcome
+    """A failure that may be the derived config's own becomes `unsupported`, as does a run with no reference."""
+    if not (failure := _failure(case, outcome, run)):
+        if outcome.verdict == "accepted" and (reason := outcome.facts.get("no_reference")):
+            return _gap(case, outcome, f"it is not compared, since {reason}")
+        return _gap(case, outcome, outcome.message) if outcome.verdict == "unsupported" else outcome
     if not case.is_plain:
-        plain = run(case.plain())
-        if plain.verdict == "accepted" or established(case.plain(), plain, run, run_on_base) is plain:
-            return outcome
-        outcome = plain
-    elif (
-        case.like_a_checkpoint
-        or _SLIP.match(outcome.message)
-        or (run_on_base and run_on_base(case).verdict == "accepted")
-    ):
+        plain = established(case.plain(), run(case.plain()), run, run_on_base)
+        return plain if plain.verdict == "unsupported" else outcome
+    if case.like_a_checkpoint or _SLIP.match(outcome.message):
         return outcome
-    return Outcome("unsupported", outcome.stage, _cause(case, outcome), outcome.error, chosen=outcome.chosen)
+    if run_on_base and (before := run_on_base(case)).verdict == "accepted" and not _failure(case, before, run_on_base):
+        return outcome
+    return _gap(case, outcome, f"its derived config {failure}")
 
 
-def _cause(case: ModelCase, outcome: Outcome) -> str:
-    site = outcome.error or ErrorSite("")
-    reason = " ".join(outcome.message.split())[:120]
-    return f"{case.model}: its derived config ends at {outcome.stage}, in {site.where}: {reason}"
+def _failure(case: ModelCase, outcome: Outcome, run: Run) -> str:
+    if outcome.verdict in ("refused", "crashed"):
+        return f"ends at {outcome.stage}, in {(outcome.error or ErrorSite('')).where}: {outcome.message}"
+    trial = Trial(case, outcome, run)
+    wrong = next(chain(never_filled(trial), differs(trial)), None)
+    return f"gives other values than transformers: {wrong.message}" if wrong else ""
+
+
+def _gap(case: ModelCase, outcome: Outcome, cause: str) -> Outcome:
+    message = f"{case.model} at {case.upto}: {' '.join(cause.split())[:300]}"
+    return Outcome("unsupported", outcome.stage, message, outcome.error, chosen=outcome.chosen)
+
+
+def never_filled(trial: Trial[ModelCase]) -> Iterator[Violation]:
+    """The checkpoint is the one that transformers writes for this config, so it has every weight."""
+    if trial.outcome.verdict == "accepted" and (names := trial.outcome.facts.get("unfilled")):
+        kinds = ", ".join(sorted({re.sub(r"\.\d+\.", ".N.", name) for name in names})[:4])
+        where = trial.outcome.facts["gaps"]["prefill"]["where"] if "prefill" in trial.outcome.facts["gaps"] else ""
+        message = f"the checkpoint never filled {kinds}"
+        yield Violation("mismatch", where or "worker", message, message, by_features=True)
+
+
+def differs(trial: Trial[ModelCase]) -> Iterator[Violation]:
+    """A weight that was never filled explains any difference."""
+    if not (trial.outcome.facts.get("unfilled") or trial.outcome.facts.get("no_reference")):
+        yield from wrong_output(trial)
 
 
 def does_not_serve(trial: Trial[ModelCase]) -> Iterator[Violation]:

@@ -12,11 +12,11 @@ from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.models.case import Architecture, ModelCase, RegistrySurvey
-from vllm_harness.strategies.models.deriving import derived_case, obstacle
+from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle
 from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config.plan import ConfigSuite
 from vllm_harness.suites.models.catalogue import Catalogue
-from vllm_harness.suites.models.oracles import does_not_serve, established
+from vllm_harness.suites.models.oracles import differs, does_not_serve, established, never_filled
 from vllm_harness.suites.models.tally import Matrix
 
 # One of each sort. A target that lacks one simply does without it.
@@ -45,7 +45,7 @@ class ModelsSuite(Suite):
         return established(case, outcome, self.run, self.run_on_base)
 
     def oracles(self, case: Case) -> Sequence[Oracle]:
-        return (does_not_serve,) if isinstance(case, ModelCase) else ()
+        return (does_not_serve, never_filled, differs) if isinstance(case, ModelCase) else ()
 
     @functools.cached_property
     def catalogue(self) -> Catalogue:
@@ -110,6 +110,7 @@ class ModelsSuite(Suite):
     def _cases(self, names: Sequence[str]) -> list[Case]:
         for item in self.catalogue.described(names):
             if cause := obstacle(item):
-                self._left_out.add(f"{item.name}: {cause}")
+                self._left_out.add(f"{item.name} at serve: {cause}")
                 self._matrix.leave_out(item, cause)
-        return [derived_case(item).replace(plugins=self.options.plugins) for item in self._derivable(names)]
+        cases = (make(item) for make in (derived_case, compared_case) for item in self._derivable(names))
+        return [case.replace(plugins=self.options.plugins) for case in cases if case]

@@ -17,13 +17,12 @@ class Matrix:
     def add(self, trial: Trial[ModelCase], architecture: Architecture) -> None:
         case, outcome = trial.case, trial.outcome
         row = self._row(architecture)
-        if outcome.verdict == "accepted":
-            row |= dict.fromkeys(STAGES[: STAGES.index(case.upto) + 1], "accepted")
-            return
-        stage = outcome.stage if outcome.stage in STAGES else "serve"
-        row |= {case.upto: outcome.verdict} if row["serve"] == "accepted" else {stage: outcome.verdict}
-        row |= {before: row[before] or "accepted" for before in STAGES[: STAGES.index(stage)]}
-        row["cause"] = row["cause"] or outcome.message.removeprefix(f"{case.model}: ")[:300]
+        if case.upto == "run":  # of another, narrower config, which says nothing more of the stages before
+            row["run"] = outcome.verdict
+        else:
+            reached = STAGES.index(outcome.stage if outcome.stage in STAGES else "serve")
+            row |= dict.fromkeys(STAGES[:reached], "accepted") | {STAGES[reached]: outcome.verdict}
+        row["cause"] = row["cause"] or outcome.message.removeprefix(f"{case.model} ")[:300]
 
     def leave_out(self, architecture: Architecture, cause: str) -> None:
         self._row(architecture).update(config="unsupported", cause=cause)

@@ -17,6 +17,7 @@ from vllm_harness.inside.engine.values import layers, weights
 from vllm_harness.inside.engine.values.precision import Precision
 from vllm_harness.inside.engine.values.reference import Expected, NoReference, Reference
 from vllm_harness.inside.engine.values.serving import Serving
+from vllm_harness.inside.engine.values.unfilled import UNFILLED
 from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.inside.gpu.references.entry_points import compute_at_entry_points
 from vllm_harness.records.facts.values import (
@@ -106,6 +107,7 @@ class RunStage:
             gaps=gaps,
             tolerance=tolerance,
             tied=tied,
+            unfilled=UNFILLED,
             no_reference=self._no_reference,
             misuses=sorted(DEVICE.misuses),
         )

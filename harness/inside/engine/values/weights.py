@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from vllm_harness.inside.engine.values.unfilled import noting_unfilled
 from vllm_harness.inside.gpu.patching import replace
 
 _QUERIES = re.compile(r"\b(q_proj|q_b_proj|query)\.weight$")
@@ -45,7 +46,8 @@ def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
         if checkpoint and not loaded:
             model_config = copy.copy(model_config)
             model_config.model = str(checkpoint)
-            load(loader, model, model_config)
+            with noting_unfilled(model):
+                load(loader, model, model_config)
         else:
             dummy_loader.DummyModelLoader(loader.load_config).load_weights(model, model_config)
             _seed_in_place(model)
