@@ -1,0 +1,86 @@
+"""Derived configs keep a model's structure, and their failures prove nothing by themselves."""
+
+import hypothesis
+import pytest
+
+from vllm_harness.records.outcome import ErrorSite, Outcome
+from vllm_harness.strategies.models.case import Architecture
+from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle
+from vllm_harness.strategies.models.strategies import model_cases
+from vllm_harness.suites.models.oracles import established
+
+NEW = Architecture(
+    "NewForCausalLM",
+    "text",
+    in_transformers=True,
+    config_class="NewConfig",
+    defaults={
+        "num_hidden_layers": 48,
+        "layer_types": ["linear", "linear", "full"] * 16,
+        "first_k_dense_replace": 3,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "num_experts": 256,
+        "moe_intermediate_size": 2048,
+        "vocab_size": 150_000,
+        "eos_token_id": [149_999],
+    },
+)
+CASE = derived_case(NEW)
+SERVES = Outcome("accepted", "serve")
+
+
+def crash(message="RuntimeError: shapes differ"):
+    return Outcome("crashed", "serve", message, ErrorSite("Error", "vllm/new.py", "forward"))
+
+
+def test_each_kind_of_layer_and_the_ratio_of_heads_are_kept():
+    config = CASE.model_config
+    assert config["layer_types"] == ["linear", "linear", "full", "linear"]
+    assert config["num_hidden_layers"] == 4
+    assert (config["num_attention_heads"], config["num_key_value_heads"], config["num_experts"]) == (32, 8, 256)
+    assert config["eos_token_id"][0] < config["vocab_size"] < 150_000
+
+
+def test_the_compared_config_keeps_its_head_size_and_its_groups():
+    config = compared_case(NEW).model_config
+    assert config["hidden_size"] // config["num_attention_heads"] == 128
+    assert 1 < config["num_key_value_heads"] < config["num_attention_heads"] < 32
+
+
+def test_an_architecture_with_no_class_gets_the_keys_that_it_reads():
+    config = derived_case(Architecture("OwnForCausalLM", "text", reads=("num_experts",))).model_config
+    assert config["num_experts"] > 1
+    assert "n_routed_experts" not in config
+    assert obstacle(Architecture("OwnForConditionalGeneration", "multimodal"))
+
+
+@hypothesis.given(model_cases(architectures=[NEW]))
+def test_options_are_tried_at_published_widths_and_shrink_away(case):
+    assert case.model_config["moe_intermediate_size"] == 2048
+    assert case.model_config["num_hidden_layers"] == 4 * case.options.get("pipeline-parallel-size", 1)
+    assert not case.is_plain
+    assert next(case.simpler()).options == CASE.options
+
+
+@pytest.mark.parametrize(
+    ("outcome", "base", "verdict"),
+    [
+        (crash(), None, "unsupported"),
+        (crash(), crash(), "unsupported"),
+        (crash(), SERVES, "crashed"),
+        (crash("AttributeError: 'NewConfig' object has no attribute 'width'"), None, "unsupported"),
+        (crash("AttributeError: 'NoneType' object has no attribute 'shape'"), None, "unsupported"),
+        (crash("AttributeError: 'NewAttention' object has no attribute 'kv_sise'"), None, "crashed"),
+        (SERVES, crash(), "accepted"),
+    ],
+)
+def test_a_failure_stands_only_if_the_config_cannot_be_its_cause(outcome, base, verdict):
+    assert established(CASE, outcome, lambda _: outcome, base and (lambda _: base)).verdict == verdict
+
+
+@pytest.mark.parametrize(("plain", "verdict"), [(SERVES, "crashed"), (crash(), "unsupported")])
+def test_an_option_is_blamed_only_if_the_model_serves_without_it(plain, verdict):
+    case = CASE.with_options({"enable-lora": True})
+    assert established(case, crash(), lambda _: plain, None).verdict == verdict

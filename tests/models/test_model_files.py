@@ -1,0 +1,109 @@
+"""What `try` takes from a model's folder, from the Hub and from paths in options."""
+
+import functools
+import http.server
+import json
+import threading
+
+import pytest
+
+from vllm_harness.cli.try_command import serve_case
+from vllm_harness.errors import HarnessError
+from vllm_harness.reports.serve_script import invocation, what_it_lacks
+from vllm_harness.strategies import EngineCase
+from vllm_harness.strategies.engine.carried import unpacked
+from vllm_harness.strategies.engine.profiles import PROFILES
+
+SECRET = "hf_" + "a" * 34
+VOCABULARY = json.dumps({"model": {"vocab": {"password": 1, **{f"w{n}": n for n in range(2, 9000)}}}})
+FILES = {
+    "config.json": json.dumps(PROFILES["dense"]),
+    "tokenizer.json": VOCABULARY,
+    "tokenizer_config.json": json.dumps({"eos_token": "END", "use_auth_token": "hunter2", "note": SECRET}),
+    "chat_template.jinja": "{% set token = messages[0] %}{{ token }}",
+    "1_Pooling/config.json": "{}",
+    "modeling_own.py": f"token = '{SECRET}'",
+    **dict.fromkeys(("model.safetensors", "credentials.json", "notes.txt", ".env"), "hunter2"),
+}
+CARRIED = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "1_Pooling/config.json"}
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return str(folder)
+
+
+def test_a_folder_is_carried_without_weights_secrets_or_code(tmp_path):
+    case = serve_case([write(tmp_path / "own", FILES)])
+    assert set(case.model_files) == CARRIED
+    assert "hunter2" not in case.key()
+    assert SECRET not in case.key()
+    assert not case.loads_code()
+    replayed = EngineCase.from_json(json.loads(case.key()))
+    assert unpacked(replayed.model_files["tokenizer.json"]).decode() == VOCABULARY
+    assert replayed.model_files["chat_template.jinja"] == FILES["chat_template.jinja"]
+    assert json.loads(replayed.model_files["tokenizer_config.json"])["eos_token"] == "END"
+
+
+def test_code_is_carried_only_on_trust_and_then_needs_trust_to_replay(tmp_path):
+    case = serve_case([write(tmp_path / "own", FILES)], trust=True)
+    assert case.model_files["modeling_own.py"] == "token = 'REDACTED'"
+    assert case.loads_code() == ("the file modeling_own.py",)
+
+
+def test_a_reproducer_writes_the_small_files_and_names_the_large(tmp_path):
+    case = serve_case([write(tmp_path / "own", FILES)])
+    assert "target/own/chat_template.jinja" in invocation(case).files
+    assert what_it_lacks(case) == ["these files: target/own/tokenizer.json"]
+
+
+@pytest.mark.parametrize("path", ["../up.json", "/etc/x.json", "a/../../x.json", ".hidden", ""])
+def test_a_stored_case_cannot_write_outside_its_folder(path):
+    with pytest.raises(ValueError, match="cannot hold the file"):
+        EngineCase(model_files={path: "{}"})
+
+
+def test_a_model_in_mistrals_format_needs_no_config_json(tmp_path):
+    case = serve_case([write(tmp_path / "own", {"params.json": "{}", "consolidated-01.safetensors": "1234"})])
+    assert set(case.model_files) == {"params.json", "consolidated.safetensors"}
+    assert "1234" not in case.key()
+
+
+def test_relative_paths_are_carried_or_made_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "my-eagle", {"config.json": FILES["config.json"]})
+    write(tmp_path / "adapter", {"adapter_config.json": "{}", "adapter_model.safetensors": ""})
+    write(tmp_path, {"t.jinja": "hi", "k.pem": "hunter2", "s.yaml": "speculative_config: {model: my-eagle}"})
+    flags = "--chat-template ./t.jinja --lora-modules a=adapter --ssl-keyfile k.pem --config s.yaml"
+    case = serve_case(["dense", *flags.split(), "--served-model-name", "t.jinja"])
+    assert case.files[case.options["chat-template"].removeprefix("carried/")] == "hi"
+    assert f"{case.options['lora-modules'].removeprefix('a=carried/')}/adapter_config.json" in case.files
+    assert f"{case.yaml.split('carried/')[1].strip()}/config.json" in case.files
+    assert case.options["ssl-keyfile"] == str(tmp_path / "k.pem")
+    assert case.options["served-model-name"] == "t.jinja"
+    assert "hunter2" not in case.key()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name in ("HF_HUB_OFFLINE", "HF_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        write(tmp_path / "org/own/resolve/main", FILES)
+        yield tmp_path
+        server.shutdown()
+
+
+def test_a_hub_id_fetches_the_small_files(hub):
+    assert set(serve_case(["org/own"]).model_files) == CARRIED - {"1_Pooling/config.json"}
+    listing = json.dumps({"siblings": [{"rfilename": name} for name in (*FILES, "../up_config.json")]})
+    write(hub, {"api/models/org/own/revision/main": listing})
+    assert set(serve_case(["org/own"]).model_files) == CARRIED
+    with pytest.raises(HarnessError, match=r"org/other is no local folder.*HTTP 404"):
+        serve_case(["org/other"])
