@@ -1,0 +1,74 @@
+"""What a derived config's failure proves. By itself nothing: no checkpoint may have such a config."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from vllm_harness.records.finding import Kind, Violation
+from vllm_harness.records.outcome import RUNNING_STAGES, ErrorSite, Outcome
+from vllm_harness.records.trial import Trial
+from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.models.case import ModelCase
+from vllm_harness.suites.config.oracles.values import wrong_output
+
+Run = Callable[[Case], Outcome]
+
+# Code that cannot be right, whatever the config holds.
+_SLIP = re.compile(
+    r"NameError|SyntaxError|AttributeError: (module 'vllm|'(?!\w*Config|NoneType|[a-z]+')\w+' object has no)"
+)
+
+
+def established(case: ModelCase, outcome: Outcome, run: Run, run_on_base: Run | None) -> Outcome:
+    """A failure that may be the derived config's own becomes `unsupported`, as does a run with no reference."""
+    if not (failure := _failure(case, outcome, run)):
+        if outcome.verdict == "accepted" and (reason := outcome.facts.get("no_reference")):
+            return _gap(case, outcome, f"it is not compared, since {reason}")
+        return _gap(case, outcome, outcome.message) if outcome.verdict == "unsupported" else outcome
+    if not case.is_plain:
+        plain = established(case.plain(), run(case.plain()), run, run_on_base)
+        return plain if plain.verdict == "unsupported" else outcome
+    if case.like_a_checkpoint or _SLIP.match(outcome.message):
+        return outcome
+    if run_on_base and (before := run_on_base(case)).verdict == "accepted" and not _failure(case, before, run_on_base):
+        return outcome
+    return _gap(case, outcome, f"its derived config {failure}")
+
+
+def _failure(case: ModelCase, outcome: Outcome, run: Run) -> str:
+    if outcome.verdict in ("refused", "crashed"):
+        return f"ends at {outcome.stage}, in {(outcome.error or ErrorSite('')).where}: {outcome.message}"
+    trial = Trial(case, outcome, run)
+    wrong = next(chain(never_filled(trial), differs(trial)), None)
+    return f"gives other values than transformers: {wrong.message}" if wrong else ""
+
+
+def _gap(case: ModelCase, outcome: Outcome, cause: str) -> Outcome:
+    message = f"{case.model} at {case.upto}: {' '.join(cause.split())[:300]}"
+    return Outcome("unsupported", outcome.stage, message, outcome.error, chosen=outcome.chosen)
+
+
+def never_filled(trial: Trial[ModelCase]) -> Iterator[Violation]:
+    """The checkpoint is the one that transformers writes for this config, so it has every weight."""
+    if trial.outcome.verdict == "accepted" and (names := trial.outcome.facts.get("unfilled")):
+        kinds = ", ".join(sorted({re.sub(r"\.\d+\.", ".N.", name) for name in names})[:4])
+        where = trial.outcome.facts["gaps"]["prefill"]["where"] if "prefill" in trial.outcome.facts["gaps"] else ""
+        message = f"the checkpoint never filled {kinds}"
+        yield Violation("mismatch", where or "worker", message, message, by_features=True)
+
+
+def differs(trial: Trial[ModelCase]) -> Iterator[Violation]:
+    """A weight that was never filled explains any difference."""
+    if not (trial.outcome.facts.get("unfilled") or trial.outcome.facts.get("no_reference")):
+        yield from wrong_output(trial)
+
+
+def does_not_serve(trial: Trial[ModelCase]) -> Iterator[Violation]:
+    """Options may be refused. The model itself may not, once its config is known to be sound."""
+    case, outcome = trial.case, trial.outcome
+    if outcome.error and (outcome.verdict == "crashed" or (outcome.verdict == "refused" and case.is_plain)):
+        kind: Kind = "fail-open" if outcome.stage in RUNNING_STAGES else "crash"
+        message = f"{case.model} ends at {outcome.stage}: {outcome.message}"
+        yield Violation.at(kind, outcome.error, message, "outage")

@@ -1,0 +1,85 @@
+"""From an architecture to a case that serves it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from vllm_harness.strategies.command_line import Options
+from vllm_harness.strategies.engine.profiles import Config
+from vllm_harness.strategies.models.case import Architecture, ModelCase
+from vllm_harness.strategies.models.overrides import DECODER, OVERRIDES, USUAL, Override
+from vllm_harness.strategies.models.sizes import has_towers, shallow
+from vllm_harness.strategies.models.widths import narrowed
+
+_CONTEXT, _SHORT_CONTEXT = 4096, 256
+
+
+def obstacle(architecture: Architecture) -> str | None:
+    """Why there is no case for it."""
+    if architecture.kind in ("draft", "backend"):
+        return f"a {architecture.kind} serves only beside another model"
+    if architecture.problem:
+        return f"its config class has no defaults: {architecture.problem}"
+    if architecture.kind == "multimodal" and not architecture.defaults and architecture.name not in OVERRIDES:
+        return "its config class and its processor come with its checkpoints"
+    return None
+
+
+def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int = 1) -> ModelCase:
+    """Unless `narrow`, every width is the config class's own, so that options meet a real model's sizes."""
+    override = OVERRIDES.get(architecture.name, Override())
+    config = _merged(_with_towers_that_fit(architecture.defaults) or _without_a_class(architecture), override.config)
+    config = shallow(config, keeps_token_ids=has_towers(config), narrow=narrow, stages=stages)
+    config = _merged(config, override.exactly) | {"architectures": [architecture.name]}
+    config["dtype"] = config.get("dtype") or "bfloat16"
+    options: Options = {"max-num-seqs": 8}
+    if architecture.kind == "text" and min(_contexts(config), default=0) > _CONTEXT:
+        options["max-model-len"] = _CONTEXT
+    options |= override.options
+    return ModelCase(architecture.name, config, options=options, needed=tuple(options), upto="serve", like_a_checkpoint=override.like_a_checkpoint)
+
+
+def compared_case(architecture: Architecture) -> ModelCase | None:
+    """For the `run` stage, if transformers has the model and it takes only text."""
+    case = derived_case(architecture)
+    if not (architecture.in_transformers and architecture.kind == "text") or has_towers(case.model_config):
+        return None
+    override = OVERRIDES.get(architecture.name, Override())
+    config = _merged(narrowed(case.model_config), override.narrow)
+    options = case.options | {"max-model-len": _SHORT_CONTEXT}
+    return case.replace(model_config=config, options=options, needed=tuple(options), upto="run")
+
+
+def _with_towers_that_fit(config: Config) -> Config:
+    """The defaults of a tower and of its language model often come from models of different sizes."""
+    width = (config.get("text_config") or config).get("hidden_size")
+    towers = (key for key, value in config.items() if isinstance(value, dict) and key != "text_config")
+    return config | {
+        key: config[key] | {name: width for name in ("out_hidden_size", "output_dim") if name in config[key]}
+        for key in towers
+        if width
+    }
+
+
+def _without_a_class(architecture: Architecture) -> Config:
+    """Its checkpoints bring a class of their own. Llama's holds any key that it is given."""
+    return DECODER | {key: USUAL[key] for key in architecture.reads if key in USUAL}
+
+
+def _contexts(config: Config) -> Iterator[int]:
+    for key, value in config.items():
+        if key == "text_config" and value:
+            yield from _contexts(value)
+        elif key in ("max_position_embeddings", "model_max_length", "seq_length") and value:
+            yield value
+
+
+def _merged(config: Config, changes: Config) -> Config:
+    """`...` takes a key away, so that the config class works it out again."""
+    merged = config | {
+        key: _merged(config[key], value)
+        for key, value in changes.items()
+        if isinstance(value, dict) and isinstance(config.get(key), dict)
+    }
+    merged |= {key: value for key, value in changes.items() if merged.get(key) is config.get(key)}
+    return {key: value for key, value in merged.items() if value is not ...}
