@@ -19,6 +19,7 @@ _CASE_TYPES = {
     "distribution": "speculative.sampler_cases:DistributionCase",
     "method-survey": "speculative.case:MethodSurvey",
     "run": "speculative.case:RunCase",
+    "trace": "scheduler.case:Trace",
     "verify": "speculative.sampler_cases:VerifyCase",
 }
 

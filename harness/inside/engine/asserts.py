@@ -23,12 +23,16 @@ def drop_asserts(files: Iterable[str]) -> None:
 
 def _recompile(module: ModuleType) -> None:
     path = str(module.__file__)
-    whole = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True, optimize=1)
-    optimized = {(code.co_qualname, code.co_firstlineno): code for code in _nested(whole)}
+    swap_code(module, compile(Path(path).read_bytes(), path, "exec", dont_inherit=True, optimize=1))
+
+
+def swap_code(module: ModuleType, whole: CodeType) -> None:
+    """Gives a module's functions their code from another compilation of its file."""
+    compiled = {(code.co_qualname, code.co_firstlineno): code for code in _nested(whole)}
     for function in _functions(module, module.__name__, set()):
         old = function.__code__
-        new = optimized.get((old.co_qualname, old.co_firstlineno))
-        if new and old.co_filename == path and new.co_freevars == old.co_freevars:
+        new = compiled.get((old.co_qualname, old.co_firstlineno))
+        if new and old.co_filename == whole.co_filename and new.co_freevars == old.co_freevars:
             function.__code__ = new
 
 

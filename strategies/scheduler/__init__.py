@@ -1,0 +1,1 @@
+"""Traces of what clients and hardware do to a scheduler."""
