@@ -99,6 +99,8 @@ class Add(Action):
     salt: int = 0
     adapter: int = 0
     uncached: bool = False  # it may not read the prefix cache
+    turns: int = 0  # streaming input: so many more times, the prompt follows the last answer
+    waits: bool = False  # each of those is sent only once the answer is there
     # The rest is what the connector does with it.
     remote: int = 0  # leading tokens that it can load
     load: Literal["async", "sync", "slow-lookup"] = "async"
@@ -157,6 +159,7 @@ class Reset(Action):
     TYPE: ClassVar[str] = "reset"
 
     preempt: bool = False
+    encoder: bool = False  # if it was, the encoder's cache is too, as after an update of the weights
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def build_engine(choose: Choose, layouts: Sequence[Sequence[LayerKind]] = LAYOUT
     drafts = choose((1, 2, 3, block)) if drafter else 1
     max_seqs = choose((4, 4, 2, 1, 6))
     budget = choose((max_len, 2 * max_len, 4 * block, 2 * block + 1, 2 * block, block, block - 1))
-    images = "mamba" not in kinds and _one_in(5, choose)
+    images = "mamba" not in kinds and _one_in(4, choose)
     engine = Trace(
         layers=layers,
         block_size=block,
@@ -74,6 +74,8 @@ def build_engine(choose: Choose, layouts: Sequence[Sequence[LayerKind]] = LAYOUT
         connector=choose(("consumer", "both")) if _one_in(3, choose) else "",
         context_ranks=2 if set(kinds) - {"mamba"} == {"full"} and not images and _one_in(4, choose) else 1,
     )
+    if set(kinds) == {"mamba"}:  # its profile takes no adapters
+        engine = engine.replace(adapters=0)
     return engine.replace(options=_options(choose, engine))
 
 
@@ -100,7 +102,7 @@ def _options(choose: Choose, engine: Trace) -> Options:
     # Whether it applies, how rare it is then, and its values.
     offers: list[tuple[bool, int, str, Sequence[Any]]] = [
         (True, 3, "scheduling-policy", ["priority"]),
-        (True, 5, "pipeline-parallel-size", [2]),
+        (any(layer.kind != "mamba" for layer in engine.layers), 5, "pipeline-parallel-size", [2]),
         (True, 5, "long-prefill-token-threshold", [block, block + 1, 2 * block]),
         (True, 4, "scheduler-reserve-full-isl", [False]),
         (True, 10, "watermark", [0.2]),
@@ -145,7 +147,9 @@ def build_add(choose: Choose, engine: Trace, earlier: Sequence[Add]) -> Add:
         extras["remote"] = choose((length, length, block, 2 * block, 4 * block))
         extras["load"] = choose(("async", "async", "sync", "slow-lookup"))
         extras["fails_at"] = choose((0, 0, 1, 2, 3)) if extras["load"] != "sync" else 0
-    sends = engine.connector == "both" and _one_in(3, choose)
+    elif _one_in(12, choose):
+        extras |= {"turns": choose((1, 2)), "waits": _one_in(2, choose)}
+    sends = engine.connector == "both" and "turns" not in extras and _one_in(3, choose)
     salt = choose((1, 2)) if _one_in(6, choose) else 0
     return Add(
         len(earlier), prompt, max_tokens, salt=salt, uncached=_one_in(16, choose), sends=sends, **extras
@@ -203,7 +207,7 @@ def build_abort(choose: Choose, earlier: Sequence[Add]) -> Abort:
 
 
 def build_reset(choose: Choose) -> Reset:
-    return Reset(_one_in(2, choose))
+    return Reset(_one_in(2, choose), _one_in(2, choose))
 
 
 def build_transfer(choose: Choose) -> Transfer:

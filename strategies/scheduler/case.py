@@ -127,7 +127,8 @@ class Trace(Case):
         if all(layer.kind == "mamba" for layer in self.layers):
             return "mamba", {}
         changes: Config = {"num_key_value_heads": 1} if self.context_ranks > 1 else {}
-        changes |= {"attention_chunk_size": layer.span for layer in self.layers if layer.kind == "chunked"}
+        if chunks := [layer.span for layer in self.layers if layer.kind == "chunked"]:
+            changes["attention_chunk_size"] = chunks[0]
         return "hybrid" if self.has("mamba") else "dense", changes
 
     def _fitted(self, add: Add) -> Add:

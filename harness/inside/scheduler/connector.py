@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm_harness.inside.gpu.patching import returning
 from vllm_harness.inside.scheduler.sequence import Sequence
 from vllm_harness.strategies.scheduler.actions import Add
+from vllm_harness.strategies.scheduler.case import Trace
 
 _SLOW_LOOKUPS = 2
 
@@ -31,12 +32,17 @@ class Jobs:
 
 
 class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """It offers what real ones do: a whole prompt, as a prefill instance has it, or whole blocks of a store."""
+    """It offers what real ones do: a prefill instance's whole prompt, or a store's whole blocks."""
 
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = returning()
 
-    def follow(self, requests: dict[str, Add], block_size: int, has_states: bool) -> None:
-        self._requests, self._block_size, self._has_states = requests, block_size, has_states
+    supports_divergent_local_hybrid_hits = False
+
+    def follow(self, trace: Trace, block_size: int) -> None:
+        self._requests = {str(add.request): add for add in trace.requests}
+        self._block_size, self._has_states = block_size, trace.has("mamba")
+        # It may be asked to bring the states up to a longer hit of the full layers. It cannot mend a window.
+        self.supports_divergent_local_hybrid_hits = trace.connector == "both" and not trace.has("sliding")
         self._jobs = Jobs()
         self._lookups: dict[str, int] = {}
         self._local: dict[str, int] = {}
@@ -45,7 +51,7 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         name, length = request.request_id, request.num_prompt_tokens
         add = self._requests[name]
-        if not add.remote or name in self._admitted:
+        if not add.remote or add.uncached or name in self._admitted:
             return 0, False
         self._lookups[name] = self._lookups.get(name, 0) + 1
         if add.load == "slow-lookup" and self._lookups[name] <= _SLOW_LOOKUPS:

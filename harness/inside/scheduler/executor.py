@@ -71,6 +71,9 @@ class ShadowExecutor(Executor):  # type: ignore[misc]
     def take_draft_token_ids(self) -> Any:
         return self.worker.take_drafts()
 
+    def reset_encoder_cache(self) -> None:
+        self.worker.forget_images()
+
     def collective_rpc(self, method: str, *_: Any, **__: Any) -> list[Any]:
         ranks = range(self.parallel_config.world_size)
         if method in ("get_kv_cache_layer_configs", "get_kv_cache_spec"):

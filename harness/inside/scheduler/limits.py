@@ -57,12 +57,12 @@ class EncoderCache:
         self._budget = max(scheduling.max_num_encoder_input_tokens, LARGEST_IMAGE)
         self._room = max(scheduling.encoder_cache_size or self._budget, LARGEST_IMAGE)
         self._splits = not scheduling.disable_chunked_mm_input
-        self._held: dict[str, int] = {}
+        self.held: dict[str, int] = {}
 
     def encode(self, output: Any, live: dict[str, Sequence]) -> int:
         """Returns how many images that was."""
         for picture in output.free_encoder_mm_hashes:
-            self._held.pop(picture, None)
+            self.held.pop(picture, None)
         for name, updates in getattr(output, "encoder_input_updates", {}).items():
             for index, pixels in updates.items():
                 live[name].has_pixels[index] = pixels is not None
@@ -73,17 +73,17 @@ class EncoderCache:
                     detail = f"image {index} of request {name}"
                     raise Broken("protocol", "a step encodes an image that the worker does not have", detail)
                 _, size, picture = live[name].images[index]
-                self._held[picture] = size
+                self.held[picture] = size
                 sizes.append(size)
         _hold("image tokens to encode", sum(sizes), self._budget)
-        _hold("image tokens in the encoder's cache", sum(self._held.values()), self._room)
+        _hold("image tokens in the encoder's cache", sum(self.held.values()), self._room)
         return len(sizes)
 
     def read(self, sequence: Sequence, end: int) -> None:
         for first, size, picture in sequence.images:
             if first < end and sequence.computed < first + size:
                 detail = f"request {sequence.name} runs to token {end}, with an image at {first}"
-                if picture not in self._held:
+                if picture not in self.held:
                     raise Broken("reads", "a step reads an image that is not in the encoder's cache", detail)
                 if not self._splits and end < first + size:
                     raise Broken("limits", "an image is split, though that is turned off", detail)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from vllm_harness.inside.scheduler.breach import Broken
-from vllm_harness.inside.scheduler.client import Client, core_request
+from vllm_harness.inside.scheduler.client import Client
 from vllm_harness.inside.scheduler.worker import ShadowWorker
 from vllm_harness.strategies.scheduler.actions import Abort, Add, Reset, Step, Transfer
 from vllm_harness.strategies.scheduler.case import Trace
@@ -20,17 +20,16 @@ class Player:
         self._trace, self._core, self._scheduler = trace, core, core.scheduler
         self.worker: ShadowWorker = core.model_executor.worker
         self._transfers = self.worker.transfers
-        self._client = Client(trace.max_len, self._transfers.failed if self._transfers else set())
+        self._client = Client(core, trace.max_len, self._transfers.failed if self._transfers else set())
         if self._transfers:
-            paged = [group.block_size for group in self.worker.groups]
-            block_size = math.lcm(*paged)
-            self._scheduler.get_kv_connector().follow(self.worker.requests, block_size, trace.has("mamba"))
+            block_size = math.lcm(*(group.block_size for group in self.worker.groups))
+            self._scheduler.get_kv_connector().follow(trace, block_size)
 
     def play(self) -> None:
-        for number, step in enumerate(self._trace.steps):
+        for step in self._trace.steps:
             match step:
                 case Add():
-                    self._add(step, number)
+                    self._add(step)
                 case Step():
                     self.worker.drafter = step
                     for _ in range(step.times):
@@ -46,13 +45,12 @@ class Player:
         self._run_until_idle()
         self._check_all_is_free()
 
-    def _add(self, add: Add, arrival: int) -> None:
+    def _add(self, add: Add) -> None:
         most = getattr(self._scheduler, "max_mm_embeds_per_request", None)
-        if most and sum(run.length for run in add.prompt if run.image) > most:
+        if most and sum(run.length for run in add.prompt if run.image) * (1 + add.turns) > most:
             return  # the front end turns it away
         self.worker.counts["requests"] += 1
-        self._client.expect(add)
-        self._core.add_request(*self._core.preprocess_add_request(core_request(add, arrival)))
+        self._client.send(add)
 
     def _abort(self, abort: Abort) -> None:
         """The front end may not have heard yet that the request has ended."""
@@ -65,14 +63,17 @@ class Player:
 
     def _reset(self, reset: Reset) -> None:
         try:
-            done = self._core.reset_prefix_cache(reset.preempt)
+            done = self._core.reset_prefix_cache(reset.preempt, reset_connector=True)
         except RuntimeError:
-            if not self._transfers:  # with transfers under way, this is how vLLM declines
+            # This is how vLLM declines while transfers or paused sessions hold blocks.
+            if not (self._transfers or any(add.turns for add in self._trace.requests)):
                 raise
             done = False
         if done:
             self.worker.counts["resets"] += 1
             self.worker.forget()
+            if reset.encoder:
+                self._core.reset_encoder_cache()
 
     def _is_busy(self) -> bool:
         return bool(self._scheduler.has_requests() or self._core.batch_queue)

@@ -54,7 +54,7 @@ class Group(ABC):
     def _page_to_write(self, sequence: Sequence, column: int) -> list[int]:
         table, pool = sequence.tables[self.index], self.pool
         if column >= len(table) or not NULL_BLOCK < (block := table[column]) < len(pool.pages):
-            detail = f"request {sequence.name} writes to entry {column} of its table {table} for group {self.index}"
+            detail = f"request {sequence.name} writes to entry {column} of {table}, in group {self.index}"
             raise Broken("writes", "a step writes where no block was allocated", detail)
         if pool.owners[block] is not self:
             pool.owners[block], pool.pages[block] = self, [JUNK] * self._slots
@@ -132,6 +132,11 @@ class MambaGroup(Group):
     def _save(self, sequence: Sequence, column: int, length: int) -> None:
         self._page_to_write(sequence, column)[0] = sequence.prints[length - 1]
 
+    def _save_for_reuse(self, sequence: Sequence, column: int, length: int) -> None:
+        """The scheduler declines such a state by leaving the null block there."""
+        if sequence.tables[self.index][column : column + 1] != [NULL_BLOCK]:
+            self._save(sequence, column, length)
+
     def verify(self, sequence: Sequence, end: int, promise: Promise) -> None:
         if length := sequence.computed:
             column = self._column(length) if sequence.state_column is None else sequence.state_column
@@ -147,12 +152,12 @@ class MambaGroup(Group):
             for length in range(start - start % size + size, end, size):
                 self._save(sequence, length // size - 1, length)
         elif self._mode == "align" and known - start > 1 and (saved := self._checkpoint(start, end)):
-            self._save(sequence, *saved)
+            self._save_for_reuse(sequence, *saved)
         for draft in range(drafts + 1):
             self._save(sequence, column + draft, known + draft)
         boundary = (known + accepted) // size * size
         if self._mode == "align" and boundary >= known:
-            self._save(sequence, boundary // size - 1, boundary)
+            self._save_for_reuse(sequence, boundary // size - 1, boundary)
             if boundary // size - 1 == column:
                 return column
         return column + accepted

@@ -60,6 +60,10 @@ class ShadowWorker:
         for block in range(len(self.pool.pages)):
             self.pool.wipe(block)
 
+    def forget_images(self) -> None:
+        if self._encoder:
+            self._encoder.held.clear()
+
     def take_drafts(self) -> Any:
         return DraftTokenIds([item.name for item in self._batch], [list(item.drafts) for item in self._batch])
 
@@ -116,9 +120,9 @@ class ShadowWorker:
 
     def _admit(self, sequence: Sequence, block_ids: Any, computed: int) -> None:
         name = sequence.name
-        if name in self.live:
+        if name in self.live and not self.requests[name].turns:
             raise Broken("protocol", "a running request is sent as a new one", f"request {name}")
-        if computed and self.requests[name].uncached and not self.requests[name].remote:
+        if computed and self.requests[name].uncached and not self.requests[name].turns:
             raise Broken("limits", "a request that may not use the prefix cache does", f"request {name}")
         self.counts["prefix hits"] += computed > 0
         sequence.install(block_ids, computed)
@@ -151,7 +155,7 @@ class ShadowWorker:
         end, known = sequence.computed + size, len(sequence.tokens)
         self._limits.check_row(sequence, end, len(given))
         if size <= len(given) or end - len(given) > known or (given and end - len(given) < known):
-            detail = f"{size} from {sequence.computed}, {len(given)} being drafts; request {sequence.name} has {known}"
+            detail = f"request {sequence.name} has {known}, and runs to {end} with {len(given)} drafts"
             raise Broken("protocol", "a step has other tokens than the request", detail)
         if self._encoder:
             self._encoder.read(sequence, end)
