@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
@@ -12,6 +13,7 @@ from vllm_harness.strategies.plain import DataError, Table, suggestion, to_plain
 FIRST_TOKEN = 100
 IMAGE_TOKEN = 3
 LARGEST_IMAGE = 16  # tokens, which is what the multimodal profile makes of one
+_POSITIONAL = ("type", "request", "prompt")
 
 
 def smaller(number: int, least: int = 0) -> list[int]:
@@ -45,7 +47,7 @@ class Run:
 @dataclass(frozen=True)
 class Action:
     TYPE: ClassVar[str]
-    SIZES: ClassVar[tuple[str, ...]] = ("request",)  # the fields that are no features
+    SIZES: ClassVar[tuple[str, ...]] = ()  # the fields that are no features
 
     @classmethod
     def subtype(cls, name: object) -> type[Action]:
@@ -61,11 +63,11 @@ class Action:
 
     def departures(self) -> Table:
         """The fields that are not at their default."""
-        return {name: value for name, value in to_plain(self).items() if name not in ("type", "prompt")}
+        return {name: value for name, value in to_plain(self).items() if name not in _POSITIONAL}
 
-    def features(self) -> set[str]:
-        named = {self.TYPE} - {Add.TYPE, Step.TYPE}
-        return named | {name for name in self.departures() if name not in self.SIZES}
+    @functools.cached_property
+    def features(self) -> frozenset[str]:
+        return frozenset(self._kinds()).union(self.departures().keys() - self.SIZES)
 
     def describe(self) -> str:
         settings = [name if value is True else f"{name}={value}" for name, value in self.departures().items()]
@@ -79,6 +81,9 @@ class Action:
                 for less in smaller(value, default) if is_number else [default]:
                     yield dataclasses.replace(self, **{field.name: less})
 
+    def _kinds(self) -> list[str]:
+        return [] if self.TYPE == "step" else [self.TYPE]
+
     def _positional(self) -> list[str]:
         return []
 
@@ -88,7 +93,7 @@ class Add(Action):
     """A request arrives. The model counts on from its last token, so a longer prompt can be its next turn."""
 
     TYPE: ClassVar[str] = "add"
-    SIZES: ClassVar[tuple[str, ...]] = ("request", "max_tokens")
+    SIZES: ClassVar[tuple[str, ...]] = ("max_tokens",)
 
     request: int
     prompt: tuple[Run, ...]
@@ -112,12 +117,9 @@ class Add(Action):
         if not self.prompt or self.max_tokens < 1:
             raise ValueError("a request needs a prompt, and max_tokens of at least 1")
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         return sum(run.length for run in self.prompt)
-
-    def features(self) -> set[str]:
-        return super().features() | ({"image"} if any(run.image for run in self.prompt) else set())
 
     def simpler(self) -> Iterator[Self]:
         yield from super().simpler()
@@ -128,8 +130,11 @@ class Add(Action):
             for other in others:
                 yield dataclasses.replace(self, prompt=self.prompt[:at] + other + self.prompt[at + 1 :])
 
+    def _kinds(self) -> list[str]:
+        return ["image" for run in self.prompt if run.image]
+
     def _positional(self) -> list[str]:
-        return [" + ".join(run.describe() for run in self.prompt)]
+        return [f"{self.request}: {' + '.join(run.describe() for run in self.prompt)}"]
 
 
 @dataclass(frozen=True)
@@ -150,6 +155,9 @@ class Abort(Action):
 
     request: int
     mid_step: bool = False  # it arrives while the next step runs
+
+    def _positional(self) -> list[str]:
+        return [str(self.request)]
 
 
 @dataclass(frozen=True)

@@ -87,9 +87,9 @@ def _layers(choose: Choose, kinds: Sequence[LayerKind], block: int) -> tuple[Lay
         "mamba": (choose((0, 0, 2, block)),),
     }
     layers = [Layer(kind, choose(spans[kind])) for kind in kinds]
-    if len(layers) > 1 and _one_in(3, choose):
-        at = choose([at for at, kind in enumerate(kinds) if kind != "mamba"])
-        layers[at] = dataclasses.replace(layers[at], scale=2)
+    if len(layers) > 1 and _one_in(12 if "chunked" in kinds else 3, choose):
+        at = choose([at for at, kind in enumerate(kinds) if kind != "mamba"] or [0])
+        layers[at] = dataclasses.replace(layers[at], scale=1 if kinds[at] == "mamba" else 2)
     return tuple(layers)
 
 
@@ -98,11 +98,12 @@ def _options(choose: Choose, engine: Trace) -> Options:
     is_sparse = caching and (engine.has("mamba") or engine.has("sliding"))
     is_fine = caching and engine.has("mamba") and engine.has("full") and not engine.has("sliding")
     whole_prompts = engine.budget >= engine.max_len and not engine.has("mamba")
+    has_attention = any(layer.kind != "mamba" for layer in engine.layers)
     events: Options = {"enable_kv_cache_events": True, "publisher": "null"}
     # Whether it applies, how rare it is then, and its values.
     offers: list[tuple[bool, int, str, Sequence[Any]]] = [
         (True, 3, "scheduling-policy", ["priority"]),
-        (any(layer.kind != "mamba" for layer in engine.layers), 5, "pipeline-parallel-size", [2]),
+        (has_attention, 16 if engine.drafter and not engine.async_scheduling else 5, "pipeline-parallel-size", [2]),
         (True, 5, "long-prefill-token-threshold", [block, block + 1, 2 * block]),
         (True, 4, "scheduler-reserve-full-isl", [False]),
         (True, 10, "watermark", [0.2]),

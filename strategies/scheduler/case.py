@@ -21,6 +21,7 @@ Role = Literal["", "consumer", "both"]
 
 _LEAST = {"block_size": 4, "max_len": 2, "budget": 1, "max_seqs": 1, "spare": 0, "drafts": 1}
 _MOST = 4096  # the profiles' longest context
+_SHORT = 12  # until a trace is down to so many steps, it is not worth simplifying each
 _CONNECTOR = {
     "kv_connector": "ScriptedConnector",
     "kv_connector_module_path": "vllm_harness.inside.scheduler.connector",
@@ -146,14 +147,15 @@ class Trace(Case):
         return EngineCase(options=self.options).loads_code()
 
     def features(self) -> frozenset[str]:
-        departures = to_plain(self.replace(steps=())).keys() - {"type", "layers", "options", *_LEAST}
+        switches = {name for name, plain in _SWITCHES.items() if getattr(self, name) != plain}
+        named = {name if name != "prefix_caching" else "no prefix caching" for name in switches}
         kinds = {layer.kind for layer in self.layers} - {"full"}
         unequal = ["unequal blocks" for layer in self.layers if layer.scale > 1]
         saving = ["checkpoints" for layer in self.layers if layer.kind == "mamba" and layer.span]
-        named = {name if name != "prefix_caching" else "no prefix caching" for name in departures}
-        return frozenset(named).union(
-            kinds, unequal, saving, self.options, *(step.features() for step in self.steps)
-        )
+        return frozenset(named).union(kinds, unequal, saving, self.options, *(step.features for step in self.steps))
+
+    def traits(self) -> frozenset[str]:
+        return self.features() | {f"spare={self.spare}"}
 
     def describe(self) -> str:
         plain = to_plain(self.replace(steps=(), layers=(Layer(),), options={}))
@@ -175,13 +177,13 @@ class Trace(Case):
 
     def _simplifications(self) -> Iterator[dict[str, Any]]:
         steps, size = self.steps, len(self.steps)
-        while size := size // 2 if size > 1 or size < len(steps) else 0:
+        while size := size // 2:
             for at in reversed(range(0, len(steps), size)):
                 yield {"steps": steps[:at] + steps[at + size :]}
         yield from self._simpler_engines()
-        for feature in sorted(set().union(*(step.features() for step in steps))):
+        for feature in sorted(set().union(*(step.features for step in steps))):
             yield {"steps": tuple(filter(None, (_without(feature, step) for step in steps)))}
-        for at, step in enumerate(steps):
+        for at, step in enumerate(steps if len(steps) <= _SHORT else ()):
             yield from ({"steps": (*steps[:at], less, *steps[at + 1 :])} for less in step.simpler())
         for name, least in _LEAST.items():
             value = getattr(self, name)
@@ -191,19 +193,27 @@ class Trace(Case):
     def _simpler_engines(self) -> Iterator[dict[str, Any]]:
         for name in self.options:
             yield {"options": {key: value for key, value in self.options.items() if key != name}}
-        plain = Trace()
-        for name in sorted(vars(self).keys() - {"steps", "layers", "options", *_LEAST}):
-            if getattr(self, name) != getattr(plain, name):
-                yield {name: getattr(plain, name)} | ({"drafts": 1} if name == "drafter" else {})
+        for name, plain in _SWITCHES.items():
+            if getattr(self, name) != plain:
+                yield {name: plain} | ({"drafts": 1} if name == "drafter" else {})
         for at, layer in enumerate(self.layers):
             others: list[tuple[Layer, ...]] = [()]
             others += [(Layer(scale=layer.scale),)] if layer.kind != "full" else []
             others += [(Layer(layer.kind, layer.span),)] if layer.scale > 1 else []
             others += [(Layer("mamba"),)] if layer.kind == "mamba" and layer.span else []
             yield from ({"layers": self.layers[:at] + other + self.layers[at + 1 :]} for other in others)
+        if len(self.layers) > 1:
+            yield {"layers": (Layer(),)}
+
+
+_SWITCHES = {
+    item.name: item.default
+    for item in dataclasses.fields(Trace)
+    if item.name not in ("steps", "layers", "options", *_LEAST)
+}
 
 
 def _without(feature: str, step: Action) -> Action | None:
-    if feature not in step.features():
+    if feature not in step.features:
         return step
-    return next((less for less in step.simpler() if feature not in less.features()), None)
+    return next((less for less in step.simpler() if feature not in less.features), None)

@@ -11,8 +11,9 @@ from vllm_harness.inside.scheduler.worker import ShadowWorker
 from vllm_harness.strategies.scheduler.actions import Abort, Add, Reset, Step, Transfer
 from vllm_harness.strategies.scheduler.case import Trace
 
-# With no lag left, some request gets a token within the steps that prefill one, a token at a time.
-_PATIENCE_A_TOKEN = 8
+# With no lag left, an answer comes within so many steps for each token of a prompt,
+# and a batch within so many for each request that may be waiting for the connector.
+_PATIENCE = 8
 
 
 class Player:
@@ -20,6 +21,7 @@ class Player:
         self._trace, self._core, self._scheduler = trace, core, core.scheduler
         self.worker: ShadowWorker = core.model_executor.worker
         self._transfers = self.worker.transfers
+        self._silent = self._empty = 0  # steps in a row with no answer, and with no batch either
         self._client = Client(core, trace.max_len, self._transfers.failed if self._transfers else set())
         if self._transfers:
             block_size = math.lcm(*(group.block_size for group in self.worker.groups))
@@ -78,29 +80,29 @@ class Player:
     def _is_busy(self) -> bool:
         return bool(self._scheduler.has_requests() or self._core.batch_queue)
 
-    def _step(self) -> bool:
-        """Whether a client heard anything."""
+    def _step(self) -> None:
         outputs, executed = self._core.step_fn()
         self._core.post_step(executed)
-        heard = False
+        self._silent, self._empty = self._silent + 1, 0 if executed else self._empty + 1
         for batch in (outputs or {}).values():
             for output in batch.outputs:
                 self._client.receive(output)
-                heard = True
-        return heard
+                self._silent = self._empty = 0
 
     def _run_until_idle(self) -> None:
         if self._transfers:
             self._transfers.lag = False
-        silent, patience = 0, _PATIENCE_A_TOKEN * (self._trace.max_len + len(self.worker.requests))
-        while self._is_busy() and silent < patience:
-            silent = 0 if self._step() else silent + 1
+        self._silent = self._empty = 0
+        requests = len(self.worker.requests)
+        most_silent, most_empty = _PATIENCE * (self._trace.max_len + requests), _PATIENCE * (2 + requests)
+        while self._is_busy() and self._silent < most_silent and self._empty < most_empty:
+            self._step()
         if self._client.waiting:
             name = next(iter(self._client.waiting))
             detail = f"request {name} waits for ever, with a pool of {len(self.worker.pool.pages)} blocks"
             raise Broken("ends", "an admitted request never ends", detail)
         if self._is_busy():
-            raise Broken("ends", "the engine never becomes idle", f"{silent} steps after the last answer")
+            raise Broken("ends", "the engine never becomes idle", f"{self._silent} steps after the last answer")
 
     def _check_all_is_free(self) -> None:
         pool, encoder = self._scheduler.kv_cache_manager.block_pool, self._scheduler.encoder_cache_manager
