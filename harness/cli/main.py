@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import io
+import os
 import pkgutil
 import signal
 import sys
@@ -15,12 +16,13 @@ from typing import NoReturn
 import click
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.files.cache import cache_root
 from vllm_harness.files.settings import read_settings
 from vllm_harness.reports.text import printable
 from vllm_harness.strategies.credentials import redacted_text
 
 # Each module has a `command`, and is imported only when it is needed.
-_COMMANDS = ("check", "try", "fuzz", "diff", "replay", "bisect", "golden", "report", "cache")
+_COMMANDS = ("check", "try", "fuzz", "diff", "replay", "bisect", "golden", "fidelity", "report", "cache")
 
 
 class _Commands(click.Group):
@@ -59,6 +61,8 @@ def _fail(message: str) -> NoReturn:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Hypothesis would make a folder in the working directory, which may be the checkout under test.
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_root() / "hypothesis"))
     try:
         sys.exit(cli.main(prog_name="vllm-harness", standalone_mode=False) or 0)
     except click.ClickException as error:

@@ -12,18 +12,20 @@ from vllm_harness.strategies.engine.factors import (
     BACKEND,
     CACHE_DTYPE,
     DCP,
+    DRAFT_VARIATIONS,
     FACTORS,
     MODEL_VARIATIONS,
     PCP,
     TP,
     Change,
     changed,
-    deepest_stage,
     factors_of,
+    speculation,
     variations_of,
 )
 from vllm_harness.strategies.engine.option_context import context_for
 from vllm_harness.strategies.engine.option_space import Option, OptionSpace
+from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS, MTP_TARGETS
 from vllm_harness.strategies.gpus import GPUS
 
 _VALUES_EACH = 4  # of a number; every member of a choice is tried
@@ -40,27 +42,47 @@ def covering_rows() -> list[dict[str, str]]:
 
 def covering_cases(base: EngineCase) -> Iterator[EngineCase]:
     for row in covering_rows():
-        yield deepest_stage(changed(base, *(FACTORS[factor][level] for factor, level in row.items())))
+        yield changed(base, *(FACTORS[factor][level] for factor, level in row.items())).replace(upto="serve")
 
 
 def single_changes(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
-    """Each level by itself, built: in a row of the covering array, one refusal hides all the rest."""
-    yield base.replace(upto="build")
+    """Each level by itself, served: in a row of the covering array, one refusal hides all the rest."""
+    yield base.replace(upto="serve")
     for factor in FACTORS.values():
         for change in list(factor.values())[1:]:
             if "model" not in change.fields or base.model == "dense":
-                yield changed(base, change).replace(upto="build")
+                yield changed(base, change).replace(upto="serve")
     for levels in factors_of(space).values():
-        yield from (changed(base, change).replace(upto="build") for change in levels if change.env)
+        yield from (changed(base, change).replace(upto="serve") for change in levels if change.env)
+
+
+def traced_models(base: EngineCase) -> Iterator[EngineCase]:
+    """Dynamo takes too long to trace every case, and what it refuses lies in the model's code."""
+    models = list(FACTORS["model"].values()) if base.model == "dense" else [Change()]
+    yield from (changed(base, model).replace(upto="serve", traced=True) for model in models)
+
+
+def own_heads(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
+    """Each target that comes with an MTP head, on each runner."""
+    models = [*({"model": name} for name in MTP_TARGETS), {"model": "assisted", "draft": "assisted-draft"}]
+    for fields, runner in itertools.product(models if base.model == "dense" else (), factors_of(space)["runner"]):
+        yield changed(base, speculation("mtp"), Change(fields=fields), runner).replace(upto="serve")
+
+
+def other_drafts(base: EngineCase) -> Iterator[EngineCase]:
+    """Each method's draft, unlike its target in one way."""
+    for method, config in itertools.product(METHOD_DRAFTS, DRAFT_VARIATIONS):
+        if METHOD_DRAFTS[method]:
+            yield changed(base, speculation(method), Change(draft_config=config)).replace(upto="serve")
 
 
 def target_levels(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
-    """The backends and cache dtypes that FACTORS lacks, built, since `config` lets nearly all through."""
+    """The backends and cache dtypes that FACTORS lacks, served, since `config` lets nearly all through."""
     models = [base, base.replace(model="mla")] if base.model == "dense" else [base]
     levels = factors_of(space)
     for factor in ("backend", "cache"):
         for model, change in itertools.product(models, levels[factor][len(FACTORS[factor]) :]):
-            yield changed(model, change).replace(upto="build")
+            yield changed(model, change).replace(upto="serve")
 
 
 def config_pairs(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:
@@ -92,7 +114,7 @@ def triton_grid(base: EngineCase) -> Iterator[EngineCase]:
     for gpu, (model, backend), cache in itertools.product(GPUS, pairs, ("auto", "fp8")):
         # float16, because every GPU has it.
         options = {BACKEND: backend, CACHE_DTYPE: cache, "dtype": "float16"}
-        yield base.with_options(options).replace(gpu=gpu, model=model, upto="compile")
+        yield base.with_options(options).replace(gpu=gpu, model=model, upto="serve")
 
 
 def in_context(base: EngineCase, option: Option) -> EngineCase:

@@ -23,6 +23,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.models.registry import ModelRegistry
 
 from vllm_harness.inside.engine.conditions import ValidationSource
+from vllm_harness.inside.engine.option_members import members_of
 from vllm_harness.inside.engine.option_values import (
     bounds_of,
     config_class,
@@ -150,6 +151,7 @@ class _Surveyor:
             if "_" in leaf or not isinstance(item, str) or "." not in name
         ]
         values, edges = values_for(hint, default, bounds or {}, compared)
+        members, keys = members_of(name, hint, documentation)
         if (oddities := oddities_for(hint)) or values:
             self.options.append(
                 Option(
@@ -159,6 +161,8 @@ class _Surveyor:
                     tuple(oddities),
                     default,
                     documentation=" ".join(documentation.split()),
+                    members=members,
+                    keys=keys,
                 )
             )
         else:
@@ -212,6 +216,15 @@ def _flags(parser: argparse.ArgumentParser) -> Iterator[tuple[argparse.Action, t
         yield from ((action, config_class(owner)) for action in group._group_actions)
 
 
+def _triton_kernels(package: Path) -> Iterator[str]:
+    """Those that ask which program they are, as against the functions that kernels call."""
+    for path in sorted(package.rglob("*.py")):
+        if b".jit" in (source := path.read_bytes()):
+            for name, body in re.findall(rb"(?ms)^@\w+\.jit\b.*?^def (\w+)(.*?)(?=^[@\w]|\Z)", source):
+                if b"program_id" in body:
+                    yield f"vllm/{path.relative_to(package)}:{name.decode()}"
+
+
 def survey(parser: argparse.ArgumentParser) -> dict[str, Any]:
     surveyor = _Surveyor()
     for action, owner in _flags(parser):
@@ -222,6 +235,7 @@ def survey(parser: argparse.ArgumentParser) -> dict[str, Any]:
         left_out=tuple(sorted(surveyor.left_out.items())),
         guards=tuple(surveyor.source.guards()),
         architectures=tuple(sorted(ModelRegistry.get_supported_archs())),
+        triton_kernels=tuple(_triton_kernels(surveyor.package)),
     )
     facts: dict[str, Any] = to_plain(space)
     return facts
