@@ -155,7 +155,8 @@ class Trace(Case):
         return frozenset(named).union(kinds, unequal, saving, self.options, *(step.features for step in self.steps))
 
     def traits(self) -> frozenset[str]:
-        return self.features() | {f"spare={self.spare}"}
+        long_drafts = ["drafts fill a block"] if self.drafter and self.drafts >= self.block_size else []
+        return self.features() | {f"spare={self.spare}", *long_drafts}
 
     def describe(self) -> str:
         plain = to_plain(self.replace(steps=(), layers=(Layer(),), options={}))

@@ -10,7 +10,7 @@ from vllm_harness.inside.engine.asserts import swap_code
 from vllm_harness.inside.statements import blocks_of
 from vllm_harness.records.facts.scheduler import Lines
 
-_MODULES = (
+COUNTED = (
     "sched.scheduler",
     "sched.async_scheduler",
     "block_pool",
@@ -24,7 +24,7 @@ _AS_DIGITS = bytes.maketrans(b"\0\1", b"01")
 
 
 class Coverage:
-    def __init__(self, modules: tuple[str, ...] = _MODULES) -> None:
+    def __init__(self, modules: tuple[str, ...] = COUNTED) -> None:
         self._files: dict[str, tuple[str, bytearray]] = {}
         for name in (f"vllm.v1.core.{module}" for module in modules):
             module = importlib.import_module(name)

@@ -19,27 +19,36 @@ from vllm_harness.strategies.scheduler.case import Trace
 
 _CHANGED_BY_A_START = ("cache_config", "scheduler_config", "model_config", "parallel_config")
 _MOST_BLOCKS = 1 << 14
+_KEPT = 256
 
 
 class Engines:
     def __init__(self) -> None:
         self._serve = ServeCommand()
-        self._setup = functools.lru_cache(64)(self._set_up)
+        self.config = functools.lru_cache(_KEPT)(self._config)
+        self._fewest = functools.lru_cache(_KEPT)(lambda key: _fewest_blocks(_read(key), self.config(key)))
         # Each is meant for a process that starts one engine: the first is slow, and the second lasts.
         replace(core, "freeze_gc_heap", returning())
         replace(core, "enable_envs_cache", returning())
 
     def start(self, trace: Trace) -> Any:
-        config, fewest = self._setup(trace.replace(steps=(), spare=0).key())
-        return _core(trace, config, fewest + trace.spare, only_asks=False)
+        key = engine_key(trace)
+        return _core(trace, self.config(key), self._fewest(key) + trace.spare, only_asks=False)
 
-    def _set_up(self, key: str) -> tuple[Any, int]:
-        trace = Trace.from_json(json.loads(key))
+    def _config(self, key: str) -> Any:
+        trace = _read(key)
         for flag in nested(trace.options):
             if f"--{flag}" not in self._serve.parser._option_string_actions:
                 raise Unsupported(f"{OPTION_MISSING}: --{flag}")
-        config = self._serve.engine_config(trace.engine())
-        return config, _fewest_blocks(trace, config)
+        return self._serve.engine_config(trace.engine())
+
+
+def engine_key(trace: Trace) -> str:
+    return trace.replace(steps=(), spare=0).key()
+
+
+def _read(key: str) -> Trace:
+    return Trace.from_json(json.loads(key))
 
 
 def _fewest_blocks(trace: Trace, config: Any) -> int:

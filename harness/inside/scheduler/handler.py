@@ -6,6 +6,7 @@ import dataclasses
 import logging
 
 from vllm_harness.inside.engine.model_folders import MODELS_FOLDER
+from vllm_harness.inside.engine.preloading import Preloader
 from vllm_harness.inside.errors import outcome_of
 from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.inside.gpu.power import plug_in
@@ -34,7 +35,11 @@ class SchedulerHandler(Handler):
 
         remember_parsed_configs(MODELS_FOLDER)
         logging.disable(logging.CRITICAL)  # a start logs for longer than a trace runs
-        self.engines, self._player, self._coverage = Engines(), Player, Coverage()
+        self.engines, self._player, self.coverage = Engines(), Player, Coverage()
+        self._preloader = Preloader()
+
+    def prepare(self, case: Trace) -> None:
+        self._preloader.load_for(case.engine())
 
     def reusable(self, case: Trace, outcome: Outcome) -> bool:
         return True
@@ -42,7 +47,7 @@ class SchedulerHandler(Handler):
     def run(self, case: Trace) -> Outcome:
         from vllm_harness.inside.engine.config_stage import UsageError
 
-        self._coverage.clear()
+        self.coverage.clear()
         try:
             core = self.engines.start(case)
         except UsageError as error:
@@ -50,6 +55,7 @@ class SchedulerHandler(Handler):
             return Outcome("refused", "config", str(error), site)
         except Exception as error:
             return outcome_of(error, "config")
+        self._preloader.note_imports()
         player, outcome, breach = self._player(case, core), Outcome("accepted", "serve"), None
         try:
             player.play()
@@ -62,6 +68,6 @@ class SchedulerHandler(Handler):
         worker = player.worker
         counts = dict(+worker.counts, steps=worker.steps)
         facts = TraceFacts(
-            breach=breach, blocks=len(worker.pool.pages), counts=counts, lines=self._coverage.lines()
+            breach=breach, blocks=len(worker.pool.pages), counts=counts, lines=self.coverage.lines()
         )
         return dataclasses.replace(outcome, facts=dict(facts))

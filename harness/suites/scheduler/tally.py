@@ -18,13 +18,13 @@ class Tally:
         self._counts: collections.Counter[str] = collections.Counter()
         self._statements: dict[str, int] = {}
         self._run: dict[str, int] = collections.defaultdict(int)
-        self._refused: dict[str, str] = {}  # by feature, the last message
+        self._refused: set[str] = set()  # features
         self._played: set[str] = set()
 
     def add(self, trial: Trial[Trace]) -> None:
         outcome = trial.outcome
         if outcome.verdict == "refused":
-            self._refused |= dict.fromkeys(trial.case.features(), outcome.message)
+            self._refused |= trial.case.features()
         if outcome.verdict == "accepted":
             facts = facts_of(TraceFacts, outcome)
             self._played |= trial.case.features()
@@ -34,7 +34,7 @@ class Tally:
                 self._run[file] |= int(lines["run"], 16)
 
     def always_refused(self) -> list[str]:
-        return sorted(self._refused.keys() - self._played)
+        return sorted(self._refused - self._played)
 
     def notes(self) -> Table:
         if not self._statements:
@@ -53,7 +53,3 @@ class Tally:
                 for file, bits in self._statements.items()
             },
         }
-
-    def lines_run(self, file: str) -> set[int]:
-        bits = self._run.get(file, 0)
-        return {line for line in range(bits.bit_length()) if bits >> line & 1}
