@@ -9,9 +9,11 @@ from rich import filesize
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.cache import cache_root
+from vllm_harness.reports.text import plural
 from vllm_harness.strategies.plain import suggestion
 from vllm_harness.targets.pruning import Part, cache_parts
 from vllm_harness.targets.releases import RELEASE_COST
+from vllm_harness.workers import warm
 
 _DAY_SECONDS = 86400
 _SHARED = "uv's cache shares files with releases; `uv cache clean` frees them once the releases are gone."
@@ -35,6 +37,12 @@ def list_parts() -> None:
         state = "in use" if part.is_in_use() else "an interrupted install" if part.is_unfinished else ""
         click.echo(f"{part.name:<14}{total:>10}{own:>10}  {day}  {state}".rstrip())
     click.echo(f"A further release takes {RELEASE_COST}.")
+
+
+@command.command("stop")
+def stop() -> None:
+    """End the workers that --keep-warm left running."""
+    click.echo(f"Stopped {plural(warm.end_all(), 'warm worker')}.")
 
 
 @command.command("prune")

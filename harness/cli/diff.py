@@ -6,11 +6,13 @@ from pathlib import Path
 
 import click
 
-from vllm_harness.cli.shared import Shared, parse_duration, parse_suites, shared_options
+from vllm_harness.cli.shared import Shared, coverage_option, parse_duration, parse_suites, shared_options
 from vllm_harness.commands.diff.pair import Pair
 from vllm_harness.commands.diff.reporting import add_changes
 from vllm_harness.commands.diff.running import Diff
 from vllm_harness.commands.diff.source import changed_source
+from vllm_harness.commands.follow.accounting import add_coverage
+from vllm_harness.commands.follow.edits import NEEDS_A_CHANGE, Edits, can_follow
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.acknowledged import read_acknowledged
 from vllm_harness.files.saved import read_saved
@@ -33,6 +35,7 @@ _FILE = click.Path(path_type=Path)
 )
 @click.option("--acknowledged", multiple=True, type=_FILE, help="A file of the changes that were meant.")
 @click.option("--cases", type=_FILE, help="Compare only the cases in this JSON file.")
+@coverage_option
 @shared_options("base", "jobs", "device", "plugin", "model", "known", "trust")
 def command(
     shared: Shared,
@@ -43,6 +46,7 @@ def command(
     seed: int,
     acknowledged: tuple[Path, ...],
     cases: Path | None,
+    require_coverage: float | None,
 ) -> int:
     """What HEAD does differently from BASE. Both are targets, such as 0.35.0, a checkout or PATH@GITREF."""
     # One `only` in pyproject.toml serves `check` too, so it may name the goldens.
@@ -60,11 +64,17 @@ def command(
         narrowed = only is None and not saved and source.is_only_validation
         left_out = [name for name in suites if narrowed and name != "config"]
         suites = [name for name in suites if name not in left_out]
-        with Pair(base, head, shared.suite_options(focus=tuple(sorted(source.words))), shared.jobs) as pair:
+        edits = Edits(base, head) if can_follow(base, head) else None
+        if require_coverage is not None and not edits:
+            raise HarnessError(f"--require-coverage {NEEDS_A_CHANGE}")
+        options = shared.suite_options(focus=tuple(sorted(source.words)))
+        with Pair(base, head, options, shared.jobs, edits) as pair:
             diff = Diff(pair, seconds, progress, expected)
             with interruptible(diff.report):
                 changes = diff.compare(saved) if saved else diff.search(suites, source, seed)
             add_changes(diff.report, pair, changes, reasons)
+            if pair.watched:
+                add_coverage(diff.report, pair.watched, diff.left_out, require_coverage)
     if left_out:
         diff.report.remarks.append(
             f"{' and '.join(left_out)} were not compared, as only validation differs; --only runs them"

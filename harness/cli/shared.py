@@ -26,6 +26,7 @@ from vllm_harness.runner.session import Session
 from vllm_harness.suites.base import SuiteOptions, absolute_modules
 from vllm_harness.suites.registry import check_suite_name
 from vllm_harness.targets.resolve import resolve_target
+from vllm_harness.workers.warm import keeping_warm
 
 _OPTIONS = {
     "vllm": click.option(
@@ -69,6 +70,19 @@ _OPTIONS = {
     ),
     "trust": click.option("--trust", is_flag=True, help="Let cases from files load the code that they name."),
 }
+_REPORT_HELP = {"annotations": "Write GitHub Actions' annotations here, for a step to print."}
+_KEEP_WARM = click.option(
+    "--keep-warm",
+    metavar="TIME",
+    envvar="VLLM_HARNESS_KEEP_WARM",
+    help="Leave workers to the next command, until they have been idle this long, such as 15m.",
+)
+coverage_option = click.option(
+    "--require-coverage",
+    metavar="PERCENT",
+    callback=lambda _context, _option, text: None if text is None else _parse_percent(text),
+    help="Fail unless at least this share of the changed statements ran.",
+)
 SEARCH_OPTIONS = tuple(_OPTIONS)  # a command that runs whole suites takes them all
 
 
@@ -152,13 +166,15 @@ def shared_options(*names: str, reports: bool = True) -> Callable[[Callable[...,
         @functools.wraps(function)
         def command(**arguments: Any) -> int:
             paths = {name: arguments.pop(name, None) for name in RENDERERS}
+            idle = arguments.pop("keep_warm", None)
             shared = Shared(**{name: arguments.pop(name) for name in names})
             outputs = {name: path for name, path in paths.items() if path}
             for path in outputs.values():
                 require_writable(path)
             shared = dataclasses.replace(shared, outputs=outputs)
             try:
-                return function(shared, **arguments)
+                with keeping_warm(parse_duration(idle) if idle else 0):
+                    return function(shared, **arguments)
             except KeyboardInterrupt as stop:
                 # Even with nothing to tell, or an earlier run's files would pass for this one's.
                 name = click.get_current_context().info_name or ""
@@ -168,7 +184,11 @@ def shared_options(*names: str, reports: bool = True) -> Callable[[Callable[...,
 
         file = click.Path(dir_okay=False, writable=True, path_type=Path)
         for name in reversed(RENDERERS if reports else {}):
-            click.option(f"--{name}", type=file, help=f"Write a {name} report here.")(command)
+            click.option(f"--{name}", type=file, help=_REPORT_HELP.get(name, f"Write a {name} report here."))(
+                command
+            )
+        if "jobs" in names:
+            _KEEP_WARM(command)
         for name in reversed(names):
             _OPTIONS[name](command)
         return command
@@ -182,6 +202,12 @@ def parse_suites(only: str | None, choices: Sequence[str] = ALL_SUITES) -> list[
     if not names:
         raise HarnessError(f"{only!r} names no suite; expected some of: {', '.join(choices)}")
     return [name for name in choices if names & {name, "all"}]
+
+
+def _parse_percent(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+%?", text.strip()) or (percent := float(text.strip().rstrip("%"))) > 100:
+        raise HarnessError(f"--require-coverage takes a percentage from 0 to 100, not {text!r}")
+    return percent
 
 
 def parse_duration(text: str) -> float:

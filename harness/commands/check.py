@@ -4,22 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from vllm_harness.commands.hangs import Hangs
 from vllm_harness.commands.since import excuse_inherited_goldens
 from vllm_harness.files.known import NOTHING_KNOWN, KnownList
 from vllm_harness.records.events import Listener, PhaseStarted, ignore
-from vllm_harness.records.finding import Violation
-from vllm_harness.records.outcome import HANG
 from vllm_harness.records.report import Report, interruptible
-from vllm_harness.records.trial import Trial
-from vllm_harness.reports.text import plural
 from vllm_harness.runner.goldens import run_goldens
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
-from vllm_harness.runner.triage import Sighting
-from vllm_harness.strategies.case import Case
 from vllm_harness.suites.golden.format import Golden
-
-_MOST_HANGS = 3
 
 
 def run_check(
@@ -43,22 +36,10 @@ def run_check(
             search.replay_known()
             cases = search.suite.check_cases()
             listener(PhaseStarted(name, "running cases", len(cases)))
-            sightings = _run_unless_hanging(search, cases)
+            hangs = Hangs()
+            sightings = search.run(cases, hangs.are_too_many, hangs.note)
+            hangs.report(report, name, len(cases) - search.result.cases)
             listener(PhaseStarted(name, "shrinking and confirming"))
             search.triage.process(sightings)
             search.finish(whole=search.result.cases == len(cases))
     return report
-
-
-def _run_unless_hanging(search: Search, cases: Sequence[Case]) -> list[Sighting]:
-    """A defect that hangs every case would keep the gate busy for days."""
-    hangs: list[Violation] = []
-
-    def witness(_trial: Trial[Case], violations: Sequence[Violation], _seconds: float) -> None:
-        hangs.extend(item for item in violations if item.signature == HANG)
-
-    sightings = search.run(cases, lambda: len(hangs) >= _MOST_HANGS, witness)
-    if left := len(cases) - search.result.cases:
-        cut = f"stopped after {len(hangs)} hangs, with {plural(left, 'case')} not run"
-        search.report.problems.append(f"the {search.suite.NAME} suite {cut}")
-    return sightings

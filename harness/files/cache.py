@@ -36,3 +36,15 @@ def hold(folder: Path) -> None:
         descriptor = os.open(use_marker(folder), os.O_RDWR | os.O_CREAT, 0o666)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         os.utime(descriptor)
+
+
+def recent_file(folder: str, name: str, kept: int = 6) -> Path:
+    """A path in a folder of the cache, from which all but the files last asked for are removed."""
+    path = cache_folder(folder) / name
+    with contextlib.suppress(OSError):
+        if path.exists():
+            path.touch()
+        others = (item for item in path.parent.iterdir() if item != path and item.name.isalnum())
+        for old in sorted(others, key=lambda item: -item.stat().st_mtime)[kept - 1 :]:
+            old.unlink()
+    return path

@@ -9,7 +9,7 @@ import os
 import shutil
 import signal
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +50,23 @@ def _share_bytecode_between_overlays() -> None:
     paths.cache_from_source = lambda path, *args, **kwargs: by_path(os.path.realpath(path), *args, **kwargs)
 
 
+def _notice_every_edit(overlay: str) -> None:
+    """Python trusts bytecode whose source has the same size and second, as a quick edit leaves it."""
+
+    def path_stats(_loader: object, path: str) -> dict[str, float]:
+        status = Path(path).stat()
+        is_editable = path.startswith(overlay) and not os.path.realpath(path).startswith(sys.prefix)
+        return {"mtime": status.st_ctime_ns if is_editable else status.st_mtime, "size": status.st_size}
+
+    SourceFileLoader.path_stats = path_stats  # type: ignore[method-assign, assignment]
+
+
 def main() -> None:
-    launch = json.loads(sys.argv.pop())
+    launch = json.loads(Path("launch").read_text())
     _die_with_controller(launch["lifeline"], [launch["requests"], launch["replies"]])
     if launch["overlay"]:
         _share_bytecode_between_overlays()
+        _notice_every_edit(launch["overlay"])
         sys.path.insert(0, launch["overlay"])
     sys.meta_path.insert(0, _PackageFinder(launch["packages"]))
 

@@ -21,6 +21,7 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.inside.errors import STAGE_FILE, one_line, vllm_path
 from vllm_harness.inside.handler import Handler, Unsupported
 from vllm_harness.inside.imports import import_failures
+from vllm_harness.inside.probes import begin_case
 from vllm_harness.records.outcome import HANG, ErrorSite, Outcome
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.plain import to_plain
@@ -136,6 +137,7 @@ def _run_cases(handler: Handler, requests: BinaryIO, replies: BinaryIO) -> None:
     for line in requests:
         case = Case.from_json(json.loads(line)["case"])
         more = False
+        begin_case()
         try:
             with import_failures() as failures:
                 outcome = handler.run(case)

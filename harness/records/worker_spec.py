@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from vllm_harness.records.probes import Probes
+
 
 @dataclass(frozen=True)
 class WorkerSpec:
@@ -13,3 +15,4 @@ class WorkerSpec:
     setup: tuple[tuple[str, str], ...] = ()  # given to the handler, as a dict
     env: tuple[tuple[str, str], ...] = ()  # set before the interpreter starts
     real_gpu: bool = False  # otherwise the machine's GPUs are hidden
+    probes: Probes | None = None  # to record which code each case runs

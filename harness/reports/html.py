@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from importlib import resources
 
 from vllm_harness.records.change import SET_APART, Change, changes_of
+from vllm_harness.records.changed import ChangeCoverage, coverage_of
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.report import Report, SuiteResult
+from vllm_harness.reports import changed
 from vllm_harness.reports import changes as wording
 from vllm_harness.reports.bug_report import bug_report
 from vllm_harness.reports.elements import Html, folded, table, tag
@@ -39,6 +41,7 @@ def render_html(report: Report) -> str:
         _header(report),
         _findings(report),
         _changes(changes_of(report)),
+        _changed(coverage) if (coverage := coverage_of(report)) else "",
         _suites(report),
         _goldens(report),
         matrix_section(config),
@@ -53,6 +56,7 @@ def _header(report: Report) -> Html:
     facts += [f"Target: {report.target['description']}"]
     facts += [f"Seed: {report.seed}"] if report.seed is not None else []
     facts += filter(None, [verdict_text(report)])
+    is_hollow = not report.exit_status and (coverage := coverage_of(report)) and coverage.is_untested
     notes = [tag("p", f"Note: {remark}", class_="notice") for remark in report.remarks]
     return tag(
         "header",
@@ -61,7 +65,7 @@ def _header(report: Report) -> Html:
             "p",
             conclusion(report),
             id="conclusion",
-            class_=_STATUS_CLASSES.get(report.exit_status, "unsupported"),
+            class_="unsupported" if is_hollow else _STATUS_CLASSES.get(report.exit_status, "unsupported"),
         ),
         (tag("p", fact) for fact in facts),
         (tag("p", f"Problem: {problem}", class_="notice unsupported") for problem in report.problems),
@@ -135,6 +139,17 @@ def _change(change: Change) -> Html:
         if change.fails_gate
         else "",
         class_="" if change.fails_gate else "quiet",
+    )
+
+
+def _changed(coverage: ChangeCoverage) -> Html:
+    rows = [[tag("td", text, class_="message") for text in row] for row in changed.untested_rows(coverage)]
+    return tag(
+        "section",
+        tag("h2", f"The change: {changed.share_text(coverage)}"),
+        table(["File and lines", "Why they are not tested"], rows) if rows else "",
+        (tag("p", line) for line in changed.left_out_lines(coverage)),
+        id="changed",
     )
 
 

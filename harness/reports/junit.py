@@ -8,9 +8,11 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from vllm_harness.records.change import changes_of
+from vllm_harness.records.changed import coverage_of
 from vllm_harness.records.finding import Finding, worst_first
 from vllm_harness.records.report import Report
 from vllm_harness.reports.bug_report import bug_report
+from vllm_harness.reports.changed import untested_rows
 from vllm_harness.reports.changes import change_text
 from vllm_harness.reports.terminal import conclusion, suite_summary
 from vllm_harness.reports.text import clipped, printable
@@ -86,6 +88,10 @@ def _tests(report: Report) -> Iterator[_Test]:
         )
         text = f"{change_text(change)}\n\n{change.replay}"
         yield _Test(change.suite, change.id, "skipped" if why else "failure", why + change.summary, text)
+    if (coverage := coverage_of(report)) and (rows := untested_rows(coverage)):
+        text = "\n".join(f"{place}  {why}" for place, why in rows)
+        result = "failure" if coverage.unmet_percent else "skipped"
+        yield _Test("change", "every changed statement ran", result, conclusion(report), text)
     for number, problem in enumerate(report.problems, 1):
         yield _Test("harness", f"problem {number}", "error", problem, problem)
     if report.interrupted:

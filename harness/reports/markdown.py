@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vllm_harness.records.change import SET_APART, Change, changes_of
+from vllm_harness.records.changed import ChangeCoverage, coverage_of
 from vllm_harness.records.finding import worst_first
 from vllm_harness.records.report import Report
+from vllm_harness.reports import changed
 from vllm_harness.reports import changes as wording
 from vllm_harness.reports.bug_report import bug_report
 from vllm_harness.reports.findings import groups, is_minor
@@ -16,6 +18,7 @@ from vllm_harness.reports.text import plural
 
 MAX_CHARACTERS = 60_000  # GitHub refuses a comment of over 65,536
 _LONGEST_TEXT = 2_000
+_ROWS_A_BLOCK = 50
 
 
 def render_markdown(report: Report) -> str:
@@ -54,6 +57,8 @@ def _blocks(report: Report) -> Iterator[str]:
             text = f"{finding.summary[:_LONGEST_TEXT]}\n\n{finding.replay}"
             yield f"#### {code(finding.id)} in {code(finding.where)}\n\n{fenced(text)}"
     yield from _change_blocks(changes_of(report))
+    if coverage := coverage_of(report):
+        yield from _coverage_blocks(coverage)
     yield from (f"Note: {code(remark)}" for remark in report.remarks)
     for title, items in _lists(report).items():
         if items:
@@ -78,6 +83,13 @@ def _change_blocks(changes: list[Change]) -> Iterator[str]:
                 yield f"{code(change.id)}\n\n{fenced(text)}"
     if failing := [change for change in changes if change.fails_gate]:
         yield f"{wording.HOW_TO_ACKNOWLEDGE}\n\n{fenced(wording.acknowledgement(failing[0]), 'toml')}"
+
+
+def _coverage_blocks(coverage: ChangeCoverage) -> Iterator[str]:
+    yield f"### The change: {changed.share_text(coverage)}"
+    rows = [f"{code(place)} {code(why)}" for place, why in changed.untested_rows(coverage)]
+    yield from (_bullets(rows[start : start + _ROWS_A_BLOCK]) for start in range(0, len(rows), _ROWS_A_BLOCK))
+    yield from map(code, changed.left_out_lines(coverage))
 
 
 def _lists(report: Report) -> dict[str, list[str]]:

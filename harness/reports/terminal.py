@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 
@@ -9,7 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from vllm_harness.records.change import SET_APART, Change, changes_of
+from vllm_harness.records.changed import ChangeCoverage, coverage_of
 from vllm_harness.records.report import Report, SuiteResult
+from vllm_harness.reports import changed
 from vllm_harness.reports import changes as wording
 from vllm_harness.reports.findings import groups, is_minor
 from vllm_harness.reports.json_report import VERDICTS
@@ -19,6 +22,7 @@ Line = tuple[str, str]  # the text, and its style
 
 _GOLDEN_STYLES = {"holds": "green", "fails": "bold red", "unsupported": "yellow", "not applicable": "yellow"}
 _CAUSES_SHOWN = 8
+_FILES_SHOWN = 40
 
 
 class ForgivingConsole(Console):
@@ -47,8 +51,11 @@ def report_lines(report: Report) -> Iterator[Line]:
             yield from _golden_lines(report)
     yield from _change_lines(changes_of(report))
     yield from finding_lines(report)
+    if coverage := coverage_of(report):
+        yield from _coverage_lines(coverage)
     yield "", ""
-    yield conclusion(report), {0: "bold green", 1: "bold red"}.get(report.exit_status, "bold yellow")
+    status = 2 if coverage and coverage.is_untested and not report.exit_status else report.exit_status
+    yield conclusion(report), {0: "bold green", 1: "bold red"}.get(status, "bold yellow")
 
 
 def finding_lines(report: Report) -> Iterator[Line]:
@@ -72,6 +79,14 @@ def finding_lines(report: Report) -> Iterator[Line]:
 
 
 def conclusion(report: Report) -> str:
+    if not (coverage := coverage_of(report)):
+        return _what_was_found(report)
+    if coverage.unmet_percent:
+        report = dataclasses.replace(report, failed=False)
+    return changed.headline(coverage, _what_was_found(report))
+
+
+def _what_was_found(report: Report) -> str:
     new = len(report.new_findings)
     defects = sum(finding.known and finding.reachable for finding in report.findings)
     known = f", {defects} known" if defects else ""
@@ -128,6 +143,15 @@ def _change_lines(changes: list[Change]) -> Iterator[Line]:
                 yield f"  {change.id} is acknowledged: {clipped(change.acknowledged, 110)}", "dim"
     if failing := [change for change in changes if change.fails_gate]:
         yield f"\n{wording.HOW_TO_ACKNOWLEDGE}\n{wording.acknowledgement(failing[0])}", "dim"
+
+
+def _coverage_lines(coverage: ChangeCoverage) -> Iterator[Line]:
+    yield f"\nThe change: {changed.share_text(coverage)}", "bold"
+    rows = changed.untested_rows(coverage)
+    yield from ((f"  {clipped(place, 400)}  {why}", "yellow") for place, why in rows[:_FILES_SHOWN])
+    if rows[_FILES_SHOWN:]:
+        yield f"  and {len(rows) - _FILES_SHOWN:,} more; --json lists them", "yellow"
+    yield from ((f"  {line}", "") for line in changed.left_out_lines(coverage))
 
 
 def _golden_lines(report: Report) -> Iterator[Line]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from vllm_harness.files.known import NOTHING_KNOWN, KnownList
+from vllm_harness.files.known import NOTHING_KNOWN, KnownFinding, KnownList
 from vllm_harness.records.events import CaseFinished, Listener, PhaseStarted, StatusChanged, ignore
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
@@ -68,10 +68,10 @@ class Search:
                 self._read_clock()
                 self._clock = None
 
-    def replay_known(self) -> None:
-        if count := len(self.triage.matcher.known):
+    def replay_known(self, wanted: Callable[[KnownFinding], bool] = lambda entry: True) -> None:
+        if count := sum(map(wanted, self.triage.matcher.known)):
             self._listener(PhaseStarted(self.suite.NAME, f"replaying {count} known findings"))
-            self.triage.process(self.triage.replay_known())
+            self.triage.process(self.triage.replay_known(wanted))
 
     def run(
         self, cases: Sequence[Case], stop: Callable[[], bool] = lambda: False, witness: Witness | None = None
@@ -106,6 +106,9 @@ class Search:
         for cause in self.suite.gaps(whole=whole):
             self._gaps.note(None, cause)
         self.report.problems += [*self.hollowness(), *self.suite.problems()]
+
+    def has_lost_cases(self) -> bool:
+        return any(self._gaps.problems())
 
     def hollowness(self) -> list[str]:
         """A run that tested too little must not pass for a clean one."""

@@ -53,9 +53,9 @@ class Triage:
         trial, violations = self._session.examine(self._suite, case, wanted=is_open)
         return trial, list(filter(is_open, violations))
 
-    def replay_known(self) -> list[Sighting]:
+    def replay_known(self, wanted: Callable[[KnownFinding], bool] = lambda entry: True) -> list[Sighting]:
         """Learn what each pinned case gives on this target. Whatever else those cases show is returned."""
-        entries = self.matcher.known
+        entries = list(filter(wanted, self.matcher.known))
         replays = self._session.map(lambda at: self.matcher.replay(entries[at]), [e.case for e in entries])
         sightings: list[Sighting] = []
         for entry, replayed in zip(entries, replays.values(), strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from importlib import import_module
 from pathlib import Path
 
 from vllm_harness.files.cache import cache_folder
@@ -12,6 +13,12 @@ from vllm_harness.records.worker_spec import WorkerSpec
 # that a worker never has cannot reach a report.
 _INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE")
 _INHERITED_ON_GPU = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CC", "CXX", "CUDA_HOME")
+_PACKAGES = ("vllm_harness", "vllm_harness.strategies", "vllm_harness.kernels", "vllm_harness.golden")
+
+
+def own_packages() -> dict[str, Path]:
+    """The folders from which a worker imports the harness."""
+    return {name: Path(import_module(name).__file__ or "").parent for name in _PACKAGES}
 
 
 def worker_environment(spec: WorkerSpec, scratch: Path) -> dict[str, str]:

@@ -13,6 +13,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.targets.target import Target
 from vllm_harness.workers.machine import WORKER_BYTES, available_memory
 from vllm_harness.workers.process import Worker, WorkerLost
+from vllm_harness.workers.warm import MOST_KEPT
 
 # Starting a worker takes ten seconds, so a second of a kind is started only once waiting has cost this much.
 _PATIENCE_SECONDS = 4.0
@@ -54,7 +55,8 @@ class Pool:
             for worker in self._busy:
                 worker.kill()
             while self._idle:
-                self._idle.pop().close()
+                worker = self._idle.pop(0)
+                worker.retire() if len(self._idle) < MOST_KEPT else worker.close()
             self._changed.notify_all()
 
     def _acquire(self, spec: WorkerSpec) -> Worker:

@@ -18,6 +18,7 @@ from vllm_harness.kernels.interpreter.errors import DivergentBranch
 from vllm_harness.kernels.interpreter.memory import KERNEL_CODE
 from vllm_harness.kernels.interpreter.replay import SEMANTIC, replayed
 from vllm_harness.kernels.interpreter.values import Handle, numbers_of, numpy_dtype, tensor_class
+from vllm_harness.kernels.rewriting import REWRITES
 
 Bound: TypeAlias = int | tl.constexpr | tl.tensor
 
@@ -167,6 +168,8 @@ def interpretable(function: FunctionType) -> Callable[..., object]:
     definition.decorator_list, definition.returns = [], None
     definition.args = _parameters(*(parameter.arg for parameter in definition.args.args))
     _Rewriter().visit(definition)
+    for rewrite in REWRITES:
+        rewrite(function.__code__.co_filename, definition)
 
     # The helpers arrive as the variables of an enclosing function, which leaves the module's globals alone.
     scope = _HELPERS | {name: value for name, value in _BUILTINS.items() if name not in function.__globals__}

@@ -10,6 +10,10 @@ from typing import Self, TypeVar
 
 from vllm_harness.commands.diff.behaviour import Behaviour, observe
 from vllm_harness.commands.diff.differences import Difference, differences
+from vllm_harness.commands.follow.edits import Edits
+from vllm_harness.commands.follow.remembering import RememberingSession
+from vllm_harness.commands.follow.tree import Tree
+from vllm_harness.commands.follow.watching import WatchedSession
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.case import Case
 from vllm_harness.suites.base import SuiteOptions
@@ -36,10 +40,20 @@ class Comparison:
 class Pair:
     """Thread-safe. Each side gets half of the jobs. Use it as a context manager."""
 
-    def __init__(self, base: Target, head: Target, options: SuiteOptions, jobs: int | None = None) -> None:
+    def __init__(
+        self,
+        base: Target,
+        head: Target,
+        options: SuiteOptions,
+        jobs: int | None = None,
+        edits: Edits | None = None,
+    ) -> None:
+        """With `edits`, the head is watched for the changed statements that it runs."""
         jobs = jobs or default_jobs()
         each = max(1, jobs // 2)
-        self.base, self.head = Session(base, options, each), Session(head, options, each)
+        self.base: Session = RememberingSession(edits.base if edits else Tree(base), options, each)
+        self.watched = WatchedSession(edits, options, each, everywhere=False) if edits else None
+        self.head = self.watched or Session(head, options, each)
         self._beside = ThreadPoolExecutor(each) if jobs > 1 else None
 
     def __enter__(self) -> Self:

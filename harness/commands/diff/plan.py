@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from vllm_harness.commands.diff.lone_options import lone_options
+from vllm_harness.commands.diff.nearest import NearestFirst
 from vllm_harness.commands.diff.pair import Comparison, Pair
 from vllm_harness.commands.diff.source import ChangedSource
 from vllm_harness.runner.session import Session
@@ -37,13 +38,27 @@ class Stream:
     batch: int  # cases between two looks at the differences
     endless: bool = False
     least_seconds: float = 0  # a smaller share would go on starting workers, so it is left to others
+    builds_on_results: bool = False  # so that a case is of use even if it cannot reach the change
+    nearest: NearestFirst | None = None
     pending: list[Case] = field(default_factory=list)
+    apart: list[Case] = field(default_factory=list)  # they run no changed code, and wait for spare time
 
     def next_batch(self) -> list[Case]:
         """Empty at the end. Cases stay pending until `done` is told of them."""
         while not self.pending and (cases := next(self.rounds, None)) is not None:
-            self.pending = list(cases)
+            self.pending = self._arranged(cases)
         return self.pending[: self.batch]
+
+    def _arranged(self, cases: Sequence[Case]) -> list[Case]:
+        if self.nearest is None:
+            return list(cases)
+        if self.endless:
+            return self.nearest.drawn(self.suite, cases)
+        near, apart = self.nearest.fixed(self.suite, cases)
+        if self.builds_on_results:
+            return near + apart
+        self.apart += apart
+        return near
 
     def done(self, cases: Iterable[Case]) -> None:
         finished = set(map(id, cases))
@@ -96,7 +111,14 @@ class EnginePlan:
         on_default_gpu = self._rounds(lambda: self._fixed(_is_build_on_default_gpu))
         each_option = self._rounds(lambda: self._fixed(lambda case: case.upto == "config"))
         return [
-            Stream("config", "combinations of the main options", self._main_combinations(), 9, 300),
+            Stream(
+                "config",
+                "combinations of the main options",
+                self._main_combinations(),
+                9,
+                300,
+                builds_on_results=True,
+            ),
             Stream("config", "each option", each_option, 4, 300),
             Stream("config", "builds", on_default_gpu, 3 if about_builds else 1, 10),
             Stream(

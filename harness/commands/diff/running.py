@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 
 from vllm_harness.commands.diff.grouping import Grouping
+from vllm_harness.commands.diff.nearest import NearestFirst
 from vllm_harness.commands.diff.pair import Comparison, Pair
 from vllm_harness.commands.diff.plan import EnginePlan, Stream, result_streams
 from vllm_harness.commands.diff.source import ChangedSource
 from vllm_harness.files.known import ExpectedGap
 from vllm_harness.records.change import Change
+from vllm_harness.records.changed import LeftOut
 from vllm_harness.records.events import CaseFinished, Listener, PhaseStarted, ignore
 from vllm_harness.records.report import Report, SuiteResult
 from vllm_harness.records.suite_names import SEARCH_SUITES
@@ -33,6 +35,7 @@ class Diff:
         self._engines: EnginePlan | None = None
         self._runnable: collections.Counter[tuple[str, str]] = collections.Counter()
         self._gaps = {name: Gaps(pair.head, name, expected, pair.base) for name in SEARCH_SUITES}
+        self.left_out: list[LeftOut] = []
         self.report = Report("diff", pair.head.target.to_json(), extra={"base": pair.base.target.to_json()})
 
     def search(self, suites: Sequence[str], source: ChangedSource, seed: int) -> list[Change]:
@@ -46,6 +49,27 @@ class Diff:
             # The other suites are slow to start. Whatever they overrun comes out of the later streams.
             first, *later = self._engines.streams()
             streams = [first, *streams, *later]
+        if (watched := self._pair.watched) and watched.edits.files:
+            nearest = NearestFirst(watched, seed)
+            for stream in streams:
+                stream.nearest = nearest
+        waiting = self._share_time(streams)
+        spare = [
+            Stream(item.suite, "the other cases", iter([item.apart]), 1, 50) for item in streams if item.apart
+        ]
+        for stream in self._share_time(spare):
+            stream.next_batch()
+        for name in suites:
+            count = sum(len(stream.pending) for stream in spare if stream.suite == name)
+            self.left_out.append(LeftOut(name, count, may_reach=False))
+        for name in suites:
+            self._add_notes(
+                name, [stream.title for stream in waiting if stream.suite == name and not stream.endless]
+            )
+        return self._finish(suites)
+
+    def _share_time(self, streams: list[Stream]) -> list[Stream]:
+        """Gives those that the time did not suffice for."""
         # What one stream leaves of its share goes to the later ones, and then to those that were cut short.
         waiting = streams
         while waiting:
@@ -56,11 +80,7 @@ class Diff:
             ]
             if time.monotonic() >= self._search_ends:
                 break
-        for name in suites:
-            self._add_notes(
-                name, [stream.title for stream in waiting if stream.suite == name and not stream.endless]
-            )
-        return self._finish(suites)
+        return waiting
 
     def compare(self, saved: Sequence[Case]) -> list[Change]:
         """Only these cases, with no search."""

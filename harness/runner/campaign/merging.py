@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from vllm_harness.records.changed import coverage_of
 from vllm_harness.records.finding import SEVERITIES, Finding
 from vllm_harness.records.report import GoldenResult, Report, SuiteResult, badness
 from vllm_harness.runner.campaign.notes import merge_notes, with_lines
@@ -44,6 +45,8 @@ def merge_reports(named: Mapping[str, Report]) -> Report:
     )
     merged.problems += [f"{label} was interrupted" for label, run in runs.items() if run.interrupted]
     _add_extras(merged, reports)
+    if coverage := coverage_of(merged):
+        merged.extra |= coverage.to_json()
     _check_shards(merged)
     return merged
 

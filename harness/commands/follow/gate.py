@@ -1,0 +1,277 @@
+"""`check --since`: the goldens and fixed cases that a change can reach, then a search near them."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import random
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from vllm_harness.commands.follow.accounting import add_coverage
+from vllm_harness.commands.follow.reach import Nearness, key_of
+from vllm_harness.commands.follow.steering import Compass
+from vllm_harness.commands.follow.tree import joint_digest
+from vllm_harness.commands.follow.watching import WatchedSession
+from vllm_harness.commands.hangs import Hangs
+from vllm_harness.commands.since import excuse_inherited_goldens
+from vllm_harness.files.known import KnownList
+from vllm_harness.records.changed import LeftOut
+from vllm_harness.records.events import Listener, PhaseStarted
+from vllm_harness.records.finding import Violation
+from vllm_harness.records.report import Report, interruptible
+from vllm_harness.records.trial import Trial
+from vllm_harness.runner.goldens import run_goldens
+from vllm_harness.runner.search import Search
+from vllm_harness.runner.session import Session
+from vllm_harness.runner.triage import Sighting
+from vllm_harness.strategies.case import Case
+from vllm_harness.suites.golden.format import Golden
+
+SEARCH_SECONDS = 30.0  # with no budget
+_SEARCHED_SHARE = 4  # one in so many of the drawn cases is run
+_LEAST_SEARCHED = 10
+
+
+@dataclass
+class _Part:
+    """One suite's share of the run."""
+
+    name: str
+    search: Search
+    cases: dict[str, Case] | None = (
+        None  # the fixed and then the searched, by key; None until they are listed
+    )
+    waiting: dict[str, Nearness] = field(default_factory=dict)
+    apart: int = 0
+    hangs: Hangs = field(default_factory=Hangs)
+
+
+class Gate:
+    def __init__(
+        self,
+        session: WatchedSession,
+        base: Session,
+        known: KnownList,
+        listener: Listener,
+        budget: float | None = None,
+    ) -> None:
+        """With no `budget`, every fixed case that may reach the change is run."""
+        self._session, self._base, self._known, self._listener = session, base, known, listener
+        self._reach, self._has_budget = session.reach, budget is not None
+        self._ends = time.monotonic() + (budget or math.inf)
+        self._left_out: list[LeftOut] = []
+        self._report = Report("check", session.target.to_json(), extra={"base": base.target.to_json()})
+
+    def run(
+        self, suites: Sequence[str], goldens: Sequence[Golden], seed: int, required: float | None
+    ) -> Report:
+        with interruptible(self._report) as report:
+            try:
+                parts = [self._plan(name) for name in suites if name != "golden"]
+                if "golden" in suites:
+                    self._run_goldens(goldens)
+                self._run_fixed(parts)
+                for part in parts:
+                    self._finish(part)
+            finally:
+                self._reach.save()
+            if self._session.edits.statements and not any(part.hangs.are_too_many() for part in parts):
+                self._search_near(parts, seed)
+            self._account(parts, required)
+        return report
+
+    def _plan(self, name: str) -> _Part:
+        search = Search(self._session, name, self._report, self._listener, self._known, base=self._base)
+        part, planned = _Part(name, search), self._reach.plans.get(name, ())
+        with search.on_the_clock():
+            # Even to list a suite's cases takes a worker.
+            if planned and all(self._is_apart(key) for key in (f"{name} plan", *planned)):
+                part.apart = len(planned)
+            else:
+                nearness = {key: self._reach.nearness(key) for key in self._listed(part)}
+                part.waiting = {key: value for key, value in nearness.items() if value != Nearness.APART}
+                part.apart = len(nearness) - len(part.waiting)
+        return part
+
+    def _listed(self, part: _Part) -> dict[str, Case]:
+        if part.cases is None:
+            self._listener(PhaseStarted(part.name, "choosing cases"))
+            with self._session.gathering(f"{part.name} plan"):
+                part.cases = {key_of(part.name, case): case for case in part.search.suite.check_cases()}
+            self._reach.plans[part.name] = list(part.cases)
+            self._record(f"{part.name} plan")
+        return part.cases
+
+    def _is_apart(self, key: str) -> bool:
+        return self._reach.nearness(key) == Nearness.APART
+
+    def _record(self, key: str, *, passed: bool = True) -> None:
+        """What did not pass is run every time, so that it is never out of a report."""
+        if passed and (seen := self._session.seen.get(key)) and seen.trace:
+            self._reach.record(key, seen.trace)
+        else:
+            self._reach.forget(key)
+
+    def _run_goldens(self, goldens: Sequence[Golden]) -> None:
+        chosen = [golden for golden in goldens if not self._is_apart(_golden_key(golden))]
+        self._left_out.append(LeftOut("golden", len(goldens) - len(chosen), may_reach=False))
+        if goldens and not chosen:
+            return
+        run_goldens(self._session, chosen, self._report, self._listener)
+        excuse_inherited_goldens(self._report, self._session, self._base, chosen)
+        for golden, result in zip(chosen, self._report.goldens, strict=True):
+            own = (
+                key_of(suite, item.case)
+                for item in golden.check
+                for suite in ("", item.suite or item.case.SUITE)
+            )
+            self._session.join(_golden_key(golden), own)
+            self._record(_golden_key(golden), passed=result.status == "holds")
+
+    def _run_fixed(self, parts: Sequence[_Part]) -> None:
+        for part in parts:
+            self._replay_known(part)
+        # With a budget, a suite gets its share of each step's time, and then whatever the others left.
+        for nearness, shared in itertools.product(Nearness, (True, False)):
+            busy = [part for part in parts if nearness in part.waiting.values()]
+            busy.sort(key=lambda part: len(part.waiting))
+            for index, part in enumerate(busy):
+                keys = [key for key, value in part.waiting.items() if value == nearness]
+                self._run(part, self._in_order(part, keys), self._share(len(busy) - index if shared else 1))
+
+    def _replay_known(self, part: _Part) -> None:
+        """Only those that the change can reach, and with no budget. The rest wait until one is met."""
+        if part.waiting:
+            entries = {key_of(part.name, entry.case): entry for entry in part.search.triage.matcher.known}
+            chosen = [] if self._has_budget else [key for key in entries if not self._is_apart(key)]
+            with part.search.on_the_clock():
+                part.search.replay_known(lambda entry: key_of(part.name, entry.case) in chosen)
+            for key in chosen:
+                self._record(key)
+
+    def _in_order(self, part: _Part, keys: list[str]) -> list[Case]:
+        """Where time may run out: first what the change names, and what enters code that no other has."""
+        cases = self._listed(part)
+        if self._has_budget:
+            compass, entered, plain = Compass(self._session), 0, set()
+            for key in keys:
+                if not (own := self._reach.entered(key)) & ~entered:
+                    plain.add(key)
+                entered |= own
+            keys = sorted(keys, key=lambda key: (not compass.mentions(cases[key]), key in plain))
+        return [cases[key] for key in keys]
+
+    def _share(self, among: int) -> Callable[[], bool]:
+        now = time.monotonic()
+        ends = now + (self._ends - now) / among
+        return lambda: time.monotonic() >= ends
+
+    def _run(
+        self, part: _Part, cases: Sequence[Case], time_is_up: Callable[[], bool], title: str = ""
+    ) -> None:
+        search, done = part.search, dict[str, bool]()
+
+        def witness(trial: Trial[Case], violations: Sequence[Violation], seconds: float) -> None:
+            part.hangs.note(trial, violations, seconds)
+            done[key_of(part.name, trial.case)] = trial.outcome.verdict == "unsupported"
+
+        def stop() -> bool:
+            # However short the budget, each suite gets to run something.
+            return part.hangs.are_too_many() or (bool(search.result.cases) and time_is_up())
+
+        if stop():
+            return
+        with search.on_the_clock():
+            self._listener(PhaseStarted(part.name, title or "running cases", None if title else len(cases)))
+            sightings = self._still_open(search, search.run(cases, stop, witness))
+            failed = {key_of(part.name, case) for case, _ in sightings}
+            has_lost_cases = any(done.values()) and search.has_lost_cases()
+            for key, is_unsupported in done.items():
+                if part.waiting.pop(key, None) is not None:
+                    self._record(key, passed=key not in failed and not (is_unsupported and has_lost_cases))
+            if sightings:
+                self._listener(PhaseStarted(part.name, "shrinking and confirming"))
+                search.triage.process(sightings)
+
+    def _still_open(self, search: Search, sightings: list[Sighting]) -> list[Sighting]:
+        """Without those of known findings that had not been replayed."""
+        matcher = search.triage.matcher
+        for case, violation in {violation.cause: (case, violation) for case, violation in sightings}.values():
+            matcher.excuse(case, violation)
+        return [
+            (case, violation) for case, violation in sightings if matcher.unexplained(case, violation.cause)
+        ]
+
+    def _finish(self, part: _Part) -> None:
+        search, report = part.search, self._report
+        if search.result.cases or not part.apart:
+            with search.on_the_clock():
+                search.finish(whole=not (part.apart or part.waiting))
+        if part.apart:  # the few that were chosen may all be of a sort that is never supported
+            report.problems[:] = [
+                item for item in report.problems if item != f"the {part.name} suite tested nothing"
+            ]
+        if part.hangs.are_too_many():
+            part.hangs.report(report, part.name, len(part.waiting))
+        else:
+            self._left_out.append(LeftOut(part.name, len(part.waiting), may_reach=True))
+        self._left_out.append(LeftOut(part.name, part.apart, may_reach=False))
+
+    def _search_near(self, parts: Sequence[_Part], seed: int) -> None:
+        """With no budget, it goes beyond one round only while some changed statement has yet to run."""
+        self._report.seed, rng = seed, random.Random(seed)
+        self._ends = self._ends if self._has_budget else time.monotonic() + SEARCH_SECONDS
+        near, rounds = self._nearest(parts), collections.Counter[str]()
+        while near and time.monotonic() < self._ends:
+            part = near.pop(0)
+            is_done = rounds[part.name] and not (self._has_budget or self._session.not_run())
+            if is_done or part.hangs.are_too_many() or self._report.new_findings:
+                continue
+            time_is_up, tried = self._share(len(near) + 1), self._listed(part)
+            with part.search.on_the_clock():
+                drawn = part.search.suite.fuzz_cases(rng.getrandbits(48), rounds[part.name])
+                aimed = Compass(self._session).aimed(part.name, tried, drawn, rng)
+            rounds[part.name] += 1
+            if cases := aimed[: max(_LEAST_SEARCHED, len(aimed) // _SEARCHED_SHARE)]:
+                self._run(part, cases, time_is_up, "searching near the change")
+                tried |= {key_of(part.name, case): case for case in cases}
+                near.append(part)
+
+    def _nearest(self, parts: Sequence[_Part]) -> list[_Part]:
+        """The suites that entered a changed function, or else a changed file, or else that claim one."""
+        compass, files = Compass(self._session), self._session.edits.files
+        closeness = [
+            [compass.closeness(key) for key in self._reach.plans.get(part.name, ())] for part in parts
+        ]
+        for level in (0, 1):
+            if near := [
+                part for part, own in zip(parts, closeness, strict=True) if any(item[level] for item in own)
+            ]:
+                return near
+        patterns = [part.search.suite.SOURCE for part in parts]
+        return [
+            part
+            for part, source in zip(parts, patterns, strict=True)
+            if source and any(re.search(source, file) for file in files)
+        ]
+
+    def _account(self, parts: Sequence[_Part], required: float | None) -> None:
+        report = self._report
+        for part in parts:
+            if part.apart and not part.search.result.cases:
+                del report.suites[part.name]
+        if self._reach.doubt:
+            report.remarks.append(f"no case was ruled out, since {self._reach.doubt}")
+        elif self._reach.is_new:
+            report.remarks.append(
+                "no case was ruled out, since this run is the first to record what each reaches"
+            )
+        add_coverage(report, self._session, self._left_out, required)
+
+
+def _golden_key(golden: Golden) -> str:
+    return f"golden {joint_digest(map(repr, golden.check))}"
