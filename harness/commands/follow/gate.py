@@ -113,8 +113,6 @@ class Gate:
         """What did not pass is run every time, so that it is never out of a report."""
         if passed and (seen := self._session.seen.get(key)) and seen.trace:
             self._reach.record(key, seen.trace)
-        else:
-            self._reach.forget(key)
 
     def _run_goldens(self, goldens: Sequence[Golden]) -> None:
         chosen = [golden for golden in goldens if not self._is_apart(_golden_key(golden))]
@@ -173,11 +171,17 @@ class Gate:
     def _run(
         self, part: _Part, cases: Sequence[Case], time_is_up: Callable[[], bool], title: str = ""
     ) -> None:
-        search, done = part.search, dict[str, bool]()
+        search, unclear = part.search, dict[str, bool]()
 
         def witness(trial: Trial[Case], violations: Sequence[Violation], seconds: float) -> None:
             part.hangs.note(trial, violations, seconds)
-            done[key_of(part.name, trial.case)] = trial.outcome.verdict == "unsupported"
+            key, is_unsupported = key_of(part.name, trial.case), trial.outcome.verdict == "unsupported"
+            if part.waiting.pop(key, None) is None:
+                return
+            if violations or is_unsupported:
+                unclear[key] = is_unsupported
+            else:
+                self._record(key)  # at once, so that an interrupted run leaves what it learnt
 
         def stop() -> bool:
             # However short the budget, each suite gets to run something.
@@ -189,10 +193,9 @@ class Gate:
             self._listener(PhaseStarted(part.name, title or "running cases", None if title else len(cases)))
             sightings = self._still_open(search, search.run(cases, stop, witness))
             failed = {key_of(part.name, case) for case, _ in sightings}
-            has_lost_cases = any(done.values()) and search.has_lost_cases()
-            for key, is_unsupported in done.items():
-                if part.waiting.pop(key, None) is not None:
-                    self._record(key, passed=key not in failed and not (is_unsupported and has_lost_cases))
+            has_lost_cases = any(unclear.values()) and search.has_lost_cases()
+            for key, is_unsupported in unclear.items():
+                self._record(key, passed=key not in failed and not (is_unsupported and has_lost_cases))
             if sightings:
                 self._listener(PhaseStarted(part.name, "shrinking and confirming"))
                 search.triage.process(sightings)

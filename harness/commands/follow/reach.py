@@ -98,9 +98,6 @@ class ReachMap:
         is_of_head = (trace.own | trace.carried) & self._only_on_head
         self._traces[key] = [trace, *(list(older)[-1:] if is_of_head else ())]
 
-    def forget(self, key: str) -> None:
-        self._traces.pop(key, None)
-
     def save(self) -> None:
         if not self._is_plain:
             return
