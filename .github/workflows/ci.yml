@@ -40,6 +40,11 @@ jobs:
       - name: Make room for vLLM
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       - run: pip install .
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/vllm-harness/triton
+          key: triton-${{ github.run_id }}
+          restore-keys: triton-
       - run: vllm-harness check --markdown "$GITHUB_STEP_SUMMARY"
 
   fuzz:
@@ -49,7 +54,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        suite: [config, kernels, speculative]
+        suite: [config, kernels, speculative, scheduler, models]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

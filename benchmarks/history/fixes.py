@@ -2,8 +2,8 @@
 
 A release has no commit messages, so a fix is told by its shape. It is a function of both releases that:
 
-1. lies in one of AREAS, and neither its file nor its new lines name other hardware than NVIDIA's;
-2. keeps its signature and decorators, and differs in 1 to 8 statements, beyond asserts, messages, logs and types;
+1. lies in one of AREAS, and neither its file nor its new lines name hardware other than NVIDIA's;
+2. keeps its signature and decorators, and differs in 1 to 8 statements, beyond asserts, messages and logs;
 3. gains a condition, a guard or a bound, or changes a comparison or some arithmetic;
 4. gains a comment or a `raise`, as a fix that has to explain itself does;
 5. is no part of a feature: the old release has every name that it gains, the old file every attribute of
@@ -27,7 +27,8 @@ from dataclasses import dataclass
 from vllm_harness.inside.places import FUNCTIONS, Outline
 
 AREAS = {  # a file belongs to the first that matches
-    "speculation": r"spec_decode|rejection_sampler|config/speculative|models/.*(eagle|mtp|dflash|dspark|medusa)",
+    "speculation": r"spec_decode|rejection_sampler|config/speculative"
+    r"|models/.*(eagle|mtp|dflash|dspark|medusa)",
     "config": r"^vllm/(config/|engine/arg_utils|platforms/(cuda|interface))",
     "scheduler": r"^vllm/v1/(core/|kv_cache_interface|request)",
     "backends": r"^vllm/(v1/attention/|model_executor/layers/attention/)",
@@ -59,7 +60,9 @@ class Fix:
 class Release:
     def __init__(self, package):
         paths = package.rglob("*.py")
-        self.texts = {str(path.relative_to(package.parent)): path.read_text(errors="replace") for path in paths}
+        self.texts = {
+            str(path.relative_to(package.parent)): path.read_text(errors="replace") for path in paths
+        }
         self.names = {name for text in self.texts.values() for name in _NAME.findall(text)}
         self.parameters = collections.defaultdict(set)
         for text in self.texts.values():
@@ -75,7 +78,10 @@ def pick(old_package, new_package):
         area = next((name for name, pattern in AREAS.items() if re.search(pattern, file)), None)
         if area and not re.search(OTHER_HARDWARE, file) and old.texts[file] != new.texts[file]:
             by_area[area] += _fixes_in(area, file, old, new)
-    queues = (sorted(fixes, key=lambda fix: hashlib.sha256(fix.name.encode()).digest()) for fixes in by_area.values())
+    queues = (
+        sorted(fixes, key=lambda fix: hashlib.sha256(fix.name.encode()).digest())
+        for fixes in by_area.values()
+    )
     return [fix for turn in itertools.zip_longest(*queues) for fix in turn if fix]
 
 
@@ -84,7 +90,10 @@ def _fixes_in(area, file, old, new):
     old_lines, new_lines = old.texts[file].splitlines(True), new.texts[file].splitlines(True)
     for name in sorted(before.keys() & after.keys()):
         was, now = before[name], after[name]
-        was_text, now_text = old_lines[was.lineno - 1 : was.end_lineno], new_lines[now.lineno - 1 : now.end_lineno]
+        was_text, now_text = (
+            old_lines[was.lineno - 1 : was.end_lineno],
+            new_lines[now.lineno - 1 : now.end_lineno],
+        )
         if was_text == now_text or _interface(was) != _interface(now):
             continue
         lost, gained = _differing(was, now)
@@ -94,8 +103,14 @@ def _fixes_in(area, file, old, new):
             and _has_the_shape_of_a_fix(lost, gained, _comments(now_text) - _comments(was_text))
             and _names(now) - _names(was) - _locals(now) <= old.names
             and not re.search(OTHER_HARDWARE, "".join(set(now_text) - set(was_text)), re.IGNORECASE)
-            and all(f"self.{item}" in old.texts[file] or f"def {item}" in old.texts[file] for item in _of_self([now]) - _of_self([was]))
-            and all(_settings(item, old.texts[file]) == _settings(item, new.texts[file]) for item in _of_self(lost))
+            and all(
+                f"self.{item}" in old.texts[file] or f"def {item}" in old.texts[file]
+                for item in _of_self([now]) - _of_self([was])
+            )
+            and all(
+                _settings(item, old.texts[file]) == _settings(item, new.texts[file])
+                for item in _of_self(lost)
+            )
             and _attributes_set(now) == _attributes_set(was)
             and _names(was) - _names(now) - _locals(was) <= new.names
             and _unbound(undone) <= _unbound(new.texts[file])
@@ -108,7 +123,9 @@ def _functions(file, text):
     """Those with a name of their own, outside any other function."""
     heads = [item for item in Outline(file, text.encode()).statements if isinstance(item.node, FUNCTIONS)]
     counts = collections.Counter(item.scope for item in heads)
-    outermost = (item for item in heads if not any(isinstance(outer.node, FUNCTIONS) for outer in item.around))
+    outermost = (
+        item for item in heads if not any(isinstance(outer.node, FUNCTIONS) for outer in item.around)
+    )
     return {item.scope: item.node for item in outermost if counts[item.scope] == 1}
 
 
@@ -124,7 +141,9 @@ def _differing(was, now):
     sides = [list(_heads(function.body)) for function in (was, now)]
     counts = [collections.Counter(map(ast.dump, side)) for side in sides]
     surplus = counts[0] - counts[1], counts[1] - counts[0]
-    return [[head for head in side if ast.dump(head) in own] for side, own in zip(sides, surplus, strict=True)]
+    return [
+        [head for head in side if ast.dump(head) in own] for side, own in zip(sides, surplus, strict=True)
+    ]
 
 
 def _heads(block):
@@ -140,7 +159,9 @@ def _heads(block):
                 yield from [ast.Assign([node.target], node.value)] if node.value else []
             case _:
                 blocks = {name: getattr(node, name) for name in node._fields if name in _BLOCKS}
-                yield type(node)(**{name: [] if name in blocks else value for name, value in ast.iter_fields(node)})
+                yield type(node)(
+                    **{name: [] if name in blocks else value for name, value in ast.iter_fields(node)}
+                )
                 for inner in blocks.values():
                     yield from _heads(inner)
 
@@ -152,7 +173,9 @@ def _has_the_shape_of_a_fix(lost, gained, new_comments):
     def logic(heads):
         nodes = [node for head in heads for node in ast.walk(head)]
         bounds = (node for node in nodes if isinstance(node, ast.Call) and _callee(node) in _BOUNDS)
-        return collections.Counter(map(ast.dump, [*bounds, *(node for node in nodes if isinstance(node, _LOGIC))]))
+        return collections.Counter(
+            map(ast.dump, [*bounds, *(node for node in nodes if isinstance(node, _LOGIC))])
+        )
 
     guards = [sum(isinstance(head, ast.Raise) for head in heads) for heads in (lost, gained)]
     return bool(logic(gained) - logic(lost)) and bool(new_comments or guards[1] > guards[0])
@@ -168,11 +191,19 @@ def _names(function):
 
 
 def _locals(function):
-    return {node.id for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return {
+        node.id
+        for node in ast.walk(function)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    }
 
 
 def _attributes_set(function):
-    stores = (node for node in ast.walk(function) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    stores = (
+        node
+        for node in ast.walk(function)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    )
     return {node.attr for node in stores if getattr(node.value, "id", "") == "self"}
 
 

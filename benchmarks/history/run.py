@@ -1,4 +1,4 @@
-"""Undoes real fixes to vLLM, one at a time, and tallies what the gate makes of each. See fixes.py for the rule."""
+"""Undoes real fixes to vLLM, one at a time, and tallies what the gate makes of each. fixes.py has the rule."""
 
 import argparse
 import collections
@@ -32,7 +32,13 @@ def harness(*words):
 def judge(fix, release, options):
     """No golden runs, so none can be the fix's own. Only a change that ran is compared, by `diff`."""
     undone = edited_target(release, {fix.file: fix.undone}).name
-    shared = ["--base", release.name, "--only", options.only, *(["--jobs", options.jobs] if options.jobs else [])]
+    shared = [
+        "--base",
+        release.name,
+        "--only",
+        options.only,
+        *(["--jobs", options.jobs] if options.jobs else []),
+    ]
     budget = ["--budget", options.budget] if options.budget else []
     check = harness("check", "--vllm", undone, "--since", release.name, *budget, *shared)
     if new := [finding for finding in check["findings"] if not finding["known"]]:
@@ -41,7 +47,9 @@ def judge(fix, release, options):
         return "no answer", "; ".join(check["problems"])
     lines, not_run = (sum(len(item[key]) for item in check["changed"]) for key in ("lines", "not_run"))
     cut = sum(item["cases"] for item in check["left_out"] if item["may_reach"])
-    detail = f"ran {lines - not_run} of {lines} statements" + (f"; the budget left out {cut} cases" if cut else "")
+    detail = f"ran {lines - not_run} of {lines} statements" + (
+        f"; the budget left out {cut} cases" if cut else ""
+    )
     if lines == not_run and not check["launched"]:
         return "never ran", detail
     diff = harness("diff", release.name, undone, "--budget", options.diff_budget, *shared)
@@ -64,12 +72,16 @@ def main():
     parser.add_argument("--new", default="0.35.0")
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--skip", type=int, default=0, help="so many fixes, for a fresh sample")
-    parser.add_argument("--list", action="store_true", help="show the sample with its patches, and run nothing")
+    parser.add_argument(
+        "--list", action="store_true", help="show the sample with its patches, and run nothing"
+    )
     parser.add_argument("--only", default=",".join(SEARCH_SUITES))
     parser.add_argument("--jobs")
     parser.add_argument("--budget", help="of each `check --since`; by default it has none")
     parser.add_argument("--diff-budget", default="1m")
-    parser.add_argument("--log", type=Path, help="a file of results, from which a run that was cut off goes on")
+    parser.add_argument(
+        "--log", type=Path, help="a file of results, from which a run that was cut off goes on"
+    )
     options = parser.parse_args()
     release = resolve_target(options.new)
     fixes = pick(resolve_target(options.old).package, release.package)
@@ -89,7 +101,13 @@ def main():
             began = time.monotonic()
             result, detail = judge(fix, release, options)
             seconds = round(time.monotonic() - began)
-            rows[fix.name] = {"fix": fix.name, "area": fix.area, "result": result, "detail": detail, "seconds": seconds}
+            rows[fix.name] = {
+                "fix": fix.name,
+                "area": fix.area,
+                "result": result,
+                "detail": detail,
+                "seconds": seconds,
+            }
             if options.log:
                 with options.log.open("a") as log:
                     print(json.dumps(rows[fix.name]), file=log)

@@ -3,12 +3,14 @@
 env:
   HARNESS: git+https://example.com/your-copy/vllm-harness # or a wheel: whatever pip takes
   BASE_RELEASE: "0.35.0" # lends the checkout its compiled parts; take the release nearest to the fork
+  # A folder that outlives a job on the agent. It keeps the release, compiled kernels and what each case reaches.
+  VLLM_HARNESS_CACHE: /var/cache/vllm-harness
 
 steps:
   - label: "vllm-harness: gate"
     if: build.pull_request.id != null
     agents: { queue: cpu }
-    timeout_in_minutes: 45
+    timeout_in_minutes: 60 # with an empty cache, every case runs
     artifact_paths: "reports/*"
     command: |
       python3 -m venv .harness && . .harness/bin/activate && pip install "$$HARNESS"
@@ -16,7 +18,7 @@ steps:
       since=".@$$(git merge-base FETCH_HEAD HEAD)"
       status=0
       vllm-harness check --vllm . --since "$$since" --base "$$BASE_RELEASE" --json reports/check.json || status=$$?
-      vllm-harness diff "$$since" . --base "$$BASE_RELEASE" --budget 5m --json reports/diff.json || status=$$?
+      vllm-harness diff "$$since" . --base "$$BASE_RELEASE" --budget 3m --json reports/diff.json || status=$$?
       vllm-harness report reports/*.json --markdown reports/gate.md --html reports/gate.html || status=$$?
       buildkite-agent annotate --context vllm-harness < reports/gate.md
       exit "$$status"
@@ -25,7 +27,7 @@ steps:
     if: build.source == "schedule"
     agents: { queue: cpu }
     timeout_in_minutes: 90
-    matrix: [config, kernels, speculative]
+    matrix: [config, kernels, speculative, scheduler, models]
     artifact_paths: "reports/**/*"
     command: |
       python3 -m venv .harness && . .harness/bin/activate && pip install "$$HARNESS"

@@ -3,6 +3,8 @@ name: vllm-harness
 
 on:
   pull_request:
+  push:
+    branches: [main] # its runs leave the cache that pull requests start from
   schedule:
     - cron: "17 3 * * *"
 
@@ -12,14 +14,19 @@ permissions:
 env:
   HARNESS: git+https://example.com/your-copy/vllm-harness # or a wheel: whatever pip takes
   BASE_RELEASE: "0.35.0" # lends the checkout its compiled parts; take the release nearest to the fork
+  CACHED: | # all named by content, so an old copy costs only time
+    ~/.cache/vllm-harness/reach
+    ~/.cache/vllm-harness/outcomes
+    ~/.cache/vllm-harness/probed
+    ~/.cache/vllm-harness/triton
 
 jobs:
   gate:
-    if: github.event_name == 'pull_request'
+    if: github.event_name != 'schedule'
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60 # with an empty cache, every case runs
     steps:
-      # HEAD is the pull request merged into its base branch, which is HEAD^.
+      # HEAD is the pull request merged into its base branch, which is HEAD^; on a push, HEAD^ is the commit before.
       - uses: actions/checkout@v4
         with:
           fetch-depth: 2
@@ -29,18 +36,34 @@ jobs:
       - name: Make room for vLLM, which takes 9 GB
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       - run: pip install "$HARNESS"
+      - uses: actions/cache/restore@v4
+        id: cache
+        with:
+          path: ${{ env.CACHED }}
+          key: vllm-harness-${{ env.BASE_RELEASE }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: vllm-harness-${{ env.BASE_RELEASE }}-
       - name: No new finding
         run: >-
           vllm-harness check --vllm . --since .@HEAD^ --base "$BASE_RELEASE"
           --json reports/check.json --junit reports/check.xml
       - name: No unexpected change
-        if: ${{ !cancelled() }}
+        if: ${{ !cancelled() && github.event_name == 'pull_request' }}
         run: >-
-          vllm-harness diff .@HEAD^ . --base "$BASE_RELEASE" --budget 5m
+          vllm-harness diff .@HEAD^ . --base "$BASE_RELEASE" --budget 3m
           --json reports/diff.json --junit reports/diff.xml
+      - uses: actions/cache/save@v4
+        if: ${{ !cancelled() }}
+        with:
+          path: ${{ env.CACHED }}
+          key: ${{ steps.cache.outputs.cache-primary-key }}
       - name: Summary
         if: ${{ !cancelled() }}
-        run: vllm-harness report reports/*.json --html reports/gate.html --markdown "$GITHUB_STEP_SUMMARY"
+        run: >-
+          vllm-harness report reports/*.json --html reports/gate.html --markdown "$GITHUB_STEP_SUMMARY"
+          --annotations reports/annotations.txt --sarif reports/gate.sarif
+      - name: Annotate the changed lines
+        if: ${{ !cancelled() }}
+        run: cat reports/annotations.txt
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
@@ -54,7 +77,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        suite: [config, kernels, speculative]
+        suite: [config, kernels, speculative, scheduler, models]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -29,7 +29,10 @@ def test_each_format_has_the_share_and_the_rest_by_line(gate, checkout, cli):
     short = gate("--require-coverage", "51%")
     assert short.status == 1
     assert short.headline.startswith("Failed: ran 1 of 2 changed statements; 51% must run")
-    other = run.report | {"changed": [{"file": "vllm/engine.py", "lines": [ran, unseen], "not_run": [ran]}], "seed": 1}
+    other = run.report | {
+        "changed": [{"file": "vllm/engine.py", "lines": [ran, unseen], "not_run": [ran]}],
+        "seed": 1,
+    }
     Path("a.json").write_text(json.dumps(run.report))
     Path("b.json").write_text(json.dumps(other))
     assert "ran 2 of 2" in cli("report", "a.json", "b.json").out

@@ -40,7 +40,9 @@ def test_what_the_map_cannot_judge_runs_everything(gate, checkout, doubt):
     elif doubt == "constant":
         checkout.edit("free=0", "free=1")
     else:
-        path = {"new file": "checkout/vllm/new.py", "data": "checkout/vllm/table.json", "plugin": "own.py"}[doubt]
+        path = {"new file": "checkout/vllm/new.py", "data": "checkout/vllm/table.json", "plugin": "own.py"}[
+            doubt
+        ]
         Path(path).write_text("{}")
     assert sizes(gate(*(["--plugin", "own.py"] if doubt == "plugin" else []))) == [3, 4, 95, 96]
 
@@ -78,8 +80,10 @@ def test_a_spoiled_map_costs_only_time(gate, toy_cache):
 def test_goldens_are_chosen_like_cases(gate, checkout):
     Path("vllm-goldens").mkdir()
     for size, verdict in ((3, "accepted"), (95, "refused")):
-        check = f'{{ title = "it", case = {{ options = {{ size = {size} }} }}, expect = {{ verdict = "{verdict}" }} }}'
-        Path(f"vllm-goldens/size-{size}.toml").write_text(f'format = 1\nsummary = "A size."\ncheck = [{check}]')
+        check = f'{{ title = "it", case.options.size = {size}, expect.verdict = "{verdict}" }}'
+        Path(f"vllm-goldens/size-{size}.toml").write_text(
+            f'format = 1\nsummary = "A size."\ncheck = [{check}]'
+        )
     assert len(gate(only="golden").report["goldens"]) == 2
     checkout.edit(REFUSAL, CRASH)
     run = gate(only="golden")

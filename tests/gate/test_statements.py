@@ -56,7 +56,12 @@ def lost(source):
         ("        note(size)\n", "", ["size = min(size, 9)"], ["size = min(size, 9)"]),
         ("size > LIMIT", "size >= LIMIT", ["if size >= LIMIT:"], ["if size > LIMIT:", "size = min(size, 9)"]),
         ("note(size)\n", "note(size)\n    else:\n        size = 1\n", ["size = 1"], ["if size > LIMIT:"]),
-        ("        note(size)\n", "    note(size)\n", ["note(size)"], ["if size > LIMIT:", "size = min(size, 9)"]),
+        (
+            "        note(size)\n",
+            "    note(size)\n",
+            ["note(size)"],
+            ["if size > LIMIT:", "size = min(size, 9)"],
+        ),
         ("KeyError", "OSError", ["except OSError:"], ["if size > LIMIT:", "return 2"]),
         ("LIMIT = 3", "LIMIT = 4", ["LIMIT = 4"], ["from __future__ import annotations"]),
         ("store(x)", "store(-x)", ["store(-x)"], ["if x:"]),

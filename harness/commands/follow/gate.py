@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import math
 import random
@@ -120,6 +121,8 @@ class Gate:
         if goldens and not chosen:
             return
         run_goldens(self._session, chosen, self._report, self._listener)
+        if len(chosen) < len(goldens):
+            self._allow_hollow("golden")
         excuse_inherited_goldens(self._report, self._session, self._base, chosen)
         for golden, result in zip(chosen, self._report.goldens, strict=True):
             own = (
@@ -214,15 +217,18 @@ class Gate:
         if search.result.cases or not part.apart:
             with search.on_the_clock():
                 search.finish(whole=not (part.apart or part.waiting))
-        if part.apart:  # the few that were chosen may all be of a sort that is never supported
-            report.problems[:] = [
-                item for item in report.problems if item != f"the {part.name} suite tested nothing"
-            ]
+        if part.apart:
+            self._allow_hollow(part.name)
         if part.hangs.are_too_many():
             part.hangs.report(report, part.name, len(part.waiting))
         else:
             self._left_out.append(LeftOut(part.name, len(part.waiting), may_reach=True))
         self._left_out.append(LeftOut(part.name, part.apart, may_reach=False))
+
+    def _allow_hollow(self, suite: str) -> None:
+        """The few that a change reaches may all be of a sort that is expected not to run."""
+        with contextlib.suppress(ValueError):
+            self._report.problems.remove(f"the {suite} suite tested nothing")
 
     def _search_near(self, parts: Sequence[_Part], seed: int) -> None:
         """With no budget, it goes beyond one round only while some changed statement has yet to run."""

@@ -47,7 +47,9 @@ class ReachMap:
     def __init__(self, edits: Edits, *, is_plain: bool) -> None:
         self._edits, self._is_plain = edits, is_plain
         # Why no case can be ruled out, if none can.
-        self.doubt = edits.doubt() if is_plain else "the run has code, a method or a GPU of your own"
+        self.doubt = (
+            edits.doubt() if is_plain else "the run has its own code, model, method, kernel or device"
+        )
         self._path = recent_file("reach", joint_digest([edits.head.surroundings(), str(marshal.version)]))
         self._lock = threading.Lock()
         self._traces: dict[str, list[Trace]] = {}

@@ -24,7 +24,8 @@ from vllm_harness.workers.pool import Pool
 class RememberingSession(Session):
     def __init__(self, tree: Tree, options: SuiteOptions, jobs: int | None) -> None:
         super().__init__(tree.target, options, jobs)
-        self._pool = _RememberingPool(tree, self.jobs)
+        if not (options.plugins or options.kernel):  # their content is no part of the key
+            self._pool = _RememberingPool(tree, self.jobs)
 
 
 class _RememberingPool(Pool):
@@ -44,7 +45,7 @@ class _RememberingPool(Pool):
                 self._path.unlink()
 
     def run(self, spec: WorkerSpec, case: Case, timeout: float, *, fresh: bool = False) -> Outcome:
-        if spec.real_gpu or case.loads_code() or dict(spec.setup).get("plugins", "[]") != "[]":
+        if spec.real_gpu or case.loads_code():
             return super().run(spec, case, timeout, fresh=fresh)
         key = joint_digest([repr(spec), case.key()])
         if not fresh and key in self._stored:

@@ -57,10 +57,7 @@ class WatchedSession(Session):
         super().__init__(edits.head.target, options, jobs)
         self._pool = _ProbedPool(self.target, self.jobs, edits.probes(everywhere=everywhere))
         # The map knows nothing of the user's own code, nor of what a real GPU makes vLLM choose.
-        is_plain = (
-            not (options.plugins or options.kernel or options.method or options.oracles)
-            and options.device == "cpu"
-        )
+        is_plain = options == SuiteOptions(focus=options.focus)
         self.edits, self.reach = edits, ReachMap(edits, is_plain=is_plain)
         self.seen: dict[str, Seen] = {}  # by the map's keys
         self.launched: set[str] = set()  # compiled kernels, as "vllm/file.py:name"
