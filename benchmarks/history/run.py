@@ -1,4 +1,4 @@
-"""Undoes real fixes to vLLM, one at a time, and tallies what the gate makes of each. fixes.py has the rule."""
+"""Undoes real fixes to vLLM, one by one, and tallies what the gate makes of each. fixes.py has the rule."""
 
 import argparse
 import collections

@@ -31,8 +31,10 @@ from vllm_harness.records import probes
 from vllm_harness.records.probes import ARRAY_TYPE, LINE, MODULE, kind_of, probe_number
 
 _NAME = "_vllm_harness_probe"
+_LONGEST_LOG = 4 << 20
 _seen: set[int] = set()
 _log = -1  # a file, so that it has what ran in other ranks, and in a child that died
+_taken = 0
 
 
 def _probe(number: int) -> None:
@@ -84,8 +86,11 @@ class Recorder:
 
 
 def _take_log() -> array.array[int]:
-    data = os.pread(_log, os.fstat(_log).st_size, 0)
-    os.ftruncate(_log, 0)
+    global _taken
+    data = os.pread(_log, os.fstat(_log).st_size - _taken, _taken)
+    _taken += len(data)
+    if _taken > _LONGEST_LOG:  # not each time: truncating costs a tenth of a quick case
+        os.ftruncate(_log, _taken := 0)
     return array.array(ARRAY_TYPE, data)
 
 

@@ -89,7 +89,7 @@ def watched_paths(target: Target, files: Iterable[str], search_path: Iterable[st
 
 def keep(key: str, handle: Handle, watched: Iterable[str]) -> bool:
     """False if it cannot be kept, as when a file changed while it ran."""
-    stamps = {path: _stamp(path) for path in watched}
+    stamps = {path: _stamp(path) for path in watched if not path.startswith(handle.scratch)}
     if any(stamp and stamp[-1] >= handle.began - _CLOCK_TICK_NS for stamp in stamps.values()):
         return False
     folder = _private_folder()

@@ -122,5 +122,6 @@ def _naming(statements: list[Statement], names: set[str]) -> Iterator[Place]:
     pattern = re.compile(rf"\b({'|'.join(names | aliases)})\b")
     for statement in statements:
         is_listing = isinstance(statement.node, ast.ImportFrom) or statement.text.startswith("__all__")
-        if not is_listing and pattern.search(statement.text):
+        is_definition = getattr(statement.node, "name", "") in names
+        if not (is_listing or is_definition) and pattern.search(statement.text):
             yield statement.place

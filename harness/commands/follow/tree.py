@@ -15,6 +15,7 @@ from vllm_harness.targets.target import Target
 from vllm_harness.workers.environment import own_packages
 
 _PROSE = (".md", ".rst", ".pyi", ".pyc", ".orig", ".rej", ".swp", "~")
+_digests: dict[tuple[int, ...], str] = {}  # two sides share most of their files
 
 
 class Tree:
@@ -62,9 +63,12 @@ class Tree:
 def digest_of(path: Path) -> str:
     """A library is too large to read, and is not edited in place."""
     try:
+        status = path.stat()
         if path.suffix == ".so":
-            return f"{path.resolve()} {path.stat().st_size}"
-        return hashlib.sha1(path.read_bytes(), usedforsecurity=False).hexdigest()
+            return f"{path.resolve()} {status.st_size}"
+        if (stamp := (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)) not in _digests:
+            _digests[stamp] = hashlib.sha1(path.read_bytes(), usedforsecurity=False).hexdigest()
+        return _digests[stamp]
     except OSError:
         return ""
 
