@@ -7,11 +7,18 @@ from collections.abc import Sequence
 from hypothesis import strategies as st
 
 from vllm_harness.strategies.engine.case import EngineCase, Stage
-from vllm_harness.strategies.engine.factors import FACTORS, Change, changed, factors_of, variations_of
+from vllm_harness.strategies.engine.factors import (
+    DRAFT_VARIATIONS,
+    FACTORS,
+    Change,
+    changed,
+    factors_of,
+    variations_of,
+)
 from vllm_harness.strategies.engine.option_context import can_be_built, context_for
 from vllm_harness.strategies.engine.option_space import Option, OptionSpace
-from vllm_harness.strategies.engine.profiles import TARGETS
-from vllm_harness.strategies.gpus import GPUS, find_gpu
+from vllm_harness.strategies.engine.profiles import DRAFTS, TARGETS
+from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS, find_gpu
 from vllm_harness.strategies.plain import suggestion
 
 
@@ -23,8 +30,11 @@ def option_changes(options: Sequence[Option]) -> st.SearchStrategy[list[Change]]
     def draw_one(draw: st.DrawFn) -> list[Change]:
         option = draw(any_option)
         at_edge = bool(option.edges) and draw(st.integers(0, 7)) == 7
-        value = draw(st.sampled_from(option.edges if at_edge else option.values))
-        context = context_for(option.name) if draw(st.integers(0, 3)) < 3 else []
+        if option.members and (not option.values or draw(st.booleans())):
+            value = option.composed(lambda items: draw(st.sampled_from(items)))
+        else:
+            value = draw(st.sampled_from(option.edges if at_edge else option.values))
+        context = context_for(option.name) if draw(st.integers(0, 3)) else []
         return [*context, Change.setting(option, value)]
 
     return draw_one()
@@ -42,18 +52,19 @@ def engine_cases(
     """A GPU, a model, up to `max_factors` other main factors, and up to `max_options` options of `space`.
 
     Few changes at a time keep most cases valid or one step from valid, so that they reach deep checks.
+    It shrinks toward the first model on the default GPU, with no option.
     """
     if not gpus or not models or max_factors < 0 or max_options < 0:
         raise ValueError("engine_cases needs a GPU, a model, and bounds that are not negative")
     for name in (model for model in models if isinstance(model, str) and model not in TARGETS):
         raise ValueError(f"unknown model profile {name!r}; {suggestion(name, TARGETS)}")
-    gpu_names = [find_gpu(name).name for name in gpus]
+    gpu_names = sorted((find_gpu(name).name for name in gpus), key=lambda name: name != DEFAULT_GPU)
     bases = [EngineCase(model=model) if isinstance(model, str) else model for model in models]
     space = space or OptionSpace()
     options = [
         option
         for option in space.options
-        if option.values and (upto == "config" or can_be_built(option.name))
+        if (option.values or option.members) and (upto == "config" or can_be_built(option.name))
     ]
     # A target has dozens of backends and methods that suit no profile, so ours are drawn more often.
     levels = [
@@ -76,6 +87,8 @@ def engine_cases(
         case = changed(base, *changes).replace(gpu=gpu, upto=upto)
         if (variations := variations_of(case.model)) and draw(st.integers(0, 3)) == 3:
             case = changed(case, Change(model_config=draw(st.sampled_from(variations))))
+        if case.draft in DRAFTS and draw(st.integers(0, 2)) == 2:
+            case = changed(case, Change(draft_config=draw(st.sampled_from(DRAFT_VARIATIONS))))
         return case
 
     return draw_case()
