@@ -43,7 +43,9 @@ FAULTS = {
     "flash-scale": Fault(FLASH, FLASH_CALL, "self.scale", "None", "interleaved"),
     "flash-soft-cap": Fault(FLASH, FLASH_CALL, "self.logits_soft_cap", "0.0", "interleaved"),
     "flash-sees-ahead": Fault(FLASH, "self.scale,\n                causal=", "causal", "False"),
-    "flash-misses-a-key": Fault(FLASH, "  seqused_k = ", "attn_metadata.seq_lens", "attn_metadata.seq_lens - 1"),
+    "flash-misses-a-key": Fault(
+        FLASH, "  seqused_k = ", "attn_metadata.seq_lens", "attn_metadata.seq_lens - 1"
+    ),
     "triton-window": Fault(TRITON, TRITON_CALL, "self.sliding_window", "(-1, -1)", "sliding TRITON"),
     "triton-scale": Fault(TRITON, TRITON_CALL, "self.scale", "self.head_size**-0.5", "interleaved TRITON"),
     "triton-soft-cap": Fault(TRITON, TRITON_CALL, "self.logits_soft_cap", "0", "interleaved TRITON"),
@@ -53,16 +55,24 @@ FAULTS = {
         MLA + "triton_mla.py", "  decode_attention_fwd(\n", "self.scale", "q.shape[-1] ** -0.5", "TRITON_MLA"
     ),
     "mla-context-masked": Fault(
-        MLA + "prefill/flash_attn.py", "self.scale,\n            causal=True,", "False,  # Context", "True", "mla"
+        MLA + "prefill/flash_attn.py",
+        "self.scale,\n            causal=True,",
+        "False,  # Context",
+        "True",
+        "mla",
     ),
-    "mla-position": Fault("model_executor/layers/mla.py", "k_pe = self.rotary_emb(", "positions", "positions // 2", "mla"),
+    "mla-position": Fault(
+        "model_executor/layers/mla.py", "k_pe = self.rotary_emb(", "positions", "positions // 2", "mla"
+    ),
     "decode-position-by-one": Fault(
         "model_executor/models/llama.py",
         "q, k = self.rotary_emb(",
         "positions",
         "positions + (len(positions) < 9)",
     ),
-    "stale-graph-lengths": Fault(RUNNER, "  seq_lens = ", SEQ_LENS, f"self.input_buffers.seq_lens.clone()[:num_reqs_padded]"),
+    "stale-graph-lengths": Fault(
+        RUNNER, "  seq_lens = ", SEQ_LENS, "self.input_buffers.seq_lens.clone()[:num_reqs_padded]"
+    ),
     "stale-graph-positions": Fault(
         RUNNER, "  positions=", POSITIONS, f"({POSITIONS}.clone(), {POSITIONS}.zero_())[0]"
     ),
@@ -81,7 +91,11 @@ FAULTS = {
         "moe",
     ),
     "expert-scale": Fault(
-        "model_executor/models/deepseek_v2.py", " routed_scaling_factor=", "self.routed_scaling_factor", "1.0", "mla"
+        "model_executor/models/deepseek_v2.py",
+        " routed_scaling_factor=",
+        "self.routed_scaling_factor",
+        "1.0",
+        "mla",
     ),
     "forgotten-state": Fault(
         "model_executor/layers/mamba/mamba_mixer2.py",
@@ -110,7 +124,9 @@ def with_faults(target):
 def first_catch(session, name):
     """A finding counts only if the same case is clean without the fault."""
     words = FAULTS[name].near.split()
-    for case in sorted(run_corpus(EngineCase()), key=lambda case: -sum(word in case.describe() for word in words)):
+    for case in sorted(
+        run_corpus(EngineCase()), key=lambda case: -sum(word in case.describe() for word in words)
+    ):
         found = session.judge("config", case.replace(env=case.env | {SWITCH: name}))
         wrong = [violation for violation in found if violation.severity == "wrong-output"]
         if wrong and not session.judge("config", case):
@@ -124,7 +140,9 @@ def main(names):
         for name in names:
             violation = first_catch(session, name)
             caught += violation is not None
-            print(f"{name}: {f'{violation.where}: {violation.message}' if violation else 'MISSED'}", flush=True)
+            print(
+                f"{name}: {f'{violation.where}: {violation.message}' if violation else 'MISSED'}", flush=True
+            )
     print(f"{caught} of {len(names)} caught")
 
 

@@ -12,11 +12,15 @@ def test_at_least_half_the_rate_of_a_bare_loop(benchmark, pinned_target):
 
     def run(loop, trace):
         setup = (("platform", "cuda"), ("plugins", "[]"), ("loop", loop))
-        spec = WorkerSpec("timed_scheduler:TimedScheduler", setup, (("PYTHONPATH", str(Path(__file__).parent)),))
+        spec = WorkerSpec(
+            "timed_scheduler:TimedScheduler", setup, (("PYTHONPATH", str(Path(__file__).parent)),)
+        )
         return pool.run(spec, trace, timeout=60).facts
 
     try:  # in turns, so that both meet the same load
-        pairs = benchmark.pedantic(lambda: [(run("suite", item), run("bare", item)) for item in traces], rounds=1)
+        pairs = benchmark.pedantic(
+            lambda: [(run("suite", item), run("bare", item)) for item in traces], rounds=1
+        )
     finally:
         pool.close()
     pairs = [pair for pair in pairs if all(pair)]

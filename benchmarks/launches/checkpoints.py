@@ -43,7 +43,9 @@ LLAMA_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-LLAMA_8B = model("LlamaForCausalLM", "llama", 32, 4096, 32, 8, 14336, 128256, 131072, rope_parameters=LLAMA_ROPE)
+LLAMA_8B = model(
+    "LlamaForCausalLM", "llama", 32, 4096, 32, 8, 14336, 128256, 131072, rope_parameters=LLAMA_ROPE
+)
 LLAMA_70B = LLAMA_8B | {
     "num_hidden_layers": 80,
     "hidden_size": 8192,

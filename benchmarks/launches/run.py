@@ -28,7 +28,11 @@ COMMANDS = [
     ("H100", "Llama-3.1-8B --enable-lora --max-lora-rank 32 --max-model-len 32768", ""),
     ("H100", "Llama-3.3-70B", "does not fit"),
     ("H100", "Llama-3.3-70B -tp 4", ""),
-    ("H100", "Qwen3-32B -tp 2 --reasoning-parser qwen3 --enable-auto-tool-choice --tool-call-parser hermes", ""),
+    (
+        "H100",
+        "Qwen3-32B -tp 2 --reasoning-parser qwen3 --enable-auto-tool-choice --tool-call-parser hermes",
+        "",
+    ),
     ("H100", "Qwen3-32B-AWQ --max-model-len 16384", ""),
     ("H100", "Qwen3-30B-A3B --kv-cache-dtype fp8", ""),
     ("H100", "Qwen3-235B-A22B-FP8 -tp 8", "not divisible"),  # 1536 / 8 is no whole block of 128
@@ -70,9 +74,13 @@ def judge(session, gpu, command, refusal, *, traced=False):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path(words[0]).mkdir()
         Path(words[0], "config.json").write_text(json.dumps(CHECKPOINTS[words[0]]))
-        case = serve_case(words, gpu=gpu, gpus=16 if {"-pp", "16"} & set(words) else 8, upto="serve", traced=traced)
+        case = serve_case(
+            words, gpu=gpu, gpus=16 if {"-pp", "16"} & set(words) else 8, upto="serve", traced=traced
+        )
     report, outcome = run_try(session, case)
-    is_true = re.search(refusal, outcome.message) and outcome.verdict == ("refused" if refusal else "accepted")
+    is_true = re.search(refusal, outcome.message) and outcome.verdict == (
+        "refused" if refusal else "accepted"
+    )
     result = "true" if is_true else "no verdict" if outcome.verdict == "unsupported" else "false"
     memory = {name: round(size / 2**30, 1) for name, size in report.extra.get("memory", {}).items()}
     print(f"{result}: {gpu} {command}: {outcome.verdict} {outcome.message[:200]} {memory}", end=" ")

@@ -60,7 +60,10 @@ def mutants_of(file, source, lines):
         if is_log or isinstance(node, ast.Assert | ast.Raise | ast.JoinedStr):
             return
         for kind, old, new in changes(node) if lines >> statement & 1 else ():
-            start, end = starts[old.lineno - 1] + old.col_offset, starts[old.end_lineno - 1] + old.end_col_offset
+            start, end = (
+                starts[old.lineno - 1] + old.col_offset,
+                starts[old.end_lineno - 1] + old.end_col_offset,
+            )
             padding = "\n" * (old.end_lineno - old.lineno)  # so that the lines after it stay where they are
             padded = new[:-1] + padding + ")" if new.startswith("(") else new + padding
             yield Mutant(file, kind, old.lineno, start, end, padded), statement
@@ -73,12 +76,18 @@ def mutants_of(file, source, lines):
 class Bench:
     def __init__(self, session, folder, further):
         self.session, self.file = session, folder / "mutant.json"
-        self.known = KnownList(tuple(item for item in read_known(built_in_list()).finding if item.suite == "scheduler"))
+        self.known = KnownList(
+            tuple(item for item in read_known(built_in_list()).finding if item.suite == "scheduler")
+        )
         suite = session.suite("scheduler")
         corpus = suite.check_cases()
-        (folder / "engines.json").write_text(json.dumps([case.replace(steps=()).to_json() for case in corpus]))
+        (folder / "engines.json").write_text(
+            json.dumps([case.replace(steps=()).to_json() for case in corpus])
+        )
         setup = (*suite.worker(corpus[0]).setup, ("folder", str(folder)))
-        spec = WorkerSpec("mutated_scheduler:MutatedScheduler", setup, (("PYTHONPATH", str(Path(__file__).parent)),))
+        spec = WorkerSpec(
+            "mutated_scheduler:MutatedScheduler", setup, (("PYTHONPATH", str(Path(__file__).parent)),)
+        )
         suite.worker, suite.SHRINK_STEPS = lambda case: spec, 0
         self.corpus, self.further = self.sound(corpus), self.sound(seeded_traces(1, further))
         suite.timeout = lambda case: HANG_SECONDS
@@ -87,7 +96,10 @@ class Bench:
         """Those that pass unmutated, each with the lines that it runs."""
         examined = (self.session.examine("scheduler", case) for case in cases)
         return [
-            (trial.case, {file: int(lines["run"], 16) for file, lines in trial.outcome.facts["lines"].items()})
+            (
+                trial.case,
+                {file: int(lines["run"], 16) for file, lines in trial.outcome.facts["lines"].items()},
+            )
             for trial, violations in examined
             if trial.outcome.verdict == "accepted" and not violations
         ]
@@ -138,9 +150,13 @@ def main():
         for mutant, statement in every[: options.count]:
             verdict, detail = bench.judge(mutant, statement, sources[mutant.file])
             results[verdict] += 1
-            print(" ".join(f"{verdict}: {mutant.describe(sources[mutant.file])} ({detail})".split()), flush=True)
+            print(
+                " ".join(f"{verdict}: {mutant.describe(sources[mutant.file])} ({detail})".split()), flush=True
+            )
     caught, breaking = results["caught"], results["caught"] + results["MISSED"]
-    print(f"check caught {caught} of the {breaking} mutants seen to break a promise, out of {results.total()}")
+    print(
+        f"check caught {caught} of the {breaking} mutants seen to break a promise, out of {results.total()}"
+    )
     return 0 if caught >= GOAL * breaking else 1
 
 

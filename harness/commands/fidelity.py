@@ -46,7 +46,9 @@ def run_fidelity(
     def examine(index: int) -> tuple[Trial[Case], list[Violation]]:
         trial, violations = session.examine("config", cases[index])
         if upto == "run" and trial.outcome.verdict == "accepted":
-            ran, more = session.examine("config", cases[index].replace(upto="run", requests=RECORDED_REQUESTS))
+            ran, more = session.examine(
+                "config", cases[index].replace(upto="run", requests=RECORDED_REQUESTS)
+            )
             if ran.outcome.verdict != "unsupported":
                 return ran, [*violations, *more]
             not_judged[rows[index].n] = ran.outcome.message

@@ -14,17 +14,19 @@ from vllm_harness.runner.session import Session
 from vllm_harness.runner.triage import Triage
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.plain import to_plain
 from vllm_harness.strategies.engine.profiles import PROFILES
-from vllm_harness.strategies.models.sizes import depth_of, first_layers
 from vllm_harness.strategies.models.case import ModelCase, RegistrySurvey
 from vllm_harness.strategies.models.deriving import derived_case, obstacle
+from vllm_harness.strategies.models.sizes import depth_of, first_layers
+from vllm_harness.strategies.plain import to_plain
 from vllm_harness.suites.models.catalogue import Catalogue
 
 
 def architecture_case(session: Session, gpu: str, name: str, stages: int) -> ModelCase:
     """With its published widths, so that what is said of an option holds for the real model."""
-    (architecture,) = Catalogue(session.run, RegistrySurvey(gpu=gpu, plugins=session.options.plugins)).described([name])
+    (architecture,) = Catalogue(
+        session.run, RegistrySurvey(gpu=gpu, plugins=session.options.plugins)
+    ).described([name])
     if cause := obstacle(architecture):
         raise HarnessError(f"no config can be derived for {name}: {cause}; give a model's folder instead")
     return derived_case(architecture, narrow=False, stages=stages)

@@ -70,7 +70,9 @@ def read_whole_model(
     elif path.is_dir():
         raise HarnessError(f"{model} holds no config.json")
     elif is_architecture(model):
-        raise HarnessError(f"the model {model!r} is not a folder; only the models suite takes an architecture")
+        raise HarnessError(
+            f"the model {model!r} is not a folder; only the models suite takes an architecture"
+        )
     elif HUB_ID.fullmatch(model):
         name, (config, files) = model, _download(Repository(model, revision), code, only)
     else:
@@ -139,7 +141,9 @@ def _small_files(names: Iterable[str], read: Callable[[str], bytes | None], code
             files |= {} if (content := read(name)) is None else {name: packed(without_secrets(name, content))}
     if sum(map(len, files.values())) > _MOST_PACKED_BYTES:
         largest = max(files, key=lambda name: len(files[name]))
-        raise HarnessError(f"the model's small files pack to over {_MOST_PACKED_BYTES >> 20} MiB; see {largest}")
+        raise HarnessError(
+            f"the model's small files pack to over {_MOST_PACKED_BYTES >> 20} MiB; see {largest}"
+        )
     return files
 
 

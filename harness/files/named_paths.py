@@ -13,7 +13,9 @@ from vllm_harness.strategies.command_line import parse_value
 from vllm_harness.strategies.engine.carried import CARRIED_FOLDER, Files, packed
 
 _MODELS = re.compile(r"tokenizer|hf-config-path|spec-model|speculative-config\.model")
-_READ_AT_START = re.compile(rf"{_MODELS.pattern}|chat-template|generation-config|(default-mm-)?lora(s|-modules).*")
+_READ_AT_START = re.compile(
+    rf"{_MODELS.pattern}|chat-template|generation-config|(default-mm-)?lora(s|-modules).*"
+)
 _NAMES = re.compile(r"(.*\.)?(model|served-model-name|root-path|name)")  # however much they look like a path
 
 

@@ -14,7 +14,12 @@ from vllm_harness.reports import changes as wording
 from vllm_harness.reports.bug_report import bug_report
 from vllm_harness.reports.elements import Html, folded, table, tag
 from vllm_harness.reports.findings import groups, is_minor
-from vllm_harness.reports.html_coverage import architectures_section, guards_section, kernel_section, matrix_section
+from vllm_harness.reports.html_coverage import (
+    architectures_section,
+    guards_section,
+    kernel_section,
+    matrix_section,
+)
 from vllm_harness.reports.json_report import VERDICTS
 from vllm_harness.reports.terminal import conclusion, verdict_text
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from vllm_harness.inside.engine.model_folders import missing_parts, needs_tokenizer, tokenizer_files
 from vllm_harness.strategies.command_line import Options, nested, to_words
+from vllm_harness.strategies.engine.carried import CARRIED_FOLDER, Files, is_text
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES, UNCOMPILED_ARCHITECTURE, Config
-from vllm_harness.strategies.engine.carried import CARRIED_FOLDER, Files, is_text
 from vllm_harness.strategies.models.sizes import has_towers
 from vllm_harness.strategies.plain import Json, Table
 from vllm_harness.strategies.speculative.case import PLAIN_OPTIONS, RunCase
@@ -47,7 +47,11 @@ def invocation(case: EngineCase) -> Invocation:
         files |= {f"{model}/{name}": content for name, content in tokenizer_files(case.target_json).items()}
     files |= {path: text for path, text in _carried(case, model, draft).items() if is_text(text)}
     stand_ins: Options = {"load-format": "dummy"}
-    stand_ins |= {} if needs_tokenizer(case) or case.model_files or has_towers(case.target_json) else {"skip-tokenizer-init": True}
+    stand_ins |= (
+        {}
+        if needs_tokenizer(case) or case.model_files or has_towers(case.target_json)
+        else {"skip-tokenizer-init": True}
+    )
     options, arguments = nested(stand_ins | case.all_options(draft)), case.arguments
     if case.via == "yaml" or case.yaml:
         files["serve.yaml"] = case.yaml or options  # JSON is YAML too

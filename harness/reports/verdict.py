@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from vllm_harness.inside.engine.model_folders import missing_parts
 from vllm_harness.records.facts import facts_of
 from vllm_harness.records.facts.engine import ServeFacts
-from vllm_harness.records.outcome import RUNNING_STAGES, Outcome
 from vllm_harness.records.facts.values import RunFacts
+from vllm_harness.records.outcome import RUNNING_STAGES, Outcome
 from vllm_harness.records.report import Report
 from vllm_harness.reports.memory import memory_notes
 from vllm_harness.reports.terminal import Line
 from vllm_harness.reports.text import clipped, plural
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.gpus import GPUS
 from vllm_harness.strategies.engine.profiles import PROFILES
+from vllm_harness.strategies.gpus import GPUS
 from vllm_harness.strategies.models.case import ModelCase
-from vllm_harness.inside.engine.model_folders import missing_parts
 
 _STYLES = {
     "accepted": "bold green",
@@ -25,7 +25,9 @@ _STYLES = {
     "crashed": "bold red",
     "unsupported": "bold yellow",
 }
-_IMPORT_NOISE = re.compile(r"Traceback \(most|C\+\+ trace|(?i:(failed to|could not|cannot) import)|fails? to import")
+_IMPORT_NOISE = re.compile(
+    r"Traceback \(most|C\+\+ trace|(?i:(failed to|could not|cannot) import)|fails? to import"
+)
 _LONGEST_WARNING = 400
 _NEXT = {
     "model's own code": "if you trust the model's Python files, pass --trust to try",
@@ -41,7 +43,9 @@ _COMPARISONS = {
 }
 
 
-def verdict_lines(report: Report, case: EngineCase, outcome: Outcome, *, verbose: bool = False) -> Iterator[Line]:
+def verdict_lines(
+    report: Report, case: EngineCase, outcome: Outcome, *, verbose: bool = False
+) -> Iterator[Line]:
     yield f"Target: {report.target['description']}, on {case.gpus} x {case.gpu} (simulated)", ""
     preposition = "through" if outcome.verdict == "accepted" else "at"
     yield f"\n{outcome.verdict} {preposition} {outcome.stage}", _STYLES[outcome.verdict]
@@ -80,7 +84,9 @@ def _warnings(outcome: Outcome, verbose: bool) -> Iterator[Line]:
 
 
 def _after_a_gap(outcome: Outcome) -> Iterator[str]:
-    passed = {"config": "", "build": "config"}.get(outcome.stage, "serve" if outcome.stage == "run" else "build")
+    passed = {"config": "", "build": "config"}.get(
+        outcome.stage, "serve" if outcome.stage == "run" else "build"
+    )
     if outcome.stage in RUNNING_STAGES:  # the model first runs before the last of start-up's checks
         yield "Established: vLLM accepts the options, and builds the model."
     else:

@@ -37,7 +37,9 @@ def unpacked(text: str) -> bytes:
 def check_paths(*tables: Files) -> None:
     for path in (path for files in tables for path in files):
         if not _PATH.fullmatch(path):
-            raise ValueError(f"a case cannot hold the file {path!r}: it must be inside its folder, and not hidden")
+            raise ValueError(
+                f"a case cannot hold the file {path!r}: it must be inside its folder, and not hidden"
+            )
 
 
 def code_among(*tables: Files) -> list[str]:

@@ -74,7 +74,11 @@ class EngineCase(Case):
         if self.gpus < 1:
             raise ValueError(f"gpus is {self.gpus}; it must be at least 1")
         for name, config in ((self.model, self.model_config), (self.draft or "small", self.draft_config)):
-            if name not in PROFILES and not config and "params.json" not in self.model_files | self.draft_files:
+            if (
+                name not in PROFILES
+                and not config
+                and "params.json" not in self.model_files | self.draft_files
+            ):
                 raise ValueError(f"unknown model profile {name!r}; {suggestion(name, PROFILES)}")
         if bad := [
             name for name, value in self.env.items() if not name or "=" in name or "\0" in name + value
@@ -158,7 +162,9 @@ class EngineCase(Case):
         )
         speculative = [name for name in self.options if name.startswith("speculative-config")]
         if speculative or self.draft:
-            yield self.replace(options=_without(self.options, *speculative), draft="", draft_config={}, draft_files={})
+            yield self.replace(
+                options=_without(self.options, *speculative), draft="", draft_config={}, draft_files={}
+            )
         names = list(self.options)
         if len(names) > 3:
             yield self.replace(options=_without(self.options, *names[: len(names) // 2]))

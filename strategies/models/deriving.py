@@ -28,7 +28,9 @@ def obstacle(architecture: Architecture) -> str | None:
 def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int = 1) -> ModelCase:
     """Unless `narrow`, every width is the config class's own, so that options meet a real model's sizes."""
     override = OVERRIDES.get(architecture.name, Override())
-    config = _merged(_with_towers_that_fit(architecture.defaults) or _without_a_class(architecture), override.config)
+    config = _merged(
+        _with_towers_that_fit(architecture.defaults) or _without_a_class(architecture), override.config
+    )
     config = shallow(config, keeps_token_ids=has_towers(config), narrow=narrow, stages=stages)
     config = _merged(config, override.exactly) | {"architectures": [architecture.name]}
     config["dtype"] = config.get("dtype") or "bfloat16"
@@ -36,7 +38,14 @@ def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int
     if architecture.kind == "text" and min(_contexts(config), default=0) > _CONTEXT:
         options["max-model-len"] = _CONTEXT
     options |= override.options
-    return ModelCase(architecture.name, config, options=options, needed=tuple(options), upto="serve", like_a_checkpoint=override.like_a_checkpoint)
+    return ModelCase(
+        architecture.name,
+        config,
+        options=options,
+        needed=tuple(options),
+        upto="serve",
+        like_a_checkpoint=override.like_a_checkpoint,
+    )
 
 
 def compared_case(architecture: Architecture) -> ModelCase | None:

@@ -96,7 +96,9 @@ _TEXT: dict[str, Override] = {
             "linear_num_key_heads": 32,
         },
     ),
-    "BailingMoeV2_5ForCausalLM": Override(config=_BAILING, options={"hf-overrides.model_type": "bailing_hybrid"}),
+    "BailingMoeV2_5ForCausalLM": Override(
+        config=_BAILING, options={"hf-overrides.model_type": "bailing_hybrid"}
+    ),
     "BailingMoeV3ForCausalLM": Override(
         config=_BAILING | {"short_conv_kernel_size": 4}, options={"hf-overrides.model_type": "bailing_hybrid"}
     ),
@@ -108,7 +110,9 @@ _TEXT: dict[str, Override] = {
         | {"moe_intermediate_size": 1408, "first_k_dense_replace": 1},
         options={"hf-overrides.model_type": "deepseek"},
     ),
-    "DeepseekV2ForCausalLM": Override(config=_GROUPS | {"num_experts_per_tok": 6, "first_k_dense_replace": 1}),
+    "DeepseekV2ForCausalLM": Override(
+        config=_GROUPS | {"num_experts_per_tok": 6, "first_k_dense_replace": 1}
+    ),
     "DomynEdgeForCausalLM": Override(
         config={"position_layers": ["rope", "nope"], "window_sizes": [[512, 0], [-1, -1]]}
         | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -154,7 +158,9 @@ _TEXT: dict[str, Override] = {
         },
     ),
     "Lfm2ForCausalLM Lfm2BidirectionalModel": Override(
-        like="lfm2", config={"block_dim": 2560, "conv_dim": 2560}, exactly={"layer_types": ["conv", "full_attention"]}
+        like="lfm2",
+        config={"block_dim": 2560, "conv_dim": 2560},
+        exactly={"layer_types": ["conv", "full_attention"]},
     ),
     "Lfm2MoeForCausalLM": Override(exactly={"layer_types": ["conv", "full_attention", "conv"]}),
     "LongcatFlashForCausalLM": Override(config=_LONGCAT),
@@ -162,7 +168,9 @@ _TEXT: dict[str, Override] = {
         config=_LONGCAT | {"emb_neighbor_num": 4, "emb_split_num": 4, "ngram_vocab_size_ratio": 2}
     ),
     "MiMoV2FlashForCausalLM MiMoV2ForCausalLM": Override(like="mimo_v2_flash", exactly=_MIMO),
-    "MiniMaxM2ForCausalLM": Override(config={"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True}),
+    "MiniMaxM2ForCausalLM": Override(
+        config={"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True}
+    ),
     "MistralLarge3ForCausalLM": Override(like="deepseek_v3"),
     "MistralLarge4ForCausalLM": Override(config={"rope_parameters": {"mscale": 1.0, "mscale_all_dim": 1.0}}),
     "NemotronForCausalLM": Override(config={"num_key_value_heads": 8}),

@@ -11,12 +11,18 @@ VOCABULARY = 2048  # one size for all, since the sampler's kernels are compiled 
 _LARGE_VOCABULARY = 266240  # for models that hold the ids of their placeholders in their code
 _MOST_LAYERS, _WIDEST_MLP = 8, 512
 _DEPTH = re.compile(r"(num_(hidden_|encoder_|decoder_)?|n_|encoder_|decoder_)layers?|depth|layers")
-_MLP_WIDTH = re.compile(r"(?!mamba|linear|hidden_size).*(intermediate_size|ffn_(hidden_size|dim))(_mlp|_moe)?")
+_MLP_WIDTH = re.compile(
+    r"(?!mamba|linear|hidden_size).*(intermediate_size|ffn_(hidden_size|dim))(_mlp|_moe)?"
+)
 _VOCABULARY = re.compile(r"(padded_|unpadded_|org_)?vocab_size(_per_layer_input)?")
 _TOKEN = re.compile(r".*(token_(ids?|index)|_index|(pad|bos|eos)_id)")
 _PERIOD = re.compile(r".*(interval|_pattern|every_n_layers|layer_(period|freq|step)|sparse_step)")
-_DENSE_FIRST = re.compile(r"first_k_dense_replace|num_dense_layers|n_dense_first_layers|moe_layer_start_index")
-_LAYER_NUMBERS = re.compile(r"(?!num_|n_).*(layers|(layer|block|attn|visual)_?(ids|idx|idxs|indices|indexes))")
+_DENSE_FIRST = re.compile(
+    r"first_k_dense_replace|num_dense_layers|n_dense_first_layers|moe_layer_start_index"
+)
+_LAYER_NUMBERS = re.compile(
+    r"(?!num_|n_).*(layers|(layer|block|attn|visual)_?(ids|idx|idxs|indices|indexes))"
+)
 
 
 def has_towers(config: Config) -> bool:
@@ -42,7 +48,11 @@ def shallow(config: Config, *, keeps_token_ids: bool, narrow: bool = True, stage
 
 def first_layers(config: Config, stages: int) -> Config:
     """Nothing but the depth is cut."""
-    inner = {key: first_layers(value, stages) for key, value in config.items() if key.endswith("_config") and isinstance(value, dict)}
+    inner = {
+        key: first_layers(value, stages)
+        for key, value in config.items()
+        if key.endswith("_config") and isinstance(value, dict)
+    }
     return _with_few_layers(config, stages) | inner
 
 

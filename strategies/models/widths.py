@@ -25,7 +25,9 @@ _WITH_THE_WIDTH = re.compile(r"mamba_(n|num)_heads|n_mamba_heads|num_heads|mamba
 def narrowed(config: Config) -> Config:
     width, heads = _first(config, "hidden_size", "n_embd"), _first(config, "num_attention_heads", "n_head")
     new_heads = min(heads, _MLA_HEADS if config.get("kv_lora_rank") else _HEADS)
-    is_free = config.get("kv_lora_rank") or not heads or (config.get("head_dim") or width // heads) * heads != width
+    is_free = (
+        config.get("kv_lora_rank") or not heads or (config.get("head_dim") or width // heads) * heads != width
+    )
     new_width = min(width, _FREE_WIDTH) if is_free else width // heads * new_heads
 
     def narrow(key: str, value: object) -> object:

@@ -103,7 +103,12 @@ def _options(choose: Choose, engine: Trace) -> Options:
     # Whether it applies, how rare it is then, and its values.
     offers: list[tuple[bool, int, str, Sequence[Any]]] = [
         (True, 3, "scheduling-policy", ["priority"]),
-        (has_attention, 16 if engine.drafter and not engine.async_scheduling else 5, "pipeline-parallel-size", [2]),
+        (
+            has_attention,
+            16 if engine.drafter and not engine.async_scheduling else 5,
+            "pipeline-parallel-size",
+            [2],
+        ),
         (True, 5, "long-prefill-token-threshold", [block, block + 1, 2 * block]),
         (True, 4, "scheduler-reserve-full-isl", [False]),
         (True, 10, "watermark", [0.2]),

@@ -152,7 +152,9 @@ class Trace(Case):
         kinds = {layer.kind for layer in self.layers} - {"full"}
         unequal = ["unequal blocks" for layer in self.layers if layer.scale > 1]
         saving = ["checkpoints" for layer in self.layers if layer.kind == "mamba" and layer.span]
-        return frozenset(named).union(kinds, unequal, saving, self.options, *(step.features for step in self.steps))
+        return frozenset(named).union(
+            kinds, unequal, saving, self.options, *(step.features for step in self.steps)
+        )
 
     def traits(self) -> frozenset[str]:
         long_drafts = ["drafts fill a block"] if self.drafter and self.drafts >= self.block_size else []

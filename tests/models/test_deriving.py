@@ -39,7 +39,11 @@ def test_each_kind_of_layer_and_the_ratio_of_heads_are_kept():
     config = CASE.model_config
     assert config["layer_types"] == ["linear", "linear", "full", "linear"]
     assert config["num_hidden_layers"] == 4
-    assert (config["num_attention_heads"], config["num_key_value_heads"], config["num_experts"]) == (32, 8, 256)
+    assert (config["num_attention_heads"], config["num_key_value_heads"], config["num_experts"]) == (
+        32,
+        8,
+        256,
+    )
     assert config["eos_token_id"][0] < config["vocab_size"] < 150_000
 
 

@@ -91,7 +91,9 @@ def test_an_impossible_bound_raises_at_once():
 
 
 def test_the_strategy_keeps_to_its_layouts_and_reaches_a_window_smaller_than_a_block():
-    found = find(traces(layouts=[("sliding",)], max_steps=1), lambda item: item.layers[0].span < item.block_size)
+    found = find(
+        traces(layouts=[("sliding",)], max_steps=1), lambda item: item.layers[0].span < item.block_size
+    )
     assert found.layers == (Layer("sliding", 3),)
 
 

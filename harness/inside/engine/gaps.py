@@ -56,7 +56,9 @@ def gap_in_simulation(error: BaseException, outcome: Outcome, case: EngineCase) 
 
 
 def _lacks_remote_code(error: BaseException, case: EngineCase) -> bool:
-    asked = re.compile(r"(does not appear to have a file named|Could not locate the|No such file.*) \S+\.py\b")
+    asked = re.compile(
+        r"(does not appear to have a file named|Could not locate the|No such file.*) \S+\.py\b"
+    )
     has_code = any(name.endswith(".py") for name in case.model_files)
     return not has_code and any(asked.search(str(link)) for link in chain_of(error))
 

@@ -209,7 +209,9 @@ def passing_on_to_torch(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     finally:
         DEVICE.copies_itself = False
     results, mutates = tensors_in(result), func._schema.is_mutable
-    if not any(tensor.is_cuda for tensor in (*given, *results)) or any(item.is_meta or isinstance(item, FakeTensor) for item in results):
+    if not any(tensor.is_cuda for tensor in (*given, *results)) or any(
+        item.is_meta or isinstance(item, FakeTensor) for item in results
+    ):
         return result
     if wanted and name in _COPYING and launches == DEVICE.compiled_launches:
         return result  # the runtime's own copy has done it

@@ -34,12 +34,16 @@ def made_up_files(config: Config, *, reasons: bool) -> dict[str, Any]:
     model_type = str(config.get("model_type")).removesuffix("_thinker")
     processor = _class_for("processing_auto", "processor", model_type) if has_towers(config) else None
     entry = registered().get(next(iter(config.get("architectures") or ()), ""))
-    source = _processor_source(processor) + "".join(map(text_of, own_files(module_of(entry)) if entry else ()))
+    source = _processor_source(processor) + "".join(
+        map(text_of, own_files(module_of(entry)) if entry else ())
+    )
     folders = (Path(vllm_folder() or "", name) for name in ("reasoning", "parser") if reasons)
     parsers = "".join(text_of(file) for folder in folders for file in sorted(folder.glob("*.py")))
     files = _tokenizer(config, source, parsers)
     if processor:
-        whole = files["processor_config.json"] = {"processor_class": processor} | _from_towers(config, processor)
+        whole = files["processor_config.json"] = {"processor_class": processor} | _from_towers(
+            config, processor
+        )
         for part, (table, file) in _PARTS.items():
             if name := _class_for(table, part, model_type):
                 settings = {f"{part}_type": name} | _from_towers(config, name)
@@ -49,7 +53,9 @@ def made_up_files(config: Config, *, reasons: bool) -> dict[str, Any]:
 
 
 def _class_for(module: str, part: str, model_type: str) -> str | None:
-    table = getattr(importlib.import_module(f"transformers.models.auto.{module}"), f"{part.upper()}_MAPPING_NAMES")
+    table = getattr(
+        importlib.import_module(f"transformers.models.auto.{module}"), f"{part.upper()}_MAPPING_NAMES"
+    )
     names = table.get(model_type) or ()
     names = [names] if isinstance(names, str) else names.values() if isinstance(names, dict) else names
     return next((name.removesuffix("Pil") for name in names if name), None)
@@ -116,7 +122,9 @@ def _tokenizer(config: Config, source: str, more_source: str) -> dict[str, Any]:
     return {
         "tokenizer.json": {
             "version": "1.0",
-            "added_tokens": [{"id": vocabulary[word], "content": word, "special": True, **plain} for word in special],
+            "added_tokens": [
+                {"id": vocabulary[word], "content": word, "special": True, **plain} for word in special
+            ],
             "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": "<unk>"},
         },
         "tokenizer_config.json": {

@@ -31,7 +31,10 @@ def survey_registry(names: tuple[str, ...]) -> Table:
     for name, entry in registered().items():
         if name != UNCOMPILED_ARCHITECTURE:
             module = module_of(entry)
-            own, files = len(own_files(module)), tuple(vllm_path(str(file)) or file.name for file in files_of(module))
+            own, files = (
+                len(own_files(module)),
+                tuple(vllm_path(str(file)) or file.name for file in files_of(module)),
+            )
             plain = Architecture(
                 name,
                 _kind_of(name, entry),
@@ -103,7 +106,9 @@ def _model_type(architecture: Architecture, source: str) -> str | None:
         return like if like in classes else None
     named = [key for key, name in classes.items() if stem in (_stem(key), _stem(name))]
     if candidates := _model_types().get(architecture.name) or named:
-        return max(candidates, key=lambda key: (key.endswith("_text") == (architecture.kind == "text"), key in named))
+        return max(
+            candidates, key=lambda key: (key.endswith("_text") == (architecture.kind == "text"), key in named)
+        )
     mentioned = set(re.findall(r"\b[A-Z]\w+Config\b", source))
     return max(
         (key for key, name in classes.items() if name in mentioned and not re.search("vision|audio", key)),
@@ -121,4 +126,6 @@ def _defaults(model_type: str, *, text_only: bool) -> tuple[str, Config]:
     if text_only and getattr(text, "model_type", None) in _class_names():
         config, model_type = text, text.model_type  # type: ignore[union-attr]
     defaults = json.loads(config.to_json_string()) | {"model_type": model_type}
-    return type(config).__name__, {key: item for key, item in defaults.items() if key not in _NOT_OF_A_CHECKPOINT}
+    return type(config).__name__, {
+        key: item for key, item in defaults.items() if key not in _NOT_OF_A_CHECKPOINT
+    }

@@ -102,7 +102,9 @@ class Player:
             detail = f"request {name} waits for ever, with a pool of {len(self.worker.pool.pages)} blocks"
             raise Broken("ends", "an admitted request never ends", detail)
         if self._is_busy():
-            raise Broken("ends", "the engine never becomes idle", f"{self._silent} steps after the last answer")
+            raise Broken(
+                "ends", "the engine never becomes idle", f"{self._silent} steps after the last answer"
+            )
 
     def _check_all_is_free(self) -> None:
         pool, encoder = self._scheduler.kv_cache_manager.block_pool, self._scheduler.encoder_cache_manager

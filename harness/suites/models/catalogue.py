@@ -61,7 +61,9 @@ class Catalogue:
 def _nearest(importers: Iterable[Architecture], file: str) -> list[Architecture]:
     """Those that transformers has come first, since they can be compared with it."""
     usable = (item for item in importers if item.kind != "draft")
-    return sorted(usable, key=lambda item: (not item.in_transformers, item.imports.index(file)))[:_MOST_IMPORTERS]
+    return sorted(usable, key=lambda item: (not item.in_transformers, item.imports.index(file)))[
+        :_MOST_IMPORTERS
+    ]
 
 
 def _content(target: Target, file: str) -> bytes | None:

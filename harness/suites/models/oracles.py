@@ -32,7 +32,11 @@ def established(case: ModelCase, outcome: Outcome, run: Run, run_on_base: Run | 
         return plain if plain.verdict == "unsupported" else outcome
     if case.like_a_checkpoint or _SLIP.match(outcome.message):
         return outcome
-    if run_on_base and (before := run_on_base(case)).verdict == "accepted" and not _failure(case, before, run_on_base):
+    if (
+        run_on_base
+        and (before := run_on_base(case)).verdict == "accepted"
+        and not _failure(case, before, run_on_base)
+    ):
         return outcome
     return _gap(case, outcome, f"its derived config {failure}")
 
@@ -54,7 +58,11 @@ def never_filled(trial: Trial[ModelCase]) -> Iterator[Violation]:
     """The checkpoint is the one that transformers writes for this config, so it has every weight."""
     if trial.outcome.verdict == "accepted" and (names := trial.outcome.facts.get("unfilled")):
         kinds = ", ".join(sorted({re.sub(r"\.\d+\.", ".N.", name) for name in names})[:4])
-        where = trial.outcome.facts["gaps"]["prefill"]["where"] if "prefill" in trial.outcome.facts["gaps"] else ""
+        where = (
+            trial.outcome.facts["gaps"]["prefill"]["where"]
+            if "prefill" in trial.outcome.facts["gaps"]
+            else ""
+        )
         message = f"the checkpoint never filled {kinds}"
         yield Violation("mismatch", where or "worker", message, message, by_features=True)
 

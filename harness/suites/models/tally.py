@@ -40,7 +40,11 @@ class Matrix:
         return {"lines": lines, "architectures": rows}
 
     def _row(self, architecture: Architecture) -> dict[str, str]:
-        empty = {"name": architecture.name, "kind": architecture.kind, **dict.fromkeys((*STAGES, "cause"), "")}
+        empty = {
+            "name": architecture.name,
+            "kind": architecture.kind,
+            **dict.fromkeys((*STAGES, "cause"), ""),
+        }
         return self._rows.setdefault(architecture.name, empty)
 
 
