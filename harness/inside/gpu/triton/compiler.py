@@ -32,7 +32,7 @@ def compiled(source: Any, target: Any, options: dict[str, Any]) -> Compiled:
     settings = sorted((name, str(value)) for name, value in options.items() if name != "extern_libs")
     machine = f"{target} {DEVICE.gpu.shared_memory} {triton.__version__}"
     key = f"{source.fn.fn.__module__} {source.hash()} {machine} {settings}"
-    return remembered(key, lambda: _compile(source, target, options))
+    return remembered(key, lambda: _compile(source, target, options), made_by="compiler.py")
 
 
 def _compile(source: Any, target: Any, given: dict[str, Any]) -> Compiled:

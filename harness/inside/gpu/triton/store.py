@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import pickle
@@ -12,16 +13,20 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Our own code decides what is stored, so it is part of every key.
-_OWN_CODE = hashlib.sha256(
-    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
-).hexdigest()
 _in_memory: dict[str, Any] = {}
 
 
-def remembered(key: str, make: Callable[[], T]) -> T:
+@functools.cache
+def _own_code(pattern: str) -> str:
+    return hashlib.sha256(
+        b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob(pattern))))
+    ).hexdigest()
+
+
+def remembered(key: str, make: Callable[[], T], made_by: str = "*.py") -> T:
+    """Our own files that `made_by` matches decide what is stored, so they are part of the key."""
     if key not in _in_memory:
-        name = hashlib.sha256(f"{_OWN_CODE} {key}".encode()).hexdigest()[:32]
+        name = hashlib.sha256(f"{_own_code(made_by)} {key}".encode()).hexdigest()[:32]
         path = Path(os.environ.get("TRITON_CACHE_DIR", "."), "software-gpu", name)
         if path.exists():
             _in_memory[key] = pickle.loads(path.read_bytes())
