@@ -68,7 +68,7 @@ def run_try(
 
 
 def _started(session: Session, case: EngineCase, known: KnownList, report: Report) -> Outcome:
-    """Dynamo takes seconds for each layer. So a deep model is served whole, and traced in its first layers."""
+    """Dynamo takes seconds for each layer. A deep model is served whole, and traced in its first layers."""
     stages = case.options.get("pipeline-parallel-size")
     shallow = first_layers(case.model_config, stages if isinstance(stages, int) and stages > 0 else 1)
     few, all_layers = depth_of(shallow), depth_of(case.model_config)

@@ -7,11 +7,11 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from vllm_harness.inside.engine.model_folders import missing_parts, needs_tokenizer, tokenizer_files
 from vllm_harness.strategies.command_line import Options, nested, to_words
 from vllm_harness.strategies.engine.carried import CARRIED_FOLDER, Files, is_text
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES, UNCOMPILED_ARCHITECTURE, Config
+from vllm_harness.strategies.models.parts import missing_parts, needs_tokenizer, tokenizer_files
 from vllm_harness.strategies.models.sizes import has_towers
 from vllm_harness.strategies.plain import Json, Table
 from vllm_harness.strategies.speculative.case import PLAIN_OPTIONS, RunCase
@@ -109,8 +109,8 @@ def _folder(role: str, name: str) -> str:
 def _model_files(folder: str, config: Config) -> Table:
     # A config may name a profile as if it were a Hub id. A folder of that name serves as well.
     named = sorted(set(re.findall(r'"profile/([\w-]+)"', json.dumps(config))) & PROFILES.keys())
-    others = {f"profile/{name}/config.json": PROFILES[name] for name in named}
-    return ({f"{folder}/config.json": config} if config else {}) | others
+    others: Table = {f"profile/{name}/config.json": PROFILES[name] for name in named}
+    return {f"{folder}/config.json": config, **others} if config else others
 
 
 def _write(path: str, content: Json) -> str:

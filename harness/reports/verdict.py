@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from vllm_harness.inside.engine.model_folders import missing_parts
 from vllm_harness.records.facts import facts_of
 from vllm_harness.records.facts.engine import ServeFacts
 from vllm_harness.records.facts.values import RunFacts
@@ -18,6 +17,7 @@ from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.strategies.gpus import GPUS
 from vllm_harness.strategies.models.case import ModelCase
+from vllm_harness.strategies.models.parts import missing_parts
 
 _STYLES = {
     "accepted": "bold green",
@@ -99,7 +99,7 @@ def _after_a_gap(outcome: Outcome) -> Iterator[str]:
 def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
     facts, gpu = outcome.facts, GPUS[case.gpu]
     if isinstance(case, ModelCase):
-        yield "the config is derived from its class's defaults, with few layers: memory is not the real model's"
+        yield "the config is its class's defaults, with few layers: memory is not the real model's"
     elif case.model not in PROFILES and outcome.stage != "config" and (missing := missing_parts(case)):
         yield f"made up, since the model came with none: its {' and '.join(missing)}"
     if "gaps" in facts:

@@ -70,7 +70,8 @@ class Session:
         with self._lock:
             if name not in self._suites:
                 self._suites[name] = suite = suite_class(name)(self.options, self.run)
-                suite.target, suite.run_on_base = self.target, (lender := self.lender()) and lender.run
+                lender = self.lender()
+                suite.target, suite.run_on_base = self.target, lender.run if lender else None
             return self._suites[name]
 
     def worker_for(self, case: Case) -> WorkerSpec:

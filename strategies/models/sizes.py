@@ -66,7 +66,7 @@ def _token(token: Any) -> Any:
 
 
 def _with_few_layers(config: Config, stages: int) -> Config:
-    """The first layers, as many as show every kind. A prefix still agrees with any rule that made the lists."""
+    """As many first layers as show every kind. A prefix still agrees with any rule that made the lists."""
     depths = {key: value for key, value in config.items() if _DEPTH.fullmatch(key) and type(value) is int}
     full = depths.get("num_hidden_layers") or max(depths.values(), default=0)
     if full <= 2:

@@ -1,4 +1,4 @@
-"""Makes a shallow config narrow, so that a CPU can compute with it. Head sizes stay, since kernels mind them."""
+"""Makes a shallow config narrow, for a CPU to compute with. Head sizes stay, since kernels mind them."""
 
 from __future__ import annotations
 

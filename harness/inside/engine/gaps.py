@@ -6,13 +6,13 @@ import re
 import traceback
 from pathlib import Path
 
-from vllm_harness.inside.engine.model_folders import missing_parts
 from vllm_harness.inside.errors import PASSING_ON, Observed, chain_of, vllm_path
 from vllm_harness.inside.gpu.runtime import NO_STAND_IN
 from vllm_harness.inside.imports import is_missing_optional, library_at_fault
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
+from vllm_harness.strategies.models.parts import missing_parts
 from vllm_harness.strategies.models.sizes import has_towers
 
 _NEEDS_TOKENIZER = "the case needs the model's tokenizer or processor"
@@ -64,7 +64,7 @@ def _lacks_remote_code(error: BaseException, case: EngineCase) -> bool:
 
 
 def _may_come_from_made_up_parts(error: BaseException, case: EngineCase) -> bool:
-    """A made-up processor may give a tower other inputs than the real one. The models suite judges its own."""
+    """A made-up processor may feed a tower otherwise than the real one. The models suite judges its own."""
     if case.model in PROFILES or case.SUITE == "models" or not missing_parts(case):
         return False
     near = _TOKENIZING + (f"|{_PROCESSING}" if has_towers(case.target_json) else "")

@@ -30,7 +30,7 @@ _PARTS = {
 
 
 def made_up_files(config: Config, *, reasons: bool) -> dict[str, Any]:
-    """The tokenizer has each special token that the model's code names, under the id that its config gives."""
+    """The tokenizer has each special token that the model's code names, under its id in the config."""
     model_type = str(config.get("model_type")).removesuffix("_thinker")
     processor = _class_for("processing_auto", "processor", model_type) if has_towers(config) else None
     entry = registered().get(next(iter(config.get("architectures") or ()), ""))
@@ -96,7 +96,7 @@ def _from_towers(config: Config, class_name: str) -> Config:
 
 
 def _token_ids(config: Config) -> Iterator[tuple[str, int]]:
-    for key, value in config.items():
+    for value in config.values():
         if isinstance(value, dict):
             yield from _token_ids(value)
     for key, value in config.items():

@@ -1,4 +1,4 @@
-"""The source files of an architecture. They are read and not imported, which takes a hundred times as long."""
+"""The source files of an architecture. They are only read, since importing them all takes minutes."""
 
 from __future__ import annotations
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-import os
 import re
 from typing import Any
 
@@ -112,7 +111,7 @@ def _model_type(architecture: Architecture, source: str) -> str | None:
     mentioned = set(re.findall(r"\b[A-Z]\w+Config\b", source))
     return max(
         (key for key, name in classes.items() if name in mentioned and not re.search("vision|audio", key)),
-        key=lambda key: len(os.path.commonprefix([stem, _stem(classes[key])])),
+        key=lambda key: sum(_stem(classes[key]).startswith(stem[:end]) for end in range(len(stem) + 1)),
         default=None,
     )
 

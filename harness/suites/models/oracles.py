@@ -22,7 +22,7 @@ _SLIP = re.compile(
 
 
 def established(case: ModelCase, outcome: Outcome, run: Run, run_on_base: Run | None) -> Outcome:
-    """A failure that may be the derived config's own becomes `unsupported`, as does a run with no reference."""
+    """A failure that may be the derived config's own is `unsupported`, as is a run with no reference."""
     if not (failure := _failure(case, outcome, run)):
         if outcome.verdict == "accepted" and (reason := outcome.facts.get("no_reference")):
             return _gap(case, outcome, f"it is not compared, since {reason}")

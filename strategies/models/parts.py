@@ -1,0 +1,72 @@
+"""The tokenizer and processor that a case's model lacks, and the least that can stand in for them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import Config
+from vllm_harness.strategies.models.sizes import has_towers
+
+TOKENIZER = re.compile(r"tokenizer\.(json|model.*)|vocab\.(json|txt)|tekken.*\.json|.*\.(model|tiktoken)")
+_PROCESSOR = re.compile(r"(pre)?processor_config\.json|params\.json")
+
+
+def needs_tokenizer(case: EngineCase) -> bool:
+    """Whether vLLM cannot start without one."""
+    return reasons(case) or _has_processor(case.target_json)
+
+
+def missing_parts(case: EngineCase) -> list[str]:
+    """What a user's model came without, and so gets a made-up one of."""
+    parts = {"tokenizer": TOKENIZER} | ({"processor": _PROCESSOR} if has_towers(case.target_json) else {})
+    return [part for part, names in parts.items() if not any(map(names.fullmatch, case.model_files))]
+
+
+def reasons(case: EngineCase) -> bool:
+    return any("reasoning" in word for word in (*case.options, *case.arguments, case.yaml))
+
+
+def _has_processor(config: Config) -> bool:
+    """vLLM runs a multimodal model's processor at start-up, and LLaVA's is the one that profiles need."""
+    return config.get("model_type") == "llava"
+
+
+def tokenizer_files(config: Config) -> dict[str, Any]:
+    special = ("<unk>", "<s>", "</s>", "<image>", "<think>", "</think>")
+    words = {word: token for token, word in enumerate(special)} | {
+        "<image>": config.get("image_token_index", 3)
+    }
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": token, "content": word, "special": True, **plain} for word, token in words.items()
+            ],
+            "pre_tokenizer": {"type": "Whitespace"},
+            "model": {"type": "WordLevel", "vocab": words, "unk_token": "<unk>"},
+        },
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"},
+        **(_processor_files(config) if _has_processor(config) else {}),
+    }
+
+
+def _processor_files(config: Config) -> dict[str, Any]:
+    vision = config.get("vision_config", {})
+    side = vision.get("image_size", 336)
+    return {
+        "processor_config.json": {
+            "processor_class": "LlavaProcessor",
+            "image_token": "<image>",
+            "patch_size": vision.get("patch_size", 14),
+            "num_additional_image_tokens": 1,
+            "vision_feature_select_strategy": "default",
+        },
+        "preprocessor_config.json": {
+            "image_processor_type": "CLIPImageProcessor",
+            "size": {"shortest_edge": side},
+            "crop_size": {"height": side, "width": side},
+        },
+    }
