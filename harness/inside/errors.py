@@ -6,6 +6,7 @@ import dis
 import errno
 import functools
 import importlib.util
+import inspect
 import os
 import re
 import traceback
@@ -98,6 +99,11 @@ def vllm_path(file: str) -> str | None:
         if root and (file == root or file.startswith(root + "/")):
             return name + file[len(root) :]
     return None
+
+
+def place_of_class(kind: type) -> str:
+    """A finding's `where`."""
+    return f"{vllm_path(inspect.getfile(kind)) or kind.__module__}:{kind.__name__}"
 
 
 def outcome_of(error: BaseException, stage: str) -> Outcome:

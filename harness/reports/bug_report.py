@@ -9,7 +9,7 @@ from vllm_harness.records.finding import Finding
 from vllm_harness.reports.kernel_script import kernel_script
 from vllm_harness.reports.markup import code, fenced
 from vllm_harness.reports.sampler_script import sampler_script
-from vllm_harness.reports.serve_script import engine_case_of, serve_script, what_it_lacks
+from vllm_harness.reports.serve_script import serve_script, what_it_lacks
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
@@ -46,7 +46,7 @@ def reproducer(case: Case) -> Reproducer:
             needs = [f"It also needs {part}." for part in what_it_lacks(case)]
             return Reproducer("sh", serve_script(case), (hardware, *late, *needs))
         case RunCase():
-            engine = engine_case_of(case)
+            engine = case.engine_case()
             requests = [f"Then send a request with {request.describe()}." for request in case.requests]
             weights = "Dummy weights show a crash; wrong output shows only with weights of a realistic size."
             needs = [f"It also needs {part}." for part in what_it_lacks(engine)]

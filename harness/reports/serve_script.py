@@ -14,9 +14,6 @@ from vllm_harness.strategies.engine.profiles import PROFILES, UNCOMPILED_ARCHITE
 from vllm_harness.strategies.models.parts import missing_parts, needs_tokenizer, tokenizer_files
 from vllm_harness.strategies.models.sizes import has_towers
 from vllm_harness.strategies.plain import Json, Table
-from vllm_harness.strategies.speculative.case import PLAIN_OPTIONS, RunCase
-
-_RUN_OPTIONS = {"dtype": "float32", "enforce-eager": True, "attention-backend": "TRITON_ATTN"}
 
 
 @dataclass(frozen=True)
@@ -30,12 +27,6 @@ class Invocation:
     def words(self) -> list[str]:
         """What follows `vllm serve`."""
         return [self.model, *to_words(self.options), *self.arguments]
-
-
-def engine_case_of(case: RunCase) -> EngineCase:
-    options = PLAIN_OPTIONS | case.options | _RUN_OPTIONS
-    draft = "draft" if case.draft else ""
-    return EngineCase("target", case.model, draft, case.draft or {}, options, plugins=case.plugins)
 
 
 def invocation(case: EngineCase) -> Invocation:

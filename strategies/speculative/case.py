@@ -13,6 +13,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.code_options import code_loading_parts
 from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.credentials import redacted
+from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import Config
 from vllm_harness.strategies.speculative.tiny_models import TARGET
 
@@ -24,6 +25,8 @@ VERIFICATION = "speculative-config.rejection_sample_method"
 
 # What a run has unless its options say otherwise. With every feature off, a shrunk case names those it needs.
 PLAIN_OPTIONS: Options = {
+    "dtype": "float32",
+    "enforce-eager": True,
     "max-model-len": 96,
     "max-num-seqs": 8,
     "max-num-batched-tokens": 256,
@@ -32,6 +35,8 @@ PLAIN_OPTIONS: Options = {
     "enable-prefix-caching": False,
     "async-scheduling": False,
 }
+# vLLM then chooses as it does for users: FlashAttention, CUDA graphs and its compiled operators.
+AS_SERVED: Options = {"dtype": "float16", "enforce-eager": False}
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,13 @@ class RunCase(Case):
     @property
     def speculates(self) -> bool:
         return self.draft is not None or any(name.startswith("spec") for name in self.options)
+
+    def engine_case(self) -> EngineCase:
+        """The command that starts its engine."""
+        draft, options = "draft" if self.draft else "", PLAIN_OPTIONS | self.options
+        return EngineCase(
+            "target", self.model, draft, self.draft or {}, options, plugins=self.plugins, upto="run"
+        )
 
     def engine_key(self) -> str:
         """Equal for cases that one engine can serve."""

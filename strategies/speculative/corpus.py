@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import get_args
 
-from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, DRAFT_SAMPLING, Request, RunCase
+from vllm_harness.strategies.speculative.case import AS_SERVED, DRAFT_LENGTH, DRAFT_SAMPLING, Request, RunCase
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, DraftRow, Regime, VerifyCase
 
 # With 3 drafts, this also runs DSpark short of its block of 5.
@@ -23,6 +24,7 @@ CACHED = RunCase(
         "async-scheduling": True,
     },
 )
+SERVED = dataclasses.replace(CACHED, options=CACHED.options | AS_SERVED)
 # Three usable blocks for requests that need four, in chunks, and one of them runs into the model's limit.
 CRAMPED = RunCase(
     (

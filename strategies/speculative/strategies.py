@@ -16,6 +16,7 @@ from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS
 from vllm_harness.strategies.plain import suggestion
 from vllm_harness.strategies.speculative.case import (
+    AS_SERVED,
     DRAFT_LENGTH,
     DRAFT_SAMPLING,
     DRAFT_SCHEDULE,
@@ -88,6 +89,7 @@ def engine_options(draw: st.DrawFn) -> Options:
         "max-num-batched-tokens": draw(_sometimes(small_budgets, one_in=3, otherwise=None)),
         "enable-prefix-caching": draw(st.sampled_from([False, True, True])),
         "async-scheduling": draw(st.booleans()),
+        **draw(_sometimes(st.just(AS_SERVED), one_in=2, otherwise={})),
     }
     return {name: value for name, value in options.items() if value not in (None, PLAIN_OPTIONS.get(name))}
 

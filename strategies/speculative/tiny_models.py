@@ -1,4 +1,4 @@
-"""The `config.json` files of the `run` stage: models small enough for Triton's interpreter."""
+"""The `config.json` files of the `run` stage: models so small that a case takes a second."""
 
 from __future__ import annotations
 

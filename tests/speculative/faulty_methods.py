@@ -72,7 +72,7 @@ def _clear(flags, count: tl.constexpr):
 
 class OverrunsABuffer(EchoSpeculator):
     def remember(self, batch, num_rejected):
-        _clear[(1,)](torch.zeros(3), 4)
+        _clear[(1,)](torch.zeros(128, device="cuda"), 256)
 
 
 class NeedsARank(EchoSpeculator):

@@ -8,13 +8,12 @@ import pytest
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
-from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, DRAFT_SAMPLING, METHOD, Request, RunCase
+from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, DRAFT_SAMPLING, Request, RunCase
 from vllm_harness.strategies.speculative.corpus import CACHED, CRAMPED, CROWD
 from vllm_harness.strategies.speculative.method_setups import MethodSetup
 from vllm_harness.suites.base import SuiteOptions
-from vllm_harness.suites.speculative.plan import SpeculativeSuite, run_case_for
+from vllm_harness.suites.speculative.plan import SpeculativeSuite
 
 ROOT = Path(__file__).parents[2]
 PLUGINS = tuple(
@@ -139,28 +138,6 @@ def test_a_method_with_no_logits_is_reported_as_not_checked(pinned):
 def test_bad_options_are_named(pinned, options, words):
     with pytest.raises(HarnessError, match=words):
         suite_for(pinned, **options).check_cases()
-
-
-def test_try_runs_a_profile(pinned):
-    options = {METHOD: "eagle3", DRAFT_LENGTH: 2, "dtype": "float16"}
-    case = run_case_for(EngineCase(model="qwen3", draft="eagle3", options=options))
-    trial, violations = pinned.examine("speculative", dataclasses.replace(case, requests=SHORT.requests))
-    assert (trial.outcome.verdict, violations) == ("accepted", [])
-
-
-@pytest.mark.parametrize(
-    ("case", "words"),
-    [
-        (EngineCase(model_config={"hidden_size": 8192}), "too large"),
-        (EngineCase(options={"tensor-parallel-size": 2}), "--tensor-parallel-size"),
-        (EngineCase(options={"kv-cache-dtype": "fp8"}), "--kv-cache-dtype"),
-        (EngineCase(model="gptq"), "unquantized"),
-        (EngineCase(env={"VLLM_BATCH_INVARIANT": "1"}), "VLLM_BATCH_INVARIANT"),
-    ],
-)
-def test_try_says_what_it_cannot_run(case, words):
-    with pytest.raises(HarnessError, match=words):
-        run_case_for(case)
 
 
 def test_a_case_names_the_code_that_it_loads():

@@ -13,6 +13,7 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.inside.gpu.ranks import WORLD, RankFailed
 from vllm_harness.inside.gpu.runtime import MOST_DEVICES
+from vllm_harness.inside.handler import Unsupported
 
 
 class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
@@ -25,6 +26,8 @@ class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
     def _init_executor(self) -> None:
         RanksExecutor.latest, parallel = self, self.parallel_config
         size, stage = parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size
+        if size > 1 and DEVICE.is_real:
+            raise Unsupported("a case with several ranks runs only on the software GPU")
         step, main = 1 if DEVICE.values else stage, size - stage
         WORLD.fork(range(0, size, step), main, lambda rank: rank % size // step * step)
         if WORLD.rank == main:

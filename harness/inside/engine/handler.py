@@ -10,7 +10,7 @@ from vllm_harness.inside.engine.isolation import Baseline
 from vllm_harness.inside.engine.model_folders import MODELS_FOLDER
 from vllm_harness.inside.engine.preloading import Preloader
 from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.power import plug_in
+from vllm_harness.inside.gpu.power import plug_in, use_real_gpu
 from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.inside.parsed_configs import remember_parsed_configs
@@ -24,7 +24,7 @@ from vllm_harness.strategies.models.case import RegistrySurvey
 class EngineHandler(Handler):
     def __init__(self, setup: dict[str, str]) -> None:
         super().__init__(setup)
-        plug_in(GPUS[setup["gpu"]])
+        use_real_gpu() if setup.get("device") == "cuda" else plug_in(GPUS[setup["gpu"]])
         # Only now, since these import torch.
         from vllm_harness.inside.engine.config_stage import ServeCommand
         from vllm_harness.inside.engine.simulation import import_vllm_on
@@ -37,7 +37,8 @@ class EngineHandler(Handler):
         self._baseline = Baseline()
 
     def prepare(self, case: Case) -> None:
-        if isinstance(case, EngineCase):
+        # An import may start CUDA, and a real one does not survive the fork.
+        if isinstance(case, EngineCase) and not DEVICE.is_real:
             self._preloader.load_for(case)
             self._baseline.find_caches()
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
 
 from vllm_harness.inside.engine import built_engine, start_up
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
@@ -22,35 +22,46 @@ from vllm_harness.inside.gpu import tracing
 from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.inside.gpu.operators import run_operators
 from vllm_harness.inside.gpu.ranks import RankFailed
+from vllm_harness.inside.gpu.references.entry_points import compute_at_entry_points
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.records.facts.engine import Served
 from vllm_harness.records.outcome import KERNEL_FAILURE, ErrorSite, Outcome
 from vllm_harness.strategies.engine.case import EngineCase
 
 
+class ValueStage(Protocol):
+    """Made before the engine starts, so that it can give the weights."""
+
+    load_format: str
+
+    def run(self, front: FrontEnd) -> Mapping[str, object]: ...
+
+
 class Stages:
     """Its facts and choices are filled in on the way, so that a refused start still has them."""
 
-    def __init__(self, case: EngineCase, command: ServeCommand) -> None:
-        self._case, self._command = case, command
+    def __init__(self, case: EngineCase, command: ServeCommand, values: Callable[[EngineCase, Any], ValueStage] = RunStage) -> None:
+        self._case, self._command, self._make_values = case, command, values
         self._stage = "config"
         self._config: Any = None
         self._executor: Any = None
         self._captured: list[str] = []
-        self._values: RunStage | None = None
+        self._values: ValueStage | None = None
         self.facts: dict[str, Any] = {"raised_first": []}
 
     def attempt(self) -> Outcome:
-        outcome = self._attempt()
-        if (
-            DEVICE.computes and DEVICE.not_computed
-        ):  # even an error may come from a value that was never computed
-            return Outcome("unsupported", "run", f"no reference for {', '.join(sorted(DEVICE.not_computed))}")
-        return outcome
+        return DEVICE.unless_not_computed(self._attempt(self._run))
 
-    def _attempt(self) -> Outcome:
+    def carry_on(self, job: Callable[[], Mapping[str, object]]) -> Outcome:
+        """More work for an engine that is up. The outcome has the job's facts."""
+        facts: dict[str, Any] = {}
+        with self._running_the_model():
+            outcome = self._attempt(lambda: facts.update(job()))
+        return DEVICE.unless_not_computed(dataclasses.replace(outcome, facts=facts))
+
+    def _attempt(self, job: Callable[[], object]) -> Outcome:
         try:
-            self._run()
+            job()
         except RankFailed as failure:
             died = Outcome("crashed", self._stage, "another rank died", ErrorSite("Exit", template="Exit"))
             return failure.args[0] or died
@@ -112,7 +123,7 @@ class Stages:
         self._enter("build")
         serves = case.upto != "build"
         sampled: list[str] = []
-        if serves:
+        if serves and not DEVICE.is_real:
             start_up.sample_capture_sizes(sampled)
         core = self._start(serves)
         self.facts["settings"], self.facts["unreadable"] = read_settings(config)
@@ -128,10 +139,16 @@ class Stages:
         handle_forward_passes(self._captured, self._rehearsing if serves else None)
         if not self._case.graph_fallback:
             start_up.keep_configured_graph_mode(self._config)
-        tracing.trace() if serves and self._case.traced else tracing.skip_tracing()
-        self._values = RunStage(self._case, self._config) if self._case.upto == "run" else None
-        run_operators()
-        return start_up.start_engine(self._config, RanksExecutor, "auto" if self._values else "dummy")
+        if self._case.upto == "run":
+            self._values = self._make_values(self._case, self._config)
+        if not DEVICE.is_real:
+            tracing.trace() if serves and self._case.traced else tracing.skip_tracing()
+            if self._values:
+                compute_at_entry_points()
+                DEVICE.computes = DEVICE.poisons = True
+            run_operators()
+        load_format = self._values.load_format if self._values else "dummy"
+        return start_up.start_engine(self._config, RanksExecutor, load_format)
 
     def _serve(self, front: FrontEnd, sampled: list[str]) -> None:
         traffic, executor = Traffic(front), front.core.model_executor

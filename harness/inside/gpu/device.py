@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from vllm_harness.records.facts.engine import DeviceLog, KernelFault
+from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS, Gpu
 
 Work = Callable[[], object]
@@ -24,6 +25,7 @@ class Device:
 
     gpu: Gpu = GPUS[DEFAULT_GPU]
     gpus: int = 8
+    is_real: bool = False  # the machine's own GPU is used, and nothing stands in for it
     computes: bool = False  # otherwise shapes, and only the small tensors that steer control flow have values
     rehearses: bool = False  # vLLM runs the model on dummy input, so only what it captures needs values
     has_reference: bool = False  # for the library call that is under way
@@ -96,6 +98,12 @@ class Device:
         self.not_run.update(log["not_run"])
         self.not_computed.update(log["not_computed"])
         self.faults += [fault for fault in log["kernel_faults"] if fault not in self.faults]
+
+    def unless_not_computed(self, outcome: Outcome) -> Outcome:
+        """Even an error may come from a value that was never computed."""
+        if self.computes and self.not_computed:
+            return Outcome("unsupported", "run", f"no reference for {', '.join(sorted(self.not_computed))}")
+        return outcome
 
     def lacks(self, what: str) -> None:
         self.not_run.add(what)

@@ -1,4 +1,4 @@
-"""Turns the software GPU on."""
+"""Turns the software GPU on, or does without it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,14 @@ from vllm_harness.inside.errors import vllm_folder
 from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.inside.gpu.runtime import load_cuda
 from vllm_harness.strategies.gpus import Gpu
+
+
+def use_real_gpu() -> None:
+    import torch
+
+    if not torch.cuda.device_count():  # which asks NVML, and so leaves CUDA to be started after the fork
+        raise HarnessError("--device cuda needs a GPU, and the target's torch finds none")
+    DEVICE.is_real = True
 
 
 def plug_in(gpu: Gpu, *, launches: bool = True) -> None:

@@ -1,72 +1,56 @@
-"""Starts vLLM's own engine for a run case, in this process."""
+"""A run case's engine, started as the config suite starts one, and kept for each scenario that fits it."""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from vllm_harness.inside.engine.model_folders import model_folder
+from vllm_harness.inside.engine.config_stage import ServeCommand
+from vllm_harness.inside.engine.front_end import FrontEnd
+from vllm_harness.inside.engine.stages import Stages
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.speculative.reference import Reference
 from vllm_harness.inside.speculative.weights import LOAD_FORMAT, register_loader
 from vllm_harness.inside.statements import without_values
-from vllm_harness.strategies.command_line import to_words
-from vllm_harness.strategies.engine.case import DRAFT_OPTION
-from vllm_harness.strategies.speculative.case import PLAIN_OPTIONS, RunCase
+from vllm_harness.records.outcome import Outcome
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.speculative.case import RunCase
 
-# Exact arithmetic, no compiler and no tokenizer. A case cannot change these.
-_FIXED_OPTIONS = {
-    "dtype": "float32",
-    "enforce-eager": True,
-    "compilation-config.custom_ops": ["none"],
-    "attention-backend": "TRITON_ATTN",
-    "kv-cache-memory-bytes": 1 << 28,  # only a ceiling, since the number of blocks is given
-    "gpu-memory-utilization": 0.05,  # so that several workers can share a real GPU
-    "skip-tokenizer-init": True,
-    "disable-log-stats": True,
-    "load-format": LOAD_FORMAT,
-}
-
-
-@functools.cache
-def argument_parser() -> Any:
-    from vllm import EngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    return EngineArgs.add_cli_args(FlexibleArgumentParser(exit_on_error=False))
-
-
-def _arguments(case: RunCase) -> list[str]:
-    options = PLAIN_OPTIONS | case.options | _FIXED_OPTIONS | {"model": model_folder("target", case.model)}
-    if case.draft is not None:
-        options[DRAFT_OPTION] = model_folder("draft", case.draft)
-    return to_words(options)
+_UNNEEDED = {"skip-tokenizer-init": True}
 
 
 class Engine:
     """vLLM keeps global state, so a process can have only one."""
 
-    def __init__(self, case: RunCase) -> None:
-        from vllm import EngineArgs, LLMEngine
+    load_format = LOAD_FORMAT
 
-        self.reference = Reference(case.model)
+    def __init__(self, case: RunCase, command: ServeCommand) -> None:
+        self._stages = Stages(case.engine_case().with_options(_UNNEEDED), command, self._give_weights)
+
+    def start(self) -> Outcome:
+        return dataclasses.replace(self._stages.attempt(), chosen=self._stages.choices())
+
+    def attempt(self, job: Callable[[], Mapping[str, object]]) -> Outcome:
+        return dataclasses.replace(self._stages.carry_on(job), chosen=self._stages.choices())
+
+    def _give_weights(self, case: EngineCase, config: Any) -> Engine:
+        if config.parallel_config.world_size > 1:
+            raise Unsupported("the drafter is watched on one rank only")
+        self.reference = Reference(case.target_json, config)
         register_loader(self.reference.weights())
-        self.llm = LLMEngine.from_engine_args(
-            EngineArgs.from_cli_args(argument_parser().parse_args(_arguments(case)))
-        )
-        core = self.llm.engine_core.engine_core
-        self.config = core.vllm_config
-        self.scheduler = core.scheduler
-        self.runner = core.model_executor.driver_worker.worker.model_runner
+        return self
+
+    def run(self, front: FrontEnd) -> dict[str, object]:
+        """The stages hand the engine over once it is up."""
+        self.llm, self.config, self.seen = front.llm, front.config, front.seen
+        self.scheduler, self.runner = front.core.scheduler, front.core.model_executor.runner
         self.speculator = self.runner.speculator
         self.vocab: int = self.config.model_config.get_vocab_size()
         self.max_length: int = self.config.model_config.max_model_len
-
-    def chosen(self) -> dict[str, str]:
-        speculator = {"speculator": type(self.speculator).__name__} if self.speculator else {}
-        return {"runner": "V2", "backend": "TRITON_ATTN", "graph_mode": "NONE", **speculator}
+        return {}
 
     def kv_caches(self) -> list[torch.Tensor]:
         layers = self.config.compilation_config.static_forward_context.values()

@@ -7,28 +7,49 @@ from typing import Any
 
 import torch
 
+from vllm_harness.inside.engine.values.precision import FACTOR, Precision
+from vllm_harness.inside.engine.values.reference import NoReference, on_the_host
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.speculative.weights import seed_weights
 
+# In logits. float32 runs of one tiny model differ by about 1e-5, whatever the order of their sums.
+_NEAR_TIE_IN_FLOAT32 = 1e-3
+_MEASURED_TOKENS = 96
+
 
 class Reference:
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, model: Mapping[str, Any], config: Any) -> None:
         from transformers import AutoConfig, AutoModelForCausalLM
 
         try:
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
-        except (KeyError, TypeError, ValueError):
-            raise Unsupported("transformers cannot build the model, so there is no reference") from None
-        seed_weights(model, "target")
-        self._model = model.eval()
+            with on_the_host():
+                built = AutoModelForCausalLM.from_config(AutoConfig.for_model(**model), dtype=torch.float32)
+                seed_weights(built, "target")
+                self._model = built.eval()
+                self.near_tie = self._near_tie(config)
+        except NoReference as reason:
+            raise Unsupported(f"there is no reference: {reason}") from None
         self._next: dict[tuple[int, ...], torch.Tensor] = {}
+
+    def _near_tie(self, config: Any) -> float:
+        """How far rounding may move one logit from another, of which each has an error of its own."""
+        if (precision := Precision.of(config)) is None or precision.fp8_products:
+            raise NoReference("we cannot round as its quantization does")
+        if config.model_config.dtype == torch.float32 and not precision.cache:
+            return _NEAR_TIE_IN_FLOAT32
+        shape, chance = (8, _MEASURED_TOKENS), torch.Generator().manual_seed(0)
+        texts = torch.randint(self._model.config.vocab_size, shape, generator=chance)
+        exact, coarse = (
+            model(texts, use_cache=False).logits for model in (self._model, precision.coarsened(self._model))
+        )
+        return 2 * FACTOR * float((exact - coarse).abs().max())
 
     def weights(self) -> dict[str, torch.Tensor]:
         return dict(self._model.state_dict())
 
     def logits(self, tokens: Sequence[int]) -> torch.Tensor:
         """Row n is for the token that follows `tokens[n]`."""
-        with torch.inference_mode():
+        with on_the_host():
             return self._model(torch.tensor([tokens]), use_cache=False).logits[0]
 
     def greedy(self, prefix: Sequence[int], count: int) -> tuple[list[int], float]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import random
 
 import torch
 
+from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.operators import run_operators
 from vllm_harness.inside.speculative.sampler_kernels import SamplerKernels
 from vllm_harness.records.facts.speculative import DistributionFacts, VerifiedRow, VerifyFacts
 from vllm_harness.strategies.speculative.sampler_cases import (
@@ -20,6 +23,17 @@ _BATCH = 256
 _FIRST_POSITION = 5
 
 
+@functools.cache
+def use_the_gpu() -> None:
+    if not DEVICE.is_real:
+        DEVICE.computes = DEVICE.poisons = True
+        run_operators()
+
+
+def facts_of(case: VerifyCase | DistributionCase) -> VerifyFacts | DistributionFacts:
+    return _verify_batch(case) if isinstance(case, VerifyCase) else _sample_sequences(case)
+
+
 def _edge_tokens(vocab: int, count: int, chance: random.Random) -> list[int]:
     """Up to `count` tokens, in order, from the ends of the vocabulary and of the kernels' blocks."""
     edges = {0, 1, 2, vocab - 2, vocab - 1} | {(1 << bits) - side for bits in (10, 13) for side in (0, 1)}
@@ -28,12 +42,12 @@ def _edge_tokens(vocab: int, count: int, chance: random.Random) -> list[int]:
 
 
 def _kernels(
-    case: SamplerCase, temperatures: list[float], steps: int, dtype: torch.dtype, device: str
+    case: SamplerCase, temperatures: list[float], steps: int, dtype: torch.dtype
 ) -> SamplerKernels:
     seeds = torch.randint(-(1 << 62), 1 << 62, (len(temperatures),))
     draft_dtype = dtype if case.probabilistic else None
     return SamplerKernels(
-        case.mode, temperatures, seeds, steps=steps, vocab=case.vocab, draft_dtype=draft_dtype, device=device
+        case.mode, temperatures, seeds, steps=steps, vocab=case.vocab, draft_dtype=draft_dtype
     )
 
 
@@ -59,10 +73,10 @@ def _draft_token(kind: DraftKind, logits: torch.Tensor, chance: random.Random) -
     return chance.choice(fitting.nonzero().flatten().tolist() or range(len(logits)))
 
 
-def verify_batch(case: VerifyCase, device: str) -> VerifyFacts:
+def _verify_batch(case: VerifyCase) -> VerifyFacts:
     torch.manual_seed(case.seed)
     chance, dtype = random.Random(case.seed), getattr(torch, case.dtype)
-    kernels = _kernels(case, [row.temperature for row in case.rows], case.steps, dtype, device)
+    kernels = _kernels(case, [row.temperature for row in case.rows], case.steps, dtype)
     requests = range(len(case.rows))
     positions = [_FIRST_POSITION + request for request in requests]
     targets = [torch.stack([_target_row(case, chance) for _ in range(row.width + 1)]) for row in case.rows]
@@ -93,8 +107,8 @@ def verify_batch(case: VerifyCase, device: str) -> VerifyFacts:
 class _Chains:
     """Sequences of live tokens, each known by its number among them."""
 
-    def __init__(self, case: DistributionCase, device: str) -> None:
-        self._case, self._device = case, device
+    def __init__(self, case: DistributionCase) -> None:
+        self._case = case
         self._live = _edge_tokens(case.vocab, len(case.target), random.Random(case.seed))
         self._numbers = {token: number for number, token in enumerate(self._live)}
         self._target = self._logits(case.target)
@@ -106,7 +120,7 @@ class _Chains:
     def generate(self, count: int) -> None:
         case = self._case
         width = case.steps + case.placeholders
-        kernels = _kernels(case, [case.temperature] * count, width, torch.float32, self._device)
+        kernels = _kernels(case, [case.temperature] * count, width, torch.float32)
         chains = {request: [0] for request in range(count)}
         while chains:
             for request, tokens in zip(list(chains), self._round(kernels, chains), strict=True):
@@ -138,9 +152,9 @@ class _Chains:
         return table.log()
 
 
-def sample_sequences(case: DistributionCase, device: str) -> DistributionFacts:
+def _sample_sequences(case: DistributionCase) -> DistributionFacts:
     torch.manual_seed(case.seed)
-    chains = _Chains(case, device)
+    chains = _Chains(case)
     for start in range(0, case.samples, _BATCH):
         chains.generate(min(_BATCH, case.samples - start))
     return {

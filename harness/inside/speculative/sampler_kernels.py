@@ -62,7 +62,7 @@ class SamplerKernels:
         steps: int,
         vocab: int,
         draft_dtype: torch.dtype | None,
-        device: str,
+        device: str = "cuda",
     ) -> None:
         """Without a `draft_dtype`, drafts are greedy and no draft logits are kept."""
         from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils

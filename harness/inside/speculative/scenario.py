@@ -6,12 +6,11 @@ import collections
 import itertools
 import random
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
+from vllm_harness.inside.errors import place_of_class
 from vllm_harness.inside.speculative.engine import Engine
-from vllm_harness.inside.speculative.failures import place_of
 from vllm_harness.inside.speculative.likelihoods import Likelihoods
 from vllm_harness.inside.speculative.watch import DrafterWatch, Proposal
 from vllm_harness.records.facts.speculative import Acceptance, DrafterFacts, LogitGap, RunFacts, ServedRequest
@@ -47,7 +46,6 @@ class Scenario:
         self._seen: collections.Counter[str] = collections.Counter()
         self._acceptances: list[Acceptance] = []
         self._draft_likelihoods = Likelihoods()
-        self._count_scheduling()
 
     def run(self) -> RunFacts:
         watch = DrafterWatch(self._engine, self._on_proposal) if self._engine.speculator else None
@@ -57,8 +55,9 @@ class Scenario:
         facts: RunFacts = {
             "requests": [self._compare_with_reference(served, outputs) for served in self._served],
             "output_likelihoods": outputs.fit(),
-            "seen": dict(self._seen),
-            "where": place_of(type(self._engine.speculator or self._engine.runner)),
+            "seen": {**self._engine.seen, **self._seen},
+            "near_tie": self._engine.reference.near_tie,
+            "where": place_of_class(type(self._engine.speculator or self._engine.runner)),
         }
         if watch and all(served.finished for served in self._served):
             whole: DrafterFacts = {
@@ -79,23 +78,6 @@ class Scenario:
             return None
         count = min(request.stop_at + 1, self._engine.max_length - len(prompt))
         return self._engine.reference.greedy(prompt, count)[0][-1]
-
-    def _count_scheduling(self) -> None:
-        """What the case really met, as against what it hoped to."""
-        scheduler, schedule = self._engine.scheduler, self._engine.scheduler.schedule
-
-        def counted_schedule(*args: Any, **kwargs: Any) -> Any:
-            step = schedule(*args, **kwargs)
-            self._seen["preemptions"] += len(step.preempted_req_ids or ())
-            self._seen["prefix-cache hits"] += sum(
-                new.num_computed_tokens > 0 for new in step.scheduled_new_reqs
-            )
-            self._seen["prefill chunks"] += sum(
-                scheduler.requests[name].is_prefill_chunk for name in step.num_scheduled_tokens
-            )
-            return step
-
-        scheduler.schedule = counted_schedule
 
     def _serve(self) -> None:
         llm, idle = self._engine.llm, 0

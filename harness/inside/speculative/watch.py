@@ -98,9 +98,9 @@ class DrafterWatch:
 
     def _logits(self, slot: int, count: int) -> torch.Tensor | None:
         if count and self._speculator.draft_logits is not None:
-            return self._speculator.draft_logits.values[slot, :count].to("cpu", copy=True)
+            return self._speculator.draft_logits.values[slot, :count].to("cpu", copy=True).float()
         if count and all((slot, step) in self._sampled_logits for step in range(count)):
-            return torch.stack([self._sampled_logits[slot, step] for step in range(count)]).cpu()
+            return torch.stack([self._sampled_logits[slot, step] for step in range(count)]).cpu().float()
         return None
 
 

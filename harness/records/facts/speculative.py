@@ -24,6 +24,7 @@ class RunFacts(TypedDict):
     requests: list[ServedRequest]
     output_likelihoods: Fit
     seen: dict[str, int]  # how often each event really happened, such as "preemptions"
+    near_tie: float  # in logits: what rounding can explain
     where: str  # the speculator's class, or else the runner's
 
 

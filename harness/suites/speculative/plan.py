@@ -16,6 +16,7 @@ from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.strategies.plain import Table
 from vllm_harness.strategies.speculative import corpus
 from vllm_harness.strategies.speculative import strategies as search
@@ -27,17 +28,13 @@ from vllm_harness.suites.base import Suite, SuiteOptions
 from vllm_harness.suites.speculative.methods import Subject, choose_subjects, plain_setup, take_survey
 from vllm_harness.suites.speculative.oracles import dispatch, drafter_health, losslessness, sampler
 from vllm_harness.suites.speculative.tally import Tally
-from vllm_harness.suites.speculative.trying import run_case_for
-
-__all__ = ["SpeculativeSuite", "run_case_for"]
 
 T = TypeVar("T")
 
 _TURNS = 3
 _HANDLER = "vllm_harness.inside.speculative.handler:SpeculativeHandler"
-_ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1"}
-# On a GPU, Triton would multiply float32 matrices with 10 bits of precision.
-_DEVICE_ENVIRONMENT = {"cpu": {"VLLM_TARGET_DEVICE": "cpu"}, "cuda": {"TRITON_F32_DEFAULT": "ieee"}}
+# Triton would otherwise multiply float32 matrices with 10 bits of precision.
+_ENVIRONMENT = (("TRITON_F32_DEFAULT", "ieee"), ("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "1"))
 
 # Causes before their symptoms: a stray write also changes logits, and then perhaps the output.
 _HEALTH = (
@@ -104,11 +101,11 @@ class SpeculativeSuite(Suite):
 
     def worker(self, case: Case) -> WorkerSpec:
         device = self.options.device
-        env = tuple((_ENVIRONMENT | _DEVICE_ENVIRONMENT[device]).items())
-        return WorkerSpec(_HANDLER, (("device", device),), env, real_gpu=device == "cuda")
+        setup = {"gpu": DEFAULT_GPU, "platform": "cuda", "plugins": "[]", "device": device}
+        return WorkerSpec(_HANDLER, tuple(setup.items()), _ENVIRONMENT, real_gpu=device == "cuda")
 
     def timeout(self, case: Case) -> float:
-        return 120 + (
+        return (900 if self.options.device == "cuda" else 240) + (
             case.samples * case.length * case.steps / 50 if isinstance(case, DistributionCase) else 0
         )
 
@@ -159,7 +156,7 @@ class SpeculativeSuite(Suite):
                 cases += [*crossed_cases(setup), *spelling_cases(setup)]
             if not subject.obstacle:
                 crowd = [corpus.CROWD] if subject.method.needs_draft else []
-                cases += map(setup.run_case, (corpus.CACHED, corpus.CRAMPED, *crowd))
+                cases += map(setup.run_case, (corpus.SERVED, corpus.CRAMPED, *crowd))
         for mode in self._modes(lossy=False):
             cases += [*corpus.exact_cases(mode), *corpus.statistical_cases(mode)]
         return [*cases, *map(corpus.control_case, self._modes(lossy=True))]

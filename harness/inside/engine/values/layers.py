@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_harness.inside.errors import vllm_path
+from vllm_harness.inside.errors import place_of_class
 from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.inside.gpu.tensors import on_host, tensors_in
 
@@ -54,5 +53,4 @@ def place_of(model: Any, layer: str) -> str:
     """A finding's `where`. Attention is its backend's doing."""
     module = _parts(model).get(layer, model)
     inner = [item.impl for item in module.modules() if layer and hasattr(item, "impl")]
-    kind = type([*inner, module][0])
-    return f"{vllm_path(inspect.getfile(kind)) or kind.__module__}:{kind.__name__}"
+    return place_of_class(type([*inner, module][0]))

@@ -21,6 +21,7 @@ _CACHE_FORMATS = {
     "float16": None,
     "auto": None,
 }
+FACTOR = 2  # what is allowed, over the reference's own widest error, as in FlashAttention's tests
 _TIE = 6  # standard deviations of a router's error, within which two experts may change places
 
 

@@ -38,7 +38,7 @@ class Expected:
 
 
 @contextlib.contextmanager
-def _on_the_host() -> Iterator[None]:
+def on_the_host() -> Iterator[None]:
     """Whatever transformers cannot do says nothing of vLLM."""
     try:
         with _disable_current_modes(), torch.no_grad():
@@ -54,7 +54,7 @@ def _on_the_host() -> Iterator[None]:
 class Reference:
     def __init__(self, config: Config) -> None:
         self._quantization = config.get("quantization_config")
-        with _on_the_host():
+        with on_the_host():
             self._exact = _build(
                 {key: value for key, value in config.items() if key != "quantization_config"}
             )
@@ -63,7 +63,7 @@ class Reference:
     def write_checkpoint(self, folder: Path) -> Path:
         """In the format in which such models are published, which transformers knows."""
         shutil.rmtree(folder, ignore_errors=True)
-        with _on_the_host():
+        with on_the_host():
             self._exact.save_pretrained(folder)
             if self._quantization:
                 _quantize(folder / "model.safetensors", self._quantization)
@@ -73,7 +73,7 @@ class Reference:
         self, text: list[int], precision: Precision, head: Callable[[Any, Tensor], Tensor], adapter: str = ""
     ) -> Expected:
         """`head` runs a model on tokens, and gives a row for each."""
-        with _on_the_host():
+        with on_the_host():
             self._coarse = self._coarse or precision.coarsened(self._exact)
             rounding, rows, outputs = Rounding(len(text), precision), [], ({}, {})  # type: ignore[var-annotated]
             for model, seen in zip((self._exact, self._coarse), outputs, strict=True):

@@ -14,12 +14,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.values import layers, weights
-from vllm_harness.inside.engine.values.precision import Precision
+from vllm_harness.inside.engine.values.precision import FACTOR, Precision
 from vllm_harness.inside.engine.values.reference import Expected, NoReference, Reference
 from vllm_harness.inside.engine.values.serving import Serving
 from vllm_harness.inside.engine.values.unfilled import UNFILLED
 from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.references.entry_points import compute_at_entry_points
 from vllm_harness.records.facts.values import (
     BETWEEN_RUNS,
     NOT_FINITE,
@@ -34,11 +33,11 @@ from vllm_harness.records.facts.values import (
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS
 
-_FACTOR = 2  # times the reference's own widest error, as in FlashAttention's tests
-
 
 class RunStage:
     """Made before the engine starts."""
+
+    load_format = "auto"
 
     def __init__(self, case: EngineCase, config: Any) -> None:
         self._case, self._config = case, config
@@ -52,12 +51,10 @@ class RunStage:
         except NoReference as reason:
             checkpoint, self._no_reference = None, str(reason)
         weights.load_from(checkpoint, self._watch)
-        compute_at_entry_points()
-        DEVICE.computes = DEVICE.poisons = True
 
     def _watch(self, model: Any) -> None:
         self._model = model
-        if not self._case.traced:  # Dynamo would trace the hooks
+        if not (self._case.traced or DEVICE.is_real):  # Dynamo would trace the hooks
             list(layers.watch_outputs(model, self._seen))
 
     def _taken(self) -> layers.Outputs:
@@ -82,7 +79,7 @@ class RunStage:
                 if gap["size"] > tolerance:
                     item = expected[gap["request"]]
                     judged = ~item.tied & (torch.arange(len(item.tied)) <= gap["position"])
-                    gap["layer"] = layers.first_to_part(seen, *item.outputs, judged, _FACTOR)
+                    gap["layer"] = layers.first_to_part(seen, *item.outputs, judged, FACTOR)
             return gap
 
         if expected:
@@ -131,7 +128,7 @@ class RunStage:
         """A few rows may all be lucky, so it is never less than the rounding of the result itself."""
         errors: list[float] = [error for item in expected for error in item.error[~item.tied].tolist()]
         step: float = max(torch.finfo(self._config.model_config.dtype).eps, torch.finfo(torch.float16).eps)
-        return _FACTOR * max([*errors, step * max(float(item.rows.amax(1).abs().max()) for item in expected)])
+        return FACTOR * max([*errors, step * max(float(item.rows.amax(1).abs().max()) for item in expected)])
 
 
 def _head(task: str, pooler: Any) -> Callable[[Any, Tensor], Tensor]:

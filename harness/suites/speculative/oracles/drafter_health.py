@@ -11,7 +11,7 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.suites.speculative.oracles.evidence import proven_rival
-from vllm_harness.suites.speculative.oracles.losslessness import NEAR_TIE, requests_of, run_mismatch
+from vllm_harness.suites.speculative.oracles.losslessness import near_tie, requests_of, run_mismatch
 
 
 def drafter_of(outcome: Outcome) -> DrafterFacts | None:
@@ -49,7 +49,7 @@ def logits_equal_a_fresh_prefill(trial: Trial[RunCase]) -> Iterator[Violation]:
     """What a drafter proposes depends on the tokens so far, and not on how they came to it."""
     facts = drafter_of(trial.outcome)
     worst = max(facts["logit_gaps"] if facts else [], key=lambda item: item["gap"], default=None)
-    if worst and worst["gap"] > NEAR_TIE:
+    if worst and worst["gap"] > near_tie(trial.outcome):
         detail = f"by {worst['gap']:.3g}, for draft {worst['draft']} after {worst['prefix']} tokens"
         yield run_mismatch(trial.outcome, "draft logits differ from those of a fresh prefill", detail)
 
@@ -67,7 +67,7 @@ def drafts_follow_their_logits(trial: Trial[RunCase]) -> Iterator[Violation]:
 
 def right_drafts_are_accepted(trial: Trial[RunCase]) -> Iterator[Violation]:
     for item in facts["acceptances"] if (facts := drafter_of(trial.outcome)) else ():
-        if item["lead"] > NEAR_TIE and item["accepted"] != item["expected"]:
+        if item["lead"] > near_tie(trial.outcome) and item["accepted"] != item["expected"]:
             detail = f"{item['expected']} were right, and {item['accepted']} were accepted"
             yield run_mismatch(trial.outcome, "scripted drafts are not accepted as scripted", detail)
             return

@@ -13,8 +13,9 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.suites.speculative.oracles.evidence import proven_rival
 
-# In logits. float32 runs of one tiny model differ by about 1e-5, whatever the order of their sums.
-NEAR_TIE = 1e-3
+
+def near_tie(outcome: Outcome) -> float:
+    return facts_of(RunFacts, outcome)["near_tie"]
 
 
 def requests_of(outcome: Outcome) -> list[ServedRequest]:
@@ -25,12 +26,11 @@ def runs_to_the_end(trial: Trial[Case]) -> Iterator[Violation]:
     """vLLM may refuse to start. Once it has started, any error is a defect."""
     outcome, error = trial.outcome, trial.outcome.error
     if error and outcome.verdict == "crashed":
-        outside = error.exception == "OutOfBounds"
-        yield Violation.at("out-of-bounds" if outside else "crash", error, outcome.message)
-    elif error and outcome.verdict == "refused" and outcome.stage == "run":
-        yield Violation(
-            "fail-open", error.where, error.template, f"it started, then failed: {outcome.message}"
-        )
+        if outcome.stage == "run" and error.statement == "raise":
+            yield Violation.at("fail-open", error, f"it started, then failed: {outcome.message}")
+        else:
+            outside = error.exception == "OutOfBounds"
+            yield Violation.at("out-of-bounds" if outside else "crash", error, outcome.message)
     elif isinstance(trial.case, RunCase) and not all(item["finished"] for item in requests_of(outcome)):
         where = facts_of(RunFacts, outcome)["where"]
         yield Violation("crash", where, "stall", "the engine stalls: a request never finishes")
@@ -45,7 +45,7 @@ def _first_wrong_token(outcome: Outcome) -> str | None:
         for index, token in enumerate(request["tokens"]):
             if index == len(request["best"]):
                 return f"token {index} of request {number} is {token}, outside the vocabulary"
-            if request["greedy"] and (shortfall := request["shortfalls"][index]) > NEAR_TIE:
+            if request["greedy"] and (shortfall := request["shortfalls"][index]) > near_tie(outcome):
                 best = request["best"][index]
                 return (
                     f"token {index} of request {number} is {token}, and {best} is better by {shortfall:.3g}"
@@ -73,7 +73,7 @@ def greedy_output_is_as_without_speculation(trial: Trial[RunCase]) -> Iterator[V
     plain = trial.run(trial.case.without_speculation())
     pairs = zip(requests_of(trial.outcome), requests_of(plain), strict=False)
     for number, (ours, theirs) in enumerate(pairs):
-        decided = next((index for index, lead in enumerate(ours["leads"]) if lead <= NEAR_TIE), None)
+        decided = next((index for index, lead in enumerate(ours["leads"]) if lead <= near_tie(trial.outcome)), None)
         if ours["greedy"] and ours["tokens"][:decided] != theirs["tokens"][:decided]:
             detail = f"request {number} gives {ours['tokens']} with it, and {theirs['tokens']} without"
             yield run_mismatch(trial.outcome, "speculation changes greedy output", detail)
