@@ -108,7 +108,7 @@ def mutants(session):
 
 @nox.session(default=False)
 def gpu(session):
-    """Kernels on a real GPU. With `--no-venv` it uses this environment; `-- --vllm TARGET` names a vLLM."""
+    """On a real GPU. `--no-venv` uses this environment; `-- --vllm TARGET` names a vLLM, `-- own` needs none."""
     if session.venv_backend != "none":
         install(session, "test")
 
@@ -119,14 +119,19 @@ def gpu(session):
         session.error("this needs torch and Triton; without --no-venv they are installed")
     if not answers("import torch; print(torch.cuda.is_available())"):
         session.error("torch finds no GPU; `nox -s check` runs the same cases on Triton's interpreter")
-    has_vllm = answers("import importlib.util as u; print(bool(u.find_spec('vllm')))")
+    own_kernel_alone = session.posargs == ["own"]
+    if not (session.posargs or answers("import importlib.util as u; print(bool(u.find_spec('vllm')))")):
+        session.error("there is no vLLM here: name one with `-- --vllm TARGET`, or ask for `-- own` kernel alone")
     # Without the root's conftest.py, these need nothing but torch, Triton, Hypothesis and pytest.
     pytest, on_gpu = ["python", "-P", "-m", "pytest", "--noconftest"], {"KERNEL_TEST_DEVICE": "cuda"}
     session.run(*pytest, "tests/kernels/test_own_kernel.py", env=on_gpu)
     session.run(*pytest, "benchmarks/test_kernel_timings.py", "--benchmark-autosave", env=on_gpu)
-    if has_vllm or session.posargs:
-        session.run(
-            "vllm-harness", "check", "--only", "kernels,speculative", "--device", "cuda", *session.posargs
-        )
-    else:
-        session.warn("only our own kernel was tested: this environment has no vLLM, and no --vllm was given")
+    if own_kernel_alone:
+        return
+    (record := Path(session.create_tmp(), "hardware.jsonl")).unlink(missing_ok=True)
+    try:
+        suites = ["--only", "kernels,config,speculative"]
+        session.run("vllm-harness", "check", *suites, "--device", "cuda", *session.posargs)
+    finally:  # the table is most wanted when something has failed
+        session.run("vllm-harness", "fidelity", str(record), "--device", "cuda", *session.posargs)
+        session.run("vllm-harness", "fidelity", str(record), *session.posargs)

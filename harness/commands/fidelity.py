@@ -1,21 +1,24 @@
-"""Compares the software GPU with what real ones did."""
+"""Records what a real GPU does, and compares the software GPU with such a record."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
-from vllm_harness.files.hardware import HardwareRow
+from vllm_harness.errors import HarnessError
+from vllm_harness.files.hardware import HardwareRow, Result
 from vllm_harness.records.events import Listener, PhaseStarted, ignore
-from vllm_harness.records.finding import Violation, severity_of
+from vllm_harness.records.finding import severity_of
+from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report, SuiteResult, interruptible
-from vllm_harness.records.trial import Trial
 from vllm_harness.runner.search import count_outcome
 from vllm_harness.runner.session import Session
-from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine.case import Stage
+from vllm_harness.strategies.engine.case import EngineCase, Stage
 from vllm_harness.strategies.engine.requests import Request
+from vllm_harness.strategies.engine.runs import SHARING, hardware_obstacle
+from vllm_harness.strategies.gpus import find_gpu
 from vllm_harness.strategies.plain import to_plain
 
 # What the hardware served. It sampled the last of them.
@@ -35,49 +38,95 @@ class Comparison:
     detail: str  # the error or the finding, and its place
 
 
+@dataclass(frozen=True)
+class _Observed:
+    outcome: Outcome
+    result: str  # as in a row, or "unsupported"
+    message: str
+    where: str
+    not_judged: str = ""  # why its output was not
+
+    @property
+    def raised(self) -> str:
+        error = self.outcome.error
+        named = error and not self.message.startswith(error.exception)
+        return f"{error.exception}: {self.message}" if error and named else self.message
+
+
+def _observe(session: Session, case: EngineCase, upto: Stage) -> _Observed:
+    """A case that brings no requests gets those of the first record."""
+    trial, violations = session.examine(
+        "config", case.replace(upto="serve" if upto == "run" else upto, requests=())
+    )
+    outcome, not_judged = trial.outcome, ""
+    if upto == "run" and outcome.verdict == "accepted":
+        ran, more = session.examine("config", case.replace(upto="run", requests=case.requests or RECORDED_REQUESTS))
+        if ran.outcome.verdict == "unsupported":
+            not_judged = ran.outcome.message
+        else:
+            outcome, violations = ran.outcome, [*violations, *more]
+    result = {"accepted": "served", "crashed": "died"}.get(outcome.verdict, outcome.verdict)
+    message, where = outcome.message, outcome.error.where if outcome.error else ""
+    for violation in violations if result == "served" else ():
+        if (severity := severity_of(violation.kind, violation.severity)) != "rough-edge":
+            result = "died" if severity == "outage" else severity
+            message, where = violation.message, violation.where
+    return _Observed(outcome, result, message, where, not_judged)
+
+
+def _observe_all(session: Session, cases: Sequence[EngineCase], upto: Stage, report: Report) -> dict[int, _Observed]:
+    result = report.suites.setdefault("config", SuiteResult())
+    with interruptible(report):
+        observed = session.map(lambda index: _observe(session, cases[index], upto), cases)
+    for item in observed.values():
+        count_outcome(result, item.outcome)
+    return dict(sorted(observed.items()))
+
+
 def run_fidelity(
     session: Session, rows: Sequence[HardwareRow], upto: Stage = "serve", listener: Listener = ignore
 ) -> tuple[Report, list[Comparison]]:
-    report = Report("fidelity", session.target.to_json())
-    result = report.suites.setdefault("config", SuiteResult())
-    cases = [row.case.replace(upto="serve" if upto == "run" else upto) for row in rows]
-    not_judged: dict[int, str] = {}
-
-    def examine(index: int) -> tuple[Trial[Case], list[Violation]]:
-        trial, violations = session.examine("config", cases[index])
-        if upto == "run" and trial.outcome.verdict == "accepted":
-            ran, more = session.examine(
-                "config", cases[index].replace(upto="run", requests=RECORDED_REQUESTS)
-            )
-            if ran.outcome.verdict != "unsupported":
-                return ran, [*violations, *more]
-            not_judged[rows[index].n] = ran.outcome.message
-        return trial, violations
-
+    report, comparisons, unseen = Report("fidelity", session.target.to_json()), [], []
     listener(PhaseStarted("config", f"running {len(rows)} recorded cases"))
-    with interruptible(report):
-        examined = session.map(examine, cases)
-    comparisons = []
-    for index, (trial, violations) in sorted(examined.items()):
-        row, outcome = rows[index], trial.outcome
-        count_outcome(result, outcome)
-        simulated = {"accepted": "served", "crashed": "died"}.get(outcome.verdict, outcome.verdict)
-        message, where = outcome.message, outcome.error.where if outcome.error else ""
-        for violation in violations if simulated == "served" else ():
-            if (severity := severity_of(violation.kind, violation.severity)) != "rough-edge":
-                simulated = "died" if severity == "outage" else severity
-                message, where = violation.message, violation.where
-        raised = f"{outcome.error.exception}: {message}" if outcome.error else message
-        stopped = {simulated, row.result} <= {"died", "refused"}
-        agrees = (simulated == row.result or stopped) and where.endswith(row.where)
-        agrees &= all(part in raised for part in row.error.split(": ", 1))
-        detail = f"{message} ({where})" if where else message
-        comparisons.append(Comparison(row.n, row.result, simulated, agrees, row.case.describe(), detail))
-    unseen = [f"row {n}: its output was not judged: {cause}" for n, cause in sorted(not_judged.items())]
-    result.notes = {"lines": [*agreement_lines(comparisons), *unseen]}
+    for index, seen in _observe_all(session, [row.case for row in rows], upto, report).items():
+        row = rows[index]
+        stopped = {seen.result, row.result} <= {"died", "refused"}
+        agrees = (seen.result == row.result or stopped) and seen.where.endswith(row.where)
+        agrees &= all(part in seen.raised for part in row.error.split(": ", 1))
+        detail = f"{seen.message} ({seen.where})" if seen.where else seen.message
+        comparisons.append(Comparison(row.n, row.result, seen.result, agrees, row.case.describe(), detail))
+        if seen.not_judged:
+            unseen.append(f"row {row.n}: its output was not judged: {seen.not_judged}")
+    report.suites["config"].notes = {"lines": [*agreement_lines(comparisons), *unseen]}
     report.extra = {"rows": [to_plain(comparison) for comparison in comparisons]}
     report.failed = not all(comparison.agrees for comparison in comparisons)
     return report, comparisons
+
+
+def record_hardware(
+    session: Session, cases: Sequence[EngineCase], upto: Stage = "run", listener: Listener = ignore
+) -> tuple[Report, list[HardwareRow]]:
+    """What the session's real GPU does with each case that it can take."""
+    report, rows = Report("fidelity", session.target.to_json()), []
+    taken = [case for case in cases if not hardware_obstacle(case.replace(upto=upto))]
+    listener(PhaseStarted("config", f"recording {len(taken)} cases on the GPU"))
+    observed = _observe_all(session, taken, upto, report)
+    for index, seen in observed.items():
+        if seen.result == "unsupported" or seen.not_judged or not (sm := seen.outcome.facts.get("sm")):
+            continue
+        try:
+            gpu = find_gpu(f"sm{sm}").name
+        except ValueError:
+            raise HarnessError(f"no simulated GPU is like this one (SM{sm}), so its record has no use") from None
+        failure = (seen.outcome.error.exception, seen.where) if seen.outcome.error else ("", "")
+        case = taken[index].replace(options=SHARING | taken[index].options)
+        rows.append(HardwareRow(cast(Result, seen.result), case, gpu, report.target["version"], index, *failure))
+    counts = collections.Counter(row.result for row in rows)
+    lines = [f"{len(rows)} of {len(cases)} cases recorded", *(f"{name}: {count}" for name, count in counts.items())]
+    report.suites["config"].notes = {"lines": lines}
+    if len(rows) < len(taken):
+        report.problems.append(f"{len(taken) - len(rows)} cases could not be judged on the GPU")
+    return report, rows
 
 
 def agreement_lines(comparisons: Sequence[Comparison]) -> list[str]:

@@ -15,6 +15,7 @@ from vllm_harness.runner.triage import Triage
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
+from vllm_harness.strategies.engine.runs import hardware_obstacle
 from vllm_harness.strategies.models.case import ModelCase, RegistrySurvey
 from vllm_harness.strategies.models.deriving import derived_case, obstacle
 from vllm_harness.strategies.models.sizes import depth_of, first_layers
@@ -42,7 +43,10 @@ def run_try(
 ) -> tuple[Report, Outcome]:
     """With `generate`, an accepted case goes on to the `run` stage. Nothing is shrunk."""
     report = Report("try", session.target.to_json())
-    listener(PhaseStarted("config", f"starting vLLM on a simulated {case.gpu}"))
+    on_hardware = session.options.device == "cuda"
+    if on_hardware and (cause := hardware_obstacle(case)):
+        raise HarnessError(f"--device cuda cannot take this command: {cause}")
+    listener(PhaseStarted("config", f"starting vLLM on {'the GPU' if on_hardware else f'a simulated {case.gpu}'}"))
     outcome = _with_all_weights(session, case, _started(session, case, known, report))
     if generate and outcome.verdict == "accepted":
         listener(PhaseStarted("config", "generating tokens, and comparing them"))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.reading import decode, read_json_lines, versioned
+from vllm_harness.files.reading import FORMAT, decode, read_json_lines, versioned
+from vllm_harness.files.writing import write_atomically
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import Config
-from vllm_harness.strategies.plain import Table
+from vllm_harness.strategies.plain import Table, to_plain
 
 Result = Literal["served", "wrong-output", "died", "refused"]
 # Rows without a format were recorded before these profiles were mended.
@@ -27,6 +30,10 @@ class HardwareRow:
     n: int = -1  # a name for the row; its line by default
     error: str = ""  # the start of the message, or a part of it
     where: str = ""  # the function of vLLM that raised
+
+
+def write_hardware_rows(path: Path, rows: Iterable[HardwareRow]) -> None:
+    write_atomically(path, "".join(json.dumps({"format": FORMAT, **to_plain(row)}) + "\n" for row in rows))
 
 
 def read_hardware_rows(path: Path) -> list[HardwareRow]:

@@ -10,6 +10,7 @@ from vllm_harness.reports.kernel_script import kernel_script
 from vllm_harness.reports.markup import code, fenced
 from vllm_harness.reports.sampler_script import sampler_script
 from vllm_harness.reports.serve_script import serve_script, what_it_lacks
+from vllm_harness.reports.values_script import is_scriptable, script_notes, values_script
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
@@ -39,6 +40,9 @@ class Reproducer:
 
 def reproducer(case: Case) -> Reproducer:
     match case:
+        case EngineCase() if is_scriptable(case):
+            lacking = [f"It also needs {part}." for part in what_it_lacks(case)]
+            return Reproducer("python", values_script(case), (*script_notes(case), *lacking))
         case EngineCase():
             gpu = GPUS[case.gpu]
             hardware = f"Seen on a simulated {gpu.device_name} (SM{gpu.sm}), {case.gpus} to a node."

@@ -46,7 +46,8 @@ _COMPARISONS = {
 def verdict_lines(
     report: Report, case: EngineCase, outcome: Outcome, *, verbose: bool = False
 ) -> Iterator[Line]:
-    yield f"Target: {report.target['description']}, on {case.gpus} x {case.gpu} (simulated)", ""
+    machine = outcome.facts.get("hardware") or f"{case.gpus} x {case.gpu} (simulated)"
+    yield f"Target: {report.target['description']}, on {machine}", ""
     preposition = "through" if outcome.verdict == "accepted" else "at"
     yield f"\n{outcome.verdict} {preposition} {outcome.stage}", _STYLES[outcome.verdict]
     if outcome.message:
@@ -104,6 +105,8 @@ def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
         yield f"made up, since the model came with none: its {' and '.join(missing)}"
     if "gaps" in facts:
         yield from _compared(facts_of(RunFacts, outcome))
+    if "hardware" in facts:
+        return
     if "traffic" in facts:
         served = facts_of(ServeFacts, outcome)
         yield what_ran(served)

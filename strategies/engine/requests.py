@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import random
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,12 @@ class Request:
         common, own = random.Random(0), random.Random(1 + number)
         tokens = vocabulary[: self.alphabet or None]
         return [(common if at < self.shared else own).choice(tokens) for at in range(self.prompt)]
+
+
+def ordinary_tokens(config_text: str, vocab_size: int) -> list[int]:
+    """What prompts are made of: none that a model's config gives a meaning to."""
+    special = re.findall(r'token_(?:id|index)": (\d+)', config_text)
+    return [token for token in range(10, min(900, vocab_size)) if str(token) not in special]
 
 
 def _least(name: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from vllm_harness.strategies.engine.case import EngineCase
@@ -19,6 +20,7 @@ from vllm_harness.strategies.engine.factors import (
 )
 from vllm_harness.strategies.engine.profiles import Config
 from vllm_harness.strategies.engine.requests import Request
+from vllm_harness.strategies.gpus import DEFAULT_GPU
 
 WINDOW, BLOCK, BUDGET = 24, 16, 32
 _SHALLOW: Config = {"num_hidden_layers": 2}
@@ -73,6 +75,21 @@ def without_speed_options(case: EngineCase, *, keep_ranks: bool = False) -> Engi
     options = {name: value for name, value in case.options.items() if not name.startswith(dropped)}
     env = {name: value for name, value in case.env.items() if name not in FIRST_RUNNER.env}
     return changed(case.replace(options=options, env=env, draft="", draft_config={}, traced=False), EAGER)
+
+
+# What lets several engines share a real GPU. A case's own options win.
+SHARING = {"gpu-memory-utilization": 0.03, "kv-cache-memory-bytes": 1 << 29}
+
+
+def hardware_obstacle(case: EngineCase) -> str:
+    """Why `--device cuda` leaves a case on the software GPU, if it does."""
+    words = (*case.options.items(), *((word, 0) for word in (*case.arguments, case.yaml)))
+    obstacles = {
+        "it stops before the model runs": case.upto in ("config", "build"),
+        "it names a GPU or a platform of its own": case.gpu != DEFAULT_GPU or case.platform != "cuda",
+        "it has several ranks": any(re.search("parallel.size", name) and size != 1 for name, size in words),
+    }
+    return next((cause for cause, holds in obstacles.items() if holds), "")
 
 
 def run_case(base: EngineCase, model: str, *changes: Change) -> EngineCase:

@@ -51,6 +51,8 @@ class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
         self.driver_worker.global_rank = WORLD.rank  # which picks its share of what goes to every rank
 
     def _distributed_args(self) -> tuple[str, int, int]:
+        if DEVICE.is_real:
+            return super()._distributed_args()  # type: ignore[no-any-return]
         on_node = min(self.parallel_config.local_world_size or 1, DEVICE.gpus, MOST_DEVICES)
         return "tcp://127.0.0.1:0", WORLD.rank, WORLD.rank % on_node
 

@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
+import torch
+
 from vllm_harness.inside.engine import built_engine, start_up
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
 from vllm_harness.inside.engine.fitting import does_not_fit, is_out_of_memory
@@ -27,6 +29,8 @@ from vllm_harness.inside.handler import Unsupported
 from vllm_harness.records.facts.engine import Served
 from vllm_harness.records.outcome import KERNEL_FAILURE, ErrorSite, Outcome
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import PROFILES
+from vllm_harness.strategies.engine.runs import SHARING
 
 
 class ValueStage(Protocol):
@@ -115,6 +119,11 @@ class Stages:
     def _run(self) -> None:
         case = self._case
         self._enter("config")
+        if DEVICE.is_real:
+            major, minor = torch.cuda.get_device_capability()
+            self.facts |= {"hardware": torch.cuda.get_device_name(), "sm": 10 * major + minor}
+            if case.model in PROFILES or case.upto == "run":  # the others are judged on whether they fit
+                case = case.replace(defaults=SHARING | case.defaults)
         config = self._command.engine_config(case)
         self.facts["settings"], self.facts["unreadable"] = read_settings(config)
         self._config = config

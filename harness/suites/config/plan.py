@@ -18,7 +18,7 @@ from vllm_harness.strategies.engine import corpus
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.option_space import OptionSpace, Survey
 from vllm_harness.strategies.engine.profiles import TARGETS
-from vllm_harness.strategies.engine.runs import run_corpus
+from vllm_harness.strategies.engine.runs import hardware_obstacle, run_corpus
 from vllm_harness.strategies.engine.steering import Steering
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.strategies.plain import from_plain
@@ -45,11 +45,18 @@ class ConfigSuite(Suite):
 
     def worker(self, case: EngineCase | Survey) -> WorkerSpec:
         setup = {"gpu": case.gpu, "platform": case.platform, "plugins": json.dumps(case.plugins)}
+        real_gpu = self._is_on_hardware(case)
+        setup |= {"device": "cuda"} if real_gpu else {}
         # A worker watches when vLLM reads its own switches; other libraries may read theirs on import.
         foreign = sorted(item for item in getattr(case, "env", {}).items() if not item[0].startswith("VLLM_"))
-        return WorkerSpec(_HANDLER, tuple(setup.items()), tuple(foreign))
+        return WorkerSpec(_HANDLER, tuple(setup.items()), tuple(foreign), real_gpu=real_gpu)
+
+    def _is_on_hardware(self, case: Case) -> bool:
+        return self.options.device == "cuda" and isinstance(case, EngineCase) and not hardware_obstacle(case)
 
     def timeout(self, case: Any) -> float:
+        if self._is_on_hardware(case):
+            return 900.0  # Inductor and nvcc run
         return 60.0 if getattr(case, "upto", "") == "config" else 240.0
 
     def oracles(self, case: Case) -> Sequence[Oracle]:

@@ -27,6 +27,8 @@ class Coverage:
         self._matrix: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
             collections.Counter
         )
+        self._compared = 0
+        self._hardware: collections.Counter[str] = collections.Counter()
         self._not_run: set[str] = set()
         self._launched: set[str] = set()
         self.builds: collections.Counter[str] = collections.Counter()  # verdicts past `config`
@@ -37,6 +39,8 @@ class Coverage:
         if outcome.stage == "config":
             return
         self.builds[outcome.verdict] += 1
+        self._compared += "gaps" in outcome.facts and outcome.verdict == "accepted"
+        self._hardware.update(filter(None, [outcome.facts.get("hardware")]))
         if outcome.verdict == "accepted" and outcome.stage in RUNNING_STAGES:
             served = facts_of(ServeFacts, outcome)
             self._not_run.update(served["not_run"])
@@ -64,6 +68,8 @@ class Coverage:
         lines.append(
             f"{self.builds.total():,} cases reached build, {self.builds['unsupported']:,} of them unsupported"
         )
+        lines.append(f"{self._compared:,} cases had their output compared")
+        lines += [f"{count:,} cases ran on a real {name}" for name, count in self._hardware.items()]
         never = sorted(set(self._space.triton_kernels) - self._launched)
         lines.append(
             f"{len(self._launched)} Triton kernels were launched, and {len(never)} never; --json lists both"

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from vllm_harness.inside.engine.values.layers import Outputs, watch_outputs
 from vllm_harness.inside.engine.values.precision import Precision, Rounding, to_fp8
-from vllm_harness.inside.engine.values.weights import give_routers_a_margin, seeded
+from vllm_harness.inside.engine.values.seeding import seed_model
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.engine.profiles import Config
 
@@ -105,14 +105,7 @@ def _build(config: Config) -> Any:
         model = make(settings, **options).eval()
     with contextlib.suppress(AttributeError, ValueError):
         model.set_experts_implementation("eager")
-    buffers = ((name, item) for name, item in model.named_buffers() if name.endswith("correction_bias"))
-    for name, weight in (*model.named_parameters(), *buffers):
-        if weight.is_floating_point():
-            weight.copy_(seeded(name, weight, weight))
-    embedding = model.get_input_embeddings().weight
-    if not any(item is not None and item.weight is embedding for item in [model.get_output_embeddings()]):
-        embedding *= 8  # or the first layer's output would drown which token it was
-    give_routers_a_margin(model)
+    seed_model(model)
     return model
 
 

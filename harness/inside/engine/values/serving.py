@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from vllm_harness.inside.errors import one_line
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.statements import without_values
 from vllm_harness.records.facts.values import Answer, Row
-from vllm_harness.strategies.engine.requests import Request
+from vllm_harness.strategies.engine.requests import Request, ordinary_tokens
 
 _LIKELIEST = 8
 _ELEMENTS = 128  # of a pooled vector
@@ -36,10 +35,7 @@ class Serving:
         if self.task == "generate" and (model.logprobs_mode != "raw_logprobs" or not model.max_logprobs):
             raise Unsupported("the run stage needs raw log-probabilities")
         self._likeliest = min(_LIKELIEST, model.max_logprobs % 2**31)
-        special = re.findall(r'token_(?:id|index)": (\d+)', model.hf_config.to_json_string())
-        self._vocabulary = [
-            token for token in range(10, min(900, model.get_vocab_size())) if str(token) not in special
-        ]
+        self._vocabulary = ordinary_tokens(model.hf_config.to_json_string(), model.get_vocab_size())
         self._longest = model.max_model_len - 1  # so that the whole text can be scored
         numbers = {request.adapter for request in requests} - {0} if front.config.lora_config else set()
         runner = front.core.model_executor.runner

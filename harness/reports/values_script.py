@@ -1,0 +1,69 @@
+"""A case of the `run` stage as a script that needs only vLLM and a GPU."""
+
+from __future__ import annotations
+
+import json
+import pprint
+from importlib import resources
+from string import Template
+
+from vllm_harness.reports.serve_script import invocation
+from vllm_harness.strategies.command_line import to_words
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, ordinary_tokens
+from vllm_harness.strategies.engine.runs import SHARING
+from vllm_harness.strategies.gpus import GPUS
+
+_DUMMY_DRAFT = {"speculative-config.draft_load_config.load_format": "dummy"}
+
+
+def is_scriptable(case: EngineCase) -> bool:
+    """The script compares the tokens of a decoder whose checkpoint transformers can write."""
+    config = case.target_json
+    generates = str(config.get("architectures", [""])[0]).endswith(("ForCausalLM", "LMHeadModel"))
+    return case.upto == "run" and generates and "vocab_size" in config and "quantization_config" not in config
+
+
+def script_notes(case: EngineCase) -> list[str]:
+    gpu, requests = GPUS[case.gpu], case.requests or USUAL_REQUESTS
+    notes = {
+        f"The case is for a {gpu.device_name} (SM{gpu.sm}). The script fails if the output is wrong.": True,
+        "Its drafter gets dummy weights, so few drafts are accepted.": _has_drafter(case),
+        "It leaves out the case's LoRA adapters.": (
+            "enable-lora" in case.options and any(request.adapter for request in requests)
+        ),
+    }
+    return [note for note, holds in notes.items() if holds]
+
+
+def values_script(case: EngineCase) -> str:
+    config = case.target_json
+    call = invocation(case.replace(defaults=SHARING | _DUMMY_DRAFT if _has_drafter(case) else SHARING))
+    options = {name: value for name, value in call.options.items() if name != "load-format"}
+    tokens = ordinary_tokens(json.dumps(config), config["vocab_size"])
+    requests = [
+        {
+            "prompt": " ".join(map(str, request.text(number, tokens))),
+            "new": request.new,
+            "arrives": request.arrives,
+            "aborted": request.aborted and request.arrives + request.aborted,
+            "allowed": tokens[: request.alphabet] or None,
+        }
+        for number, request in enumerate(case.requests or USUAL_REQUESTS)
+    ]
+    files = {path: text if isinstance(text, str) else json.dumps(text) for path, text in call.files.items()}
+    words = ["--model", call.model, *to_words(options), *call.arguments]
+    data = {"ENV": call.env, "FILES": files, "WORDS": words, "REQUESTS": requests}
+    package = resources.files("vllm_harness")
+    seeding = (package / "inside/engine/values/seeding.py").read_text()
+    return Template((package / "reports/values_script.txt").read_text()).substitute(
+        data="\n".join(
+            f"{name} = {pprint.pformat(value, width=100, compact=True, sort_dicts=False)}"
+            for name, value in data.items()
+        ),
+        seeding=seeding.partition("import torch\n")[2].strip(),
+    )
+
+
+def _has_drafter(case: EngineCase) -> bool:
+    return bool(case.draft) or str(case.options.get("speculative-config.method")).endswith("mtp")
