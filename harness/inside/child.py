@@ -28,8 +28,6 @@ from vllm_harness.strategies.plain import to_plain
 
 MEMORY_LIMIT = 8 << 30
 _STACK_FILE = Path("stack")
-_LOG_FILE = Path("log")  # where the controller sends the worker's output
-_NO_DRIVER = b"CUDA driver version is insufficient"
 _LAST, _MORE = b"0", b"1"  # a reply's first byte: whether the child takes another case
 
 
@@ -37,7 +35,6 @@ class Child:
     def __init__(self, handler: Handler, inherited: Iterable[int]) -> None:
         request_out, request_in = os.pipe()
         reply_out, reply_in = os.pipe()
-        os.write(2, b"\n-\n")  # so that an earlier child's last words are not taken for this one's
         self.pid = os.fork()
         if self.pid == 0:
             try:
@@ -118,8 +115,6 @@ class Child:
         if self._status is None:
             self._status = os.waitpid(self.pid, 0)[1]
         code = os.waitstatus_to_exitcode(self._status)
-        if _NO_DRIVER in _last_output():  # some of vLLM's C++ ends the process when a CUDA call fails
-            return Outcome("unsupported", _stage(), "start-up calls the CUDA driver")
         if code >= 0:
             return _crash("Exit", f"the process exited with status {code}")
         if -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -160,13 +155,6 @@ def _run_cases(handler: Handler, requests: BinaryIO, replies: BinaryIO) -> None:
 
 def _encode(reply: dict[str, Any]) -> bytes:
     return json.dumps(reply).encode() + b"\n"
-
-
-def _last_output() -> bytes:
-    with contextlib.suppress(OSError), _LOG_FILE.open("rb") as log:
-        log.seek(max(0, _LOG_FILE.stat().st_size - 400))
-        return log.read().strip().rpartition(b"\n")[2]
-    return b""
 
 
 def _stage() -> str:

@@ -28,8 +28,8 @@ class Change:
     fields: dict[str, Any] = field(default_factory=dict)  # other fields of the case, replaced whole
 
     @classmethod
-    def setting(cls, option: Option, value: Any) -> Change:
-        return cls(env={option.name: value}) if option.is_variable else cls({option.name: value})
+    def setting(cls, option: Option, value: Json) -> Change:
+        return cls(env={option.name: str(value)}) if option.is_variable else cls({option.name: value})
 
     @classmethod
     def to(cls, case: EngineCase) -> Change:

@@ -10,7 +10,6 @@ import collections
 import random
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.factors import METHOD, Change, speculation
@@ -98,7 +97,7 @@ class Levers:
         if type(value) is int and numbers and rng.random() < 0.3:
             value = rng.choice(numbers) + rng.choice((-1, 0, 1))
         if option.name == METHOD:
-            return [speculation(value)]
+            return [speculation(str(value))]
         in_place = option.name.startswith("speculative") and "spec" in guard.file
         context = context_for(option.name) if not in_place and rng.random() < 0.5 else []
         return [*context, Change.setting(option, value)]
@@ -126,10 +125,12 @@ def _words(guard: GuardSite) -> list[str]:
     return [item for item in guard.constants if isinstance(item, str) and _HARMLESS_WORD.fullmatch(item)]
 
 
-def _with_words(value: Any, words: Sequence[str], rng: random.Random) -> Any:
+def _with_words(value: Json, words: Sequence[str], rng: random.Random) -> Json:
     """The value with some of its made-up words replaced by those that the guard's code mentions."""
     if isinstance(value, dict):
-        return {_with_words(key, words, rng): _with_words(item, words, rng) for key, item in value.items()}
+        return {
+            str(_with_words(key, words, rng)): _with_words(item, words, rng) for key, item in value.items()
+        }
     if isinstance(value, list):
         return [_with_words(item, words, rng) for item in value * rng.choice((1, 1, 2))]
     return rng.choice(words) if value == MADE_UP and words and rng.random() < 0.7 else value

@@ -31,7 +31,7 @@ class Survey(Case):
 @dataclass(frozen=True)
 class Option:
     name: str  # as EngineCase.options spells it, or an environment variable
-    values: tuple[Any, ...] = ()  # allowed by its type and bounds, and not the default
+    values: tuple[Json, ...] = ()  # allowed by its type and bounds, and not the default
     edges: tuple[Json, ...] = ()  # at or just past a bound
     oddities: tuple[Json, ...] = ()  # meaningless, and so tried only as far as `config`
     default: Json = None
@@ -76,5 +76,6 @@ class OptionSpace:
     architectures: tuple[str, ...] = ()
     triton_kernels: tuple[str, ...] = ()  # "vllm/file.py:name", for each that some code launches
 
-    def values(self, name: str) -> tuple[Any, ...]:
-        return next((option.values for option in self.options if option.name == name), ())
+    def values(self, name: str) -> tuple[str, ...]:
+        """Of an option that chooses among words."""
+        return next((tuple(map(str, option.values)) for option in self.options if option.name == name), ())

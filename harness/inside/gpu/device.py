@@ -34,7 +34,6 @@ class Device:
     capture: list[Work] | None = None
     capture_status: ctypes.c_int = field(default_factory=ctypes.c_int)
     copies_itself: bool = False  # an operator of torch's is running, whose copies are done for it
-    skipped_integers: bool = False  # so that control flow may rest on zeros
     compiled_launches: int = 0
     launches: collections.Counter[str] = field(default_factory=collections.Counter)  # by Triton kernel
     shared_memory: dict[str, int] = field(default_factory=dict)

@@ -21,7 +21,7 @@ from vllm_harness.strategies.engine.profiles import TARGETS
 from vllm_harness.strategies.engine.runs import run_corpus
 from vllm_harness.strategies.engine.steering import Steering
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
-from vllm_harness.strategies.plain import from_plain
+from vllm_harness.strategies.plain import Table, from_plain
 from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config.oracles.advice import bad_advice
 from vllm_harness.suites.config.oracles.equivalence import inconsistent
@@ -49,7 +49,7 @@ class ConfigSuite(Suite):
         foreign = sorted(item for item in getattr(case, "env", {}).items() if not item[0].startswith("VLLM_"))
         return WorkerSpec(_HANDLER, tuple(setup.items()), tuple(foreign))
 
-    def timeout(self, case: Any) -> float:
+    def timeout(self, case: Case) -> float:
         return 60.0 if getattr(case, "upto", "") == "config" else 240.0
 
     def oracles(self, case: Case) -> Sequence[Oracle]:
@@ -106,7 +106,7 @@ class ConfigSuite(Suite):
         elif outcome.verdict == "accepted" and outcome.stage == "config":
             self.steering.learn(case, outcome.facts["settings"])
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> Table:
         return self._coverage.notes()
 
     @functools.cached_property

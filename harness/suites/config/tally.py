@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-from typing import Any
 
 from vllm_harness.records.facts import facts_of
 from vllm_harness.records.facts.engine import ServeFacts
@@ -12,6 +11,7 @@ from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.factors import BACKEND, CACHE_DTYPE
 from vllm_harness.strategies.engine.option_space import OptionSpace
+from vllm_harness.strategies.plain import Table
 
 
 def fired_sites(outcome: Outcome) -> list[tuple[str, int]]:
@@ -46,8 +46,8 @@ class Coverage:
                 outcome.verdict
             ] += 1
 
-    def notes(self) -> dict[str, Any]:
-        guards = [
+    def notes(self) -> Table:
+        guards: list[Table] = [
             {
                 "file": guard.file,
                 "line": guard.line,

@@ -115,7 +115,6 @@ class Kernel:
             )
         except Untranslatable as what:
             DEVICE.not_computed.add(f"{self.name} ({what})")
-            DEVICE.skipped_integers |= self._compiled.writes_integers
             return
         for fault in faults:
             described = self._described(fault, arguments)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
@@ -13,6 +12,7 @@ from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.code_options import is_code_option, is_code_variable
 from vllm_harness.strategies.command_line import from_words
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.plain import Json
 
 _VERB = (
     r"\b(?:use|using|set|setting|try|pass|passing|add|specify|run with|re-?run with|switch to|launch with)\b"
@@ -32,7 +32,7 @@ _PROSE = re.compile(
 @dataclass(frozen=True)
 class Remedy:
     name: str
-    value: Any
+    value: Json
     is_variable: bool = False
 
     def apply(self, case: EngineCase) -> EngineCase:

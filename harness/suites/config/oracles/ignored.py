@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
@@ -12,6 +11,7 @@ from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.option_context import can_be_built
 from vllm_harness.strategies.engine.option_space import Option
+from vllm_harness.strategies.plain import Json
 
 _WHERE = "vllm/engine/arg_utils.py:EngineArgs.create_engine_config"
 # Flags that are not spelt like the setting that they fill.
@@ -53,7 +53,7 @@ def ignored_option(trial: Trial[EngineCase], documentation: Callable[[str], str]
             yield violation
 
 
-def _resolved(outcome: Outcome, name: str) -> Any:
+def _resolved(outcome: Outcome, name: str) -> object:
     if name in _CHOICES and _CHOICES[name] in outcome.chosen:
         return outcome.chosen[_CHOICES[name]].split("+")
     settings = outcome.facts["settings"]
@@ -70,7 +70,7 @@ def _resolved(outcome: Outcome, name: str) -> Any:
     return found[0] if len(found) == 1 else _ABSENT
 
 
-def _conflicts(asked: Any, got: Any) -> bool:
+def _conflicts(asked: Json, got: object) -> bool:
     """Only where the two can be compared: "auto", 0 and -1 ask vLLM to choose."""
     if isinstance(asked, bool):
         return isinstance(got, bool) and asked != got
@@ -85,7 +85,7 @@ def _conflicts(asked: Any, got: Any) -> bool:
     return False
 
 
-def _is_contradicted(case: EngineCase, name: str, got: Any) -> bool:
+def _is_contradicted(case: EngineCase, name: str, got: object) -> bool:
     """The command gives one setting twice, as a flag and inside a JSON flag. One of them has to lose."""
     return any(
         ("." in other) != ("." in name)
@@ -116,7 +116,7 @@ def _is_mentioned(name: str, outcome: Outcome) -> bool:
     return False
 
 
-def _is_without_effect(trial: Trial[EngineCase], name: str, got: Any) -> bool:
+def _is_without_effect(trial: Trial[EngineCase], name: str, got: object) -> bool:
     case = trial.case
     without = trial.run(case.without_option(name))
     if without.verdict != "accepted" or without.chosen != trial.outcome.chosen:
@@ -144,16 +144,16 @@ def _is_alias(trial: Trial[EngineCase], name: str, got: str) -> bool:
     return alone is None or _conflicts(trial.case.options[name], alone)
 
 
-def _yields_to_a_tighter_limit(trial: Trial[EngineCase], name: str, got: Any) -> bool:
+def _yields_to_a_tighter_limit(trial: Trial[EngineCase], name: str, got: object) -> bool:
     """A maximum is kept when another option leaves less. It is not when vLLM lowers it unasked."""
-    is_maximum = "max" in Option(name).leaf.split("_") and type(got) is int
-    if not (is_maximum and 0 < got < trial.case.options[name]):
+    is_maximum = "max" in Option(name).leaf.split("_")
+    if not (is_maximum and type(got) is int and 0 < got < trial.case.options[name]):
         return False
     alone = _resolved_alone(trial, name)
     return alone is _ABSENT or (type(alone) is int and alone > got)
 
 
-def _resolved_alone(trial: Trial[EngineCase], name: str) -> Any:
+def _resolved_alone(trial: Trial[EngineCase], name: str) -> object:
     """What the option becomes with no other beside it; None if it is not accepted so."""
     asked = trial.case.options[name]
     alone = trial.run(EngineCase(options={name: asked}, plugins=trial.case.plugins, upto="config"))
