@@ -108,7 +108,7 @@ def mutants(session):
 
 @nox.session(default=False)
 def gpu(session):
-    """On a real GPU. `--no-venv` uses this environment; `-- --vllm TARGET` names a vLLM, `-- own` needs none."""
+    """On a real GPU. `-- --vllm TARGET` names a vLLM, `-- own` needs none; `--no-venv` stays here."""
     if session.venv_backend != "none":
         install(session, "test")
 
@@ -121,7 +121,9 @@ def gpu(session):
         session.error("torch finds no GPU; `nox -s check` runs the same cases on Triton's interpreter")
     own_kernel_alone = session.posargs == ["own"]
     if not (session.posargs or answers("import importlib.util as u; print(bool(u.find_spec('vllm')))")):
-        session.error("there is no vLLM here: name one with `-- --vllm TARGET`, or ask for `-- own` kernel alone")
+        session.error(
+            "there is no vLLM here: name one with `-- --vllm TARGET`, or ask for `-- own` kernel alone"
+        )
     # Without the root's conftest.py, these need nothing but torch, Triton, Hypothesis and pytest.
     pytest, on_gpu = ["python", "-P", "-m", "pytest", "--noconftest"], {"KERNEL_TEST_DEVICE": "cuda"}
     session.run(*pytest, "tests/kernels/test_own_kernel.py", env=on_gpu)

@@ -53,7 +53,9 @@ def _trusted_rows(shared: Shared, file: Path) -> list[HardwareRow]:
 
 def _record(shared: Shared, file: Path, upto: Stage, earlier: Path | None) -> Report:
     if file.exists():
-        raise HarnessError(f"{file} exists, and a record is never overwritten; for its cases, pass it as --cases")
+        raise HarnessError(
+            f"{file} exists, and a record is never overwritten; for its cases, pass it as --cases"
+        )
     require_writable(file)
     if earlier:
         cases = [row.case.replace(gpu=DEFAULT_GPU) for row in _trusted_rows(shared, earlier)]

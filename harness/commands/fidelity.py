@@ -60,7 +60,9 @@ def _observe(session: Session, case: EngineCase, upto: Stage) -> _Observed:
     )
     outcome, not_judged = trial.outcome, ""
     if upto == "run" and outcome.verdict == "accepted":
-        ran, more = session.examine("config", case.replace(upto="run", requests=case.requests or RECORDED_REQUESTS))
+        ran, more = session.examine(
+            "config", case.replace(upto="run", requests=case.requests or RECORDED_REQUESTS)
+        )
         if ran.outcome.verdict == "unsupported":
             not_judged = ran.outcome.message
         else:
@@ -74,7 +76,9 @@ def _observe(session: Session, case: EngineCase, upto: Stage) -> _Observed:
     return _Observed(outcome, result, message, where, not_judged)
 
 
-def _observe_all(session: Session, cases: Sequence[EngineCase], upto: Stage, report: Report) -> dict[int, _Observed]:
+def _observe_all(
+    session: Session, cases: Sequence[EngineCase], upto: Stage, report: Report
+) -> dict[int, _Observed]:
     result = report.suites.setdefault("config", SuiteResult())
     with interruptible(report):
         observed = session.map(lambda index: _observe(session, cases[index], upto), cases)
@@ -117,12 +121,19 @@ def record_hardware(
         try:
             gpu = find_gpu(f"sm{sm}").name
         except ValueError:
-            raise HarnessError(f"no simulated GPU is like this one (SM{sm}), so its record has no use") from None
+            raise HarnessError(
+                f"no simulated GPU is like this one (SM{sm}), so its record has no use"
+            ) from None
         failure = (seen.outcome.error.exception, seen.where) if seen.outcome.error else ("", "")
         case = taken[index].replace(options=SHARING | taken[index].options)
-        rows.append(HardwareRow(cast(Result, seen.result), case, gpu, report.target["version"], index, *failure))
+        rows.append(
+            HardwareRow(cast(Result, seen.result), case, gpu, report.target["version"], index, *failure)
+        )
     counts = collections.Counter(row.result for row in rows)
-    lines = [f"{len(rows)} of {len(cases)} cases recorded", *(f"{name}: {count}" for name, count in counts.items())]
+    lines = [
+        f"{len(rows)} of {len(cases)} cases recorded",
+        *(f"{name}: {count}" for name, count in counts.items()),
+    ]
     report.suites["config"].notes = {"lines": lines}
     if len(rows) < len(taken):
         report.problems.append(f"{len(taken) - len(rows)} cases could not be judged on the GPU")

@@ -46,7 +46,9 @@ def run_try(
     on_hardware = session.options.device == "cuda"
     if on_hardware and (cause := hardware_obstacle(case)):
         raise HarnessError(f"--device cuda cannot take this command: {cause}")
-    listener(PhaseStarted("config", f"starting vLLM on {'the GPU' if on_hardware else f'a simulated {case.gpu}'}"))
+    listener(
+        PhaseStarted("config", f"starting vLLM on {'the GPU' if on_hardware else f'a simulated {case.gpu}'}")
+    )
     outcome = _with_all_weights(session, case, _started(session, case, known, report))
     if generate and outcome.verdict == "accepted":
         listener(PhaseStarted("config", "generating tokens, and comparing them"))

@@ -44,7 +44,12 @@ class ValueStage(Protocol):
 class Stages:
     """Its facts and choices are filled in on the way, so that a refused start still has them."""
 
-    def __init__(self, case: EngineCase, command: ServeCommand, values: Callable[[EngineCase, Any], ValueStage] = RunStage) -> None:
+    def __init__(
+        self,
+        case: EngineCase,
+        command: ServeCommand,
+        values: Callable[[EngineCase, Any], ValueStage] = RunStage,
+    ) -> None:
         self._case, self._command, self._make_values = case, command, values
         self._stage = "config"
         self._config: Any = None

@@ -41,9 +41,7 @@ def _edge_tokens(vocab: int, count: int, chance: random.Random) -> list[int]:
     return sorted(chance.sample(inside, min(count, len(inside))))
 
 
-def _kernels(
-    case: SamplerCase, temperatures: list[float], steps: int, dtype: torch.dtype
-) -> SamplerKernels:
+def _kernels(case: SamplerCase, temperatures: list[float], steps: int, dtype: torch.dtype) -> SamplerKernels:
     seeds = torch.randint(-(1 << 62), 1 << 62, (len(temperatures),))
     draft_dtype = dtype if case.probabilistic else None
     return SamplerKernels(

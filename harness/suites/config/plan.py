@@ -21,7 +21,7 @@ from vllm_harness.strategies.engine.profiles import TARGETS
 from vllm_harness.strategies.engine.runs import hardware_obstacle, run_corpus
 from vllm_harness.strategies.engine.steering import Steering
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
-from vllm_harness.strategies.plain import from_plain
+from vllm_harness.strategies.plain import Table, from_plain
 from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config.oracles.advice import bad_advice
 from vllm_harness.suites.config.oracles.equivalence import inconsistent
@@ -54,7 +54,7 @@ class ConfigSuite(Suite):
     def _is_on_hardware(self, case: Case) -> bool:
         return self.options.device == "cuda" and isinstance(case, EngineCase) and not hardware_obstacle(case)
 
-    def timeout(self, case: Any) -> float:
+    def timeout(self, case: Case) -> float:
         if self._is_on_hardware(case):
             return 900.0  # Inductor and nvcc run
         return 60.0 if getattr(case, "upto", "") == "config" else 240.0
@@ -113,7 +113,7 @@ class ConfigSuite(Suite):
         elif outcome.verdict == "accepted" and outcome.stage == "config":
             self.steering.learn(case, outcome.facts["settings"])
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> Table:
         return self._coverage.notes()
 
     @functools.cached_property

@@ -60,5 +60,3 @@ def _give_routers_a_margin(model: Any) -> None:
     chosen = (torch.arange(len(embedding))[:, None] * count + torch.arange(count)) % experts
     pull = torch.linspace(14, 20, count)[:, None] * embedding.std()
     embedding.copy_((embedding + (directions[chosen] * pull).sum(1)).bfloat16())
-
-

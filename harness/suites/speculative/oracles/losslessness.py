@@ -73,7 +73,9 @@ def greedy_output_is_as_without_speculation(trial: Trial[RunCase]) -> Iterator[V
     plain = trial.run(trial.case.without_speculation())
     pairs = zip(requests_of(trial.outcome), requests_of(plain), strict=False)
     for number, (ours, theirs) in enumerate(pairs):
-        decided = next((index for index, lead in enumerate(ours["leads"]) if lead <= near_tie(trial.outcome)), None)
+        decided = next(
+            (index for index, lead in enumerate(ours["leads"]) if lead <= near_tie(trial.outcome)), None
+        )
         if ours["greedy"] and ours["tokens"][:decided] != theirs["tokens"][:decided]:
             detail = f"request {number} gives {ours['tokens']} with it, and {theirs['tokens']} without"
             yield run_mismatch(trial.outcome, "speculation changes greedy output", detail)
