@@ -15,6 +15,8 @@ from vllm_harness.strategies.engine.case import EngineCase
 _IMPORTED_BY_CHILDREN = Path("imported")
 _SHARED = ("vllm.", "transformers.", "torch.", "flashinfer", "triton.", "vllm_harness.", "cutlass", "numpy.")
 _FOR_BUILD = ("vllm.v1.engine.core", "vllm.v1.worker.gpu_worker", "vllm.v1.worker.gpu.model_runner")
+# Each reads a whole library, once in a process.
+_SOURCE_DIGESTS = (("torch._inductor.codecache", "torch_key"), ("triton.runtime.cache", "triton_key"))
 
 
 class Preloader:
@@ -41,6 +43,9 @@ class Preloader:
                 conversions.get_checkpoint_conversion_mapping("llama")
         if case.upto not in ("config", "build"):
             _remember_package_metadata()
+            for module, name in _SOURCE_DIGESTS:
+                with contextlib.suppress(ImportError, AttributeError):
+                    getattr(importlib.import_module(module), name)()
         self._noted = len(sys.modules)
 
     def note_imports(self) -> None:
