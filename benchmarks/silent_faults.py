@@ -3,6 +3,7 @@
 python benchmarks/silent_faults.py [NAME...]
 """
 
+import functools
 import sys
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from vllm_harness.strategies.engine.runs import run_corpus
 from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.target import PINNED_RELEASE
 
+CASES = {case.key(): case for case in run_corpus(EngineCase())}
 SWITCH = "VLLM_SILENT_FAULT"  # one tree holds them all, so that one worker serves
 
 
@@ -45,6 +47,9 @@ FAULTS = {
     "flash-sees-ahead": Fault(FLASH, "self.scale,\n                causal=", "causal", "False"),
     "flash-misses-a-key": Fault(
         FLASH, "  seqused_k = ", "attn_metadata.seq_lens", "attn_metadata.seq_lens - 1"
+    ),
+    "flash-neighbours-pages": Fault(
+        FLASH, "  block_table = ", "attn_metadata.block_table", "attn_metadata.block_table.roll(1, 0)"
     ),
     "triton-window": Fault(TRITON, TRITON_CALL, "self.sliding_window", "(-1, -1)", "sliding TRITON"),
     "triton-scale": Fault(TRITON, TRITON_CALL, "self.scale", "self.head_size**-0.5", "interleaved TRITON"),
@@ -105,6 +110,7 @@ FAULTS = {
         "else attn_metadata.has_initial_states_p & False",
         "mamba",
     ),
+    "greedy-token": Fault("v1/worker/gpu/sample/sampler.py", "sampled = gumbel_sample(", "processed_logits", "-processed_logits"),
     "adapter-scale": Fault("lora/lora_weights.py", "self.scaling = ", "scaling\n", "scaling / 2", "lora"),
 }
 
@@ -121,15 +127,20 @@ def with_faults(target):
     return edited_target(target, texts)
 
 
+@functools.cache
+def is_clean(session, key):
+    return not session.judge("config", CASES[key])
+
+
 def first_catch(session, name):
     """A finding counts only if the same case is clean without the fault."""
     words = FAULTS[name].near.split()
     for case in sorted(
-        run_corpus(EngineCase()), key=lambda case: -sum(word in case.describe() for word in words)
+        CASES.values(), key=lambda case: -sum(word in case.describe() for word in words)
     ):
         found = session.judge("config", case.replace(env=case.env | {SWITCH: name}))
         wrong = [violation for violation in found if violation.severity == "wrong-output"]
-        if wrong and not session.judge("config", case):
+        if wrong and is_clean(session, case.key()):
             return wrong[0]
     return None
 

@@ -8,54 +8,11 @@ from hypothesis import strategies as st
 
 from vllm_harness.strategies.engine import runs
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.engine.factors import (
-    BACKEND,
-    CACHE_DTYPE,
-    EP,
-    GRAPH_MODE,
-    PP,
-    TP,
-    Change,
-    changed,
-    speculation,
-)
-from vllm_harness.strategies.engine.profiles import MTP_TARGETS
+from vllm_harness.strategies.engine.factors import Change, changed
 from vllm_harness.strategies.engine.requests import Request
-from vllm_harness.strategies.plain import Json, suggestion
+from vllm_harness.strategies.plain import suggestion
 
 _EDGES = (runs.BLOCK, runs.WINDOW, runs.BUDGET, 3 * runs.BLOCK, 64)
-_STATE_BLOCKS = (272, 544)  # a hybrid's blocks grow until one holds a recurrent state
-
-
-def _each(option: str, *values: Json) -> list[Change]:
-    return [Change({option: value}) for value in values]
-
-
-def _factors(model: str) -> list[list[Change]]:
-    """Those that mean something for the model."""
-    graphs = _each(GRAPH_MODE, "PIECEWISE", "FULL", "FULL_DECODE_ONLY")
-    factors = [
-        [*graphs, runs.EAGER, *_each("compilation-config.mode", 0)],
-        [runs.FIRST_RUNNER],
-        [runs.CHUNKED, *_each("enable-chunked-prefill", False), *_each("long-prefill-token-threshold", 8)],
-        [*_each("async-scheduling", False), *_each("enable-prefix-caching", False, True)],
-        [Change({TP: 2}), Change({PP: 2})],
-    ]
-    if model != "mamba":
-        factors += [
-            _each(BACKEND, "TRITON_MLA" if model == "mla" else "TRITON_ATTN"),
-            _each(CACHE_DTYPE, "fp8", "float16", "bfloat16"),
-            _each("block-size", 32, 128),
-        ]
-    if model not in ("pooling", "classifier"):
-        methods = ("ngram", "mtp") if model in MTP_TARGETS else ("ngram",)
-        drafts = () if model == "mamba" else ("draft_model", "eagle", "dflash")
-        factors.append([speculation(method) for method in (*methods, *drafts)])
-    if model in ("moe", "mla", "hybrid"):
-        factors.append([runs.TRITON_EXPERTS, Change({TP: 2, EP: True})])
-    if model in ("hybrid", "mamba"):
-        return [*factors, [runs.TRITON_DELTA, *_each("mamba-cache-mode", "align")]]
-    return [*factors, [runs.CRAMPED, runs.LORA, *_each("disable-hybrid-kv-cache-manager", True)]]
 
 
 def request_lists(
@@ -90,13 +47,13 @@ def run_cases(
     def with_model(model: str) -> st.SearchStrategy[EngineCase]:
         traffic = request_lists()
         if model == "hybrid":
-            traffic |= request_lists(edges=_STATE_BLOCKS, max_requests=3)
+            traffic |= request_lists(edges=runs.STATE_BLOCKS, max_requests=3)
         return st.builds(
             lambda dtype, levels, requests: changed(
                 runs.run_case(base or EngineCase(), model, dtype, *levels), runs.serving(*requests)
             ),
             st.sampled_from([Change()] if model == "interleaved" else [Change(), runs.HALF]),
-            st.lists(st.one_of(*map(st.sampled_from, _factors(model))), max_size=max_factors),
+            st.lists(st.one_of(*map(st.sampled_from, runs.run_factors(model).values())), max_size=max_factors),
             traffic,
         )
 

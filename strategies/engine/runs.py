@@ -18,11 +18,13 @@ from vllm_harness.strategies.engine.factors import (
     changed,
     speculation,
 )
-from vllm_harness.strategies.engine.profiles import Config
-from vllm_harness.strategies.engine.requests import Request
+from vllm_harness.strategies.engine.profiles import MTP_TARGETS, Config
+from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, Request
 from vllm_harness.strategies.gpus import DEFAULT_GPU
+from vllm_harness.strategies.plain import Json
 
 WINDOW, BLOCK, BUDGET = 24, 16, 32
+STATE_BLOCKS = (272, 544)  # a hybrid's blocks grow until one holds a recurrent state
 _SHALLOW: Config = {"num_hidden_layers": 2}
 MODELS: dict[str, Config] = {
     **dict.fromkeys(("dense", "qwen3", "uncompiled", "fp8", "pooling", "classifier"), _SHALLOW),
@@ -42,9 +44,11 @@ SHORTENED_KEYS = frozenset(key for changes in MODELS.values() for key in changes
 FEW_SEQUENCES = Change({"max-num-seqs": 8})  # so that few graphs are captured, and each is replayed
 
 EAGER, FIRST_RUNNER = Change({"enforce-eager": True}), Change(env={"VLLM_USE_V2_MODEL_RUNNER": "0"})
+SECOND_RUNNER = Change(env={"VLLM_USE_V2_MODEL_RUNNER": "1"})
 CHUNKED = Change({"max-num-batched-tokens": BUDGET})
 CRAMPED = Change({"num-gpu-blocks-override": 9, "max-model-len": 96})
 TRITON_EXPERTS, TRITON_DELTA = Change({"moe-backend": "triton"}), Change({"gdn-prefill-backend": "triton"})
+ALIGNED = Change({"enable-prefix-caching": True, "mamba-cache-mode": "align"})
 HALF, FP8_CACHE, LORA = (
     Change({"dtype": "float16"}),
     Change({CACHE_DTYPE: "fp8"}),
@@ -67,6 +71,10 @@ _RANKS = (TP, PP, DCP, EP)
 
 _PAST_THE_WINDOW = (Request(prompt=WINDOW + 1, new=4), Request(prompt=3 * WINDOW, new=3, arrives=1))
 _CROWD = tuple(Request(prompt=2 * BLOCK - 2 + at, new=6, shared=BLOCK * (at % 2)) for at in range(4))
+# The second comes when the first has left a whole block of states in the prefix cache.
+_PAST_A_STATE_BLOCK = tuple(
+    Request(prompt=STATE_BLOCKS[-1] + 40, new=3, shared=STATE_BLOCKS[-1] + 30, arrives=at) for at in (0, 8)
+)
 
 
 def without_speed_options(case: EngineCase, *, keep_ranks: bool = False) -> EngineCase:
@@ -102,6 +110,64 @@ def serving(*requests: Request) -> Change:
     return Change(fields={"requests": requests})
 
 
+def _each(option: str, *values: Json) -> list[Change]:
+    return [Change({option: value}) for value in values]
+
+
+def _joined(*changes: Change) -> Change:
+    return Change.to(changed(EngineCase(), *changes))
+
+
+def _speculations(model: str) -> list[Change]:
+    methods = ("ngram", "mtp") if model in MTP_TARGETS else ("ngram",)
+    if model == "mamba":
+        return list(map(speculation, methods))
+    local_argmax = Change({"speculative-config.use_local_argmax_reduction": True})
+    other_words = Change({"speculative-config.use_heterogeneous_vocab": True}, draft_config={"vocab_size": 2048})
+    return [
+        *map(speculation, (*methods, "draft_model", "eagle", "dflash")),
+        *(
+            _joined(speculation("draft_model"), *ways)
+            for ways in ([local_argmax], [other_words], [local_argmax, other_words])
+            if model == "dense"
+        ),
+    ]
+
+
+def run_factors(model: str) -> dict[str, list[Change]]:
+    """Options that should leave the answers alone, as far as they mean something for the model."""
+    graphs = _each(GRAPH_MODE, "PIECEWISE", "FULL", "FULL_DECODE_ONLY")
+    factors = {
+        "graphs": [*graphs, EAGER, *_each("compilation-config.mode", 0)],
+        "runner": [FIRST_RUNNER, SECOND_RUNNER],
+        "chunks": [CHUNKED, *_each("enable-chunked-prefill", False), *_each("long-prefill-token-threshold", 8)],
+        "scheduling": [*_each("async-scheduling", False), *_each("enable-prefix-caching", False, True)],
+        "ranks": [Change({TP: 2}), Change({PP: 2})],
+    }
+    if model != "mamba":
+        factors["backend"] = _each(BACKEND, "TRITON_MLA" if model == "mla" else "TRITON_ATTN")
+        factors["cache"] = _each(CACHE_DTYPE, "fp8", "float16", "bfloat16")
+        factors["blocks"] = _each("block-size", 32, 128)
+    if model not in ("pooling", "classifier"):
+        factors["speculation"] = _speculations(model)
+    if model in ("moe", "mla", "hybrid"):
+        factors["experts"] = [TRITON_EXPERTS, Change({TP: 2, EP: True})]
+    if model in ("hybrid", "mamba"):
+        return factors | {"states": [TRITON_DELTA, ALIGNED]}
+    return factors | {"memory": [CRAMPED, LORA, *_each("disable-hybrid-kv-cache-manager", True)]}
+
+
+def run_grid(base: EngineCase) -> Iterator[EngineCase]:
+    """What a search tries first: each level, on the plainest model and on those that it bears on most."""
+    for levels in run_factors("dense").values():
+        yield from (run_case(base, "dense", level) for level in levels)
+    for model in ("uncompiled", "sliding"):
+        yield from (run_case(base, model, SECOND_RUNNER, level) for level in run_factors(model)["graphs"])
+    for level in run_factors("hybrid")["speculation"]:
+        yield run_case(base, "hybrid", level)
+        yield run_case(base, "hybrid", level, ALIGNED, serving(*_PAST_A_STATE_BLOCK))
+
+
 def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
     """Each path that computes something of its own, once. float16 shows errors eight times smaller."""
     triton, long = Change({BACKEND: "TRITON_ATTN"}), serving(*_PAST_THE_WINDOW)
@@ -109,7 +175,7 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
         ("dense",),
         ("dense", HALF, EAGER, CHUNKED),
         ("dense", HALF, triton, CHUNKED),
-        ("dense", HALF, FIRST_RUNNER),
+        ("dense", HALF, FIRST_RUNNER),  # where the target still has it
         ("dense", HALF, CRAMPED, serving(*_CROWD)),
         ("dense", HALF, LORA),
         ("dense", HALF, Change({TP: 2})),
@@ -130,7 +196,7 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
         ("mla", HALF, Change({BACKEND: "TRITON_MLA"}), TRITON_EXPERTS),
         ("mamba", HALF, CHUNKED),
         ("hybrid",),
-        ("hybrid", TRITON_DELTA, speculation("ngram")),
+        ("hybrid", TRITON_DELTA, speculation("ngram"), serving(*USUAL_REQUESTS[:2])),
         ("pooling",),
         ("classifier", HALF),
     )

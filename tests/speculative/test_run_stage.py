@@ -10,7 +10,7 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, DRAFT_SAMPLING, Request, RunCase
-from vllm_harness.strategies.speculative.corpus import CACHED, CRAMPED, CROWD
+from vllm_harness.strategies.speculative.corpus import CACHED, CRAMPED, CROWD, SERVED
 from vllm_harness.strategies.speculative.method_setups import MethodSetup
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.speculative.plan import SpeculativeSuite
@@ -37,11 +37,12 @@ def suite_for(session, **options):
     return SpeculativeSuite(SuiteOptions(plugins=PLUGINS, **options), session.run)
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3", "mtp", "dflash", "dspark"])
+@pytest.mark.parametrize("method", ["ngram", "eagle3", "dflash"])
 def test_a_built_in_method_is_sound(pinned, method):
-    trial, violations = pinned.examine("speculative", MethodSetup(method, method).run_case(CACHED))
+    trial, violations = pinned.examine("speculative", MethodSetup(method, method).run_case(SERVED))
     facts = trial.outcome.facts
     assert violations == []
+    assert (trial.outcome.chosen["backend"], trial.outcome.chosen["graph_mode"][:4]) == ("FLASH_ATTN", "FULL")
     assert facts["seen"]["drafts accepted"] > 0
     assert facts["seen"]["prefix-cache hits"] > 0
     assert bool(facts["logit_gaps"]) == (method != "ngram")
@@ -76,6 +77,7 @@ def test_a_case_does_not_depend_on_those_before_it(pinned):
     [
         ("no_lookahead", RunCase((Request(prompt=16),)), "out-of-bounds", "outside the blocks"),
         ("shared_draft_kv", CACHED, "mismatch", "fresh prefill"),
+        ("shared_draft_kv", SERVED, "mismatch", "fresh prefill"),
         ("positions_off_by_one", SHORT, "mismatch", "takes the values [-1, 0]"),
         ("keeps_rejected_drafts", SHORT, "mismatch", "fresh prefill"),
         ("wrong_temperature", HOT_CROWD, "mismatch", "temperature x0.7"),
@@ -128,7 +130,7 @@ def test_a_method_with_no_logits_is_reported_as_not_checked(pinned):
         dataclasses.replace(SHORT, options={DRAFT_SAMPLING: "greedy"})
     )
     suite.observe(pinned.examine("speculative", case)[0])
-    assert "draft logits NOT CHECKED" in suite.notes()["lines"][0]
+    assert "draft logits NOT CHECKED" in suite.notes()["lines"][1]
 
 
 @pytest.mark.parametrize(

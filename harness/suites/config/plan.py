@@ -18,7 +18,7 @@ from vllm_harness.strategies.engine import corpus
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.option_space import OptionSpace, Survey
 from vllm_harness.strategies.engine.profiles import TARGETS
-from vllm_harness.strategies.engine.runs import hardware_obstacle, run_corpus
+from vllm_harness.strategies.engine.runs import hardware_obstacle, run_corpus, run_grid
 from vllm_harness.strategies.engine.steering import Steering
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.strategies.plain import Table, from_plain
@@ -128,6 +128,7 @@ class ConfigSuite(Suite):
         """Each GPU costs a worker, so only the one that can do least comes before the cheap cases."""
         if number == 1:
             yield from self.first_configs()
+            yield from () if self.options.models else run_grid(self.bases[0])
         oldest = min(GPUS.values(), key=lambda gpu: gpu.sm).name
         for base in self.bases:
             if number == 0:

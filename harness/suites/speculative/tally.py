@@ -21,6 +21,7 @@ from vllm_harness.suites.speculative.oracles.evidence import FALSE_ALARM, smalle
 from vllm_harness.suites.speculative.oracles.sampler import output_is_unbiased, transition_groups
 
 _DISPATCHED = "gate cases"  # the key that released reports have
+_COLUMNS = ("method", "dispatch cases", "runs", "drafts verified", "draft logits compared")
 _EVENTS = ("preemptions", "prefix-cache hits", "prefill chunks")
 
 
@@ -98,19 +99,18 @@ class Tally:
         return subject.obstacle or self._last_failure.get(name, "the search ended before its turn")
 
     def _method_lines(self, subjects: Sequence[Subject]) -> Iterator[str]:
-        unexercised = collections.defaultdict(list)
+        unexercised, rows = collections.defaultdict(list), []
         for subject in subjects:
             name, counts = subject.method.name, self._counts[subject.method.name]
             if obstacle := self._obstacle(subject):
                 unexercised[obstacle].append(name)
                 continue
-            logits = "draft logits NOT CHECKED (it showed none)"
-            if counts["logits compared"]:
-                logits = f"{counts['logits compared']} draft logits compared"
-            yield (
-                f"{name}: {counts[_DISPATCHED]} dispatch cases, {counts['runs']} runs, "
-                f"{counts['drafts verified']} drafts verified, {logits}"
-            )
+            logits = counts["logits compared"] or "draft logits NOT CHECKED (it showed none)"
+            rows.append((name, counts[_DISPATCHED], counts["runs"], counts["drafts verified"], logits))
+        width = max(len(str(row[0])) for row in (_COLUMNS, *rows))
+        for name, *cells in (_COLUMNS, *rows) if rows else ():
+            padded = (f"{cell:>{len(title)}}" for cell, title in zip(cells, _COLUMNS[1:], strict=True))
+            yield "  ".join([f"{name:<{width}}", *padded])
         for obstacle, names in unexercised.items():
             yield f"{', '.join(names)}: NOT EXERCISED beyond dispatch: {obstacle}"
         total = sum(self._counts.values(), collections.Counter())

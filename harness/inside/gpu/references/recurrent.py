@@ -53,6 +53,8 @@ def convolve(
     beta_scale: float,
     null_block_id: int,
 ) -> None:
+    # Its launch carries the stride between rows of these two, and not the one within a row.
+    a, b = (item.as_strided(item.shape, (item.stride(0), 1)) for item in (a, b))
     kept = weight.shape[1] - 1
     for index, (first, end) in enumerate(itertools.pairwise(query_start_loc.tolist())):
         if end == first or (slot := int(cache_indices[index])) == null_block_id:

@@ -1,0 +1,54 @@
+"""Each oracle for values fires on a planted fault, and is quiet without it."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from vllm_harness import Session
+from vllm_harness.strategies import EngineCase
+from vllm_harness.strategies.engine.factors import TP, Change
+from vllm_harness.strategies.engine.runs import CHUNKED, HALF, run_case
+
+FAULTS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/silent_faults.py"))
+DENSE, TWO_RANKS = (run_case(EngineCase(), "dense", HALF, change) for change in (Change(), Change({TP: 2})))
+INTERLEAVED = run_case(EngineCase(), "interleaved", CHUNKED)
+REFERENCE, PREFILL = "vLLM and transformers differ", "decoding and a prefill of the same text differ"
+OPTIONS = "options that should change only speed"
+
+
+@pytest.fixture(scope="module")
+def planted(pinned_target):
+    with Session(FAULTS["with_faults"](pinned_target), jobs=1) as session:
+        yield session
+
+
+@pytest.mark.parametrize("case", [DENSE, TWO_RANKS, INTERLEAVED], ids=["dense", "two ranks", "interleaved"])
+def test_without_a_fault_every_comparison_is_made_and_agrees(planted, case):
+    trial, violations = planted.examine("config", case)
+    assert (trial.outcome.verdict, violations) == ("accepted", [])
+    compared = {name for name, gap in trial.outcome.facts["gaps"].items() if gap["rows"]}
+    assert compared == {"reference", "prefill", "greedy", "alone"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "case", "said", "unsaid"),
+    [
+        ("flash-soft-cap", INTERLEAVED, [REFERENCE, "is layers.0.self_attn"], [PREFILL, OPTIONS]),
+        ("decode-position-by-one", DENSE, [PREFILL], []),
+        ("flash-neighbours-pages", DENSE, ["alone and among the others"], []),
+        ("greedy-token", DENSE, ["misses vLLM's own best"], [REFERENCE]),
+        ("stale-graph-lengths", DENSE, [PREFILL], []),
+        ("skipped-all-reduce", TWO_RANKS, [REFERENCE, OPTIONS], [PREFILL]),
+    ],
+)
+def test_a_silent_fault_is_wrong_output(planted, fault, case, said, unsaid):
+    [violation] = planted.judge("config", case.replace(env={FAULTS["SWITCH"]: fault}))
+    assert violation.severity == "wrong-output"
+    assert [words for words in (*said, *unsaid) if words in violation.message] == said
+
+
+def test_what_has_no_reference_is_not_judged(planted):
+    trial, violations = planted.examine("config", run_case(EngineCase(), "dense").replace(model="gptq"))
+    assert (trial.outcome.verdict, violations) == ("unsupported", [])
+    assert "no reference for" in trial.outcome.message
