@@ -46,8 +46,8 @@ class Fix:
     area: str
     file: str
     function: str
-    fixed: str  # the file's text in the new release
-    undone: str  # the same, with the function as the old release has it
+    fixed: str  # the function's text in the new release
+    undone: str  # and in the old
 
     @property
     def name(self):
@@ -55,6 +55,15 @@ class Fix:
 
     def patch(self):
         return "".join(difflib.unified_diff(self.undone.splitlines(True), self.fixed.splitlines(True), n=2))
+
+
+def without(fixes, package):
+    """The text of each file in which one of them is undone."""
+    texts = {fix.file: (package.parent / fix.file).read_text() for fix in fixes}
+    for fix in fixes:
+        assert texts[fix.file].count(fix.fixed) == 1, fix.name
+        texts[fix.file] = texts[fix.file].replace(fix.fixed, fix.undone)
+    return texts
 
 
 class Release:
@@ -116,7 +125,7 @@ def _fixes_in(area, file, old, new):
             and _unbound(undone) <= _unbound(new.texts[file])
             and all(old.parameters[callee] == new.parameters[callee] for callee in _callees(lost))
         ):
-            yield Fix(area, file, name, new.texts[file], undone)
+            yield Fix(area, file, name, "".join(now_text), "".join(was_text))
 
 
 def _functions(file, text):

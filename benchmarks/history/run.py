@@ -1,61 +1,104 @@
-"""Undoes real fixes to vLLM, one by one, and tallies what the gate makes of each. fixes.py has the rule."""
+"""Undoes real fixes to vLLM, and tallies what the gate makes of each. fixes.py has the rule.
+
+No golden runs, so none can be a fix's own. To save time, several fixes may be undone in one tree. A finding or a
+change of behaviour then counts for a fix only if it comes again with that fix alone undone.
+"""
 
 import argparse
 import collections
 import json
+import pickle
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
-from fixes import AREAS, pick
+from fixes import AREAS, pick, without
 
+from vllm_harness.commands.diff.pair import Pair
+from vllm_harness.commands.follow.edits import Edits
+from vllm_harness.commands.follow.reach import key_of
+from vllm_harness.commands.follow.watching import WatchedSession, probe_of
+from vllm_harness.files.reports import read_report
+from vllm_harness.records.change import changes_of
+from vllm_harness.records.changed import coverage_of
 from vllm_harness.records.suite_names import SEARCH_SUITES
+from vllm_harness.runner.recognising import recognise
+from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 
-RESULTS = ("caught", "behaviour changed", "ran unnoticed", "never ran", "no answer")
+RESULTS = ("caught", "behaviour changed", "ran unnoticed", "never ran")
 
 
-def harness(*words):
-    """The command's JSON report, or else its last words."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "report.json")
-        command = [sys.executable, "-m", "vllm_harness.cli", *words, "--json", path]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
-        if path.exists():
-            return json.loads(path.read_text())
-    return {"exit_status": 2, "findings": [], "problems": done.stderr.splitlines()[-1:]}
+def report_of(path, *words):
+    """A report that is there already stands, so that a run that was cut off goes on."""
+    if not path.exists():
+        subprocess.run([sys.executable, "-m", "vllm_harness.cli", *words, "--json", path], cwd=path.parent)
+    report = read_report(path)
+    for problem in report.problems:
+        print(f"{path.name}: {problem}")
+    return report
 
 
-def judge(fix, release, options):
-    """No golden runs, so none can be the fix's own. Only a change that ran is compared, by `diff`."""
-    undone = edited_target(release, {fix.file: fix.undone}).name
-    shared = [
-        "--base",
-        release.name,
-        "--only",
-        options.only,
-        *(["--jobs", options.jobs] if options.jobs else []),
-    ]
-    budget = ["--budget", options.budget] if options.budget else []
-    check = harness("check", "--vllm", undone, "--since", release.name, *budget, *shared)
-    if new := [finding for finding in check["findings"] if not finding["known"]]:
-        return "caught", new[0]["summary"]
-    if check["exit_status"]:
-        return "no answer", "; ".join(check["problems"])
-    lines, not_run = (sum(len(item[key]) for item in check["changed"]) for key in ("lines", "not_run"))
-    cut = sum(item["cases"] for item in check["left_out"] if item["may_reach"])
-    detail = f"ran {lines - not_run} of {lines} statements" + (
-        f"; the budget left out {cut} cases" if cut else ""
-    )
-    if lines == not_run and not check["launched"]:
-        return "never ran", detail
-    diff = harness("diff", release.name, undone, "--budget", options.diff_budget, *shared)
-    if diff.get("changes"):
-        return "behaviour changed", diff["changes"][0]["summary"]
-    return ("no answer", "; ".join(diff["problems"])) if diff["exit_status"] else ("ran unnoticed", detail)
+def reports_on(tree, release, options, label):
+    shared = ["--base", release.name, *(["--jobs", options.jobs] if options.jobs else [])]
+    commands = {
+        "check": (["--vllm", tree.name, "--since", release.name], options.check),
+        "diff": ([release.name, tree.name], options.diff),
+    }
+    for command, (sides, parts) in commands.items():
+        for suites, _, budget in (part.partition("=") for part in parts):
+            limits = ["--only", suites, *(["--budget", budget] if budget else [])]
+            path = options.folder / f"{label}.{command}.{suites}.json"
+            yield report_of(path, command, *sides, *limits, *shared)
+
+
+def statements_of(fix, edits):
+    own = (item for item in edits.statements if item.place.file == fix.file)
+    return [item for item in own if f"{item.scope}.".startswith(f"{fix.function}.")]
+
+
+def suspects(items, fixes, edits):
+    """For each fix, the findings and changes whose case runs it. A compiled kernel's statements are not seen."""
+    found = collections.defaultdict(list)
+    with WatchedSession(edits, SuiteOptions(), 1, everywhere=False) as session:
+        for item in items:
+            outcome = session.examine(item.suite, item.case)[0].outcome
+            ran = session.seen[key_of(item.suite, item.case)].lines
+            launched = {name.partition(":")[0] for name in outcome.facts.get("launches", ())}
+            for fix in fixes:
+                if fix.file in launched or ran & set(map(probe_of, statements_of(fix, edits))):
+                    found[fix].append(item)
+    return found
+
+
+def noticed(fix, release, findings, changes):
+    with Pair(release, edited_target(release, without([fix], release.package)), SuiteOptions(), 1) as pair:
+        for finding in findings:
+            if recognise(finding.id, finding.case, pair.head.judge(finding.suite, finding.case), release):
+                return "caught", finding.summary
+        for change in changes:
+            if any(item.kind == change.kind for item in pair.compare(change.case).differences):
+                return "behaviour changed", change.summary
+    return None
+
+
+def judge(fixes, release, options, label):
+    tree = edited_target(release, without(fixes, release.package))
+    edits, reports = Edits(release, tree), list(reports_on(tree, release, options, label))
+    findings = [finding for report in reports for finding in report.new_findings]
+    changes = [change for report in reports for change in changes_of(report) if change.fails_gate]
+    ran = set()
+    for coverage in map(coverage_of, reports):
+        ran |= {(own.file, line) for own in coverage.changed for line in {*own.lines} - {*own.not_run}}
+        ran |= {(item.file, item.line) for item in coverage.launched}
+    suspected = suspects([*findings, *changes], fixes, edits)
+    for fix in fixes:
+        own = ([item for item in items if item in suspected[fix]] for items in (findings, changes))
+        lines = [(fix.file, item.line) in ran for item in statements_of(fix, edits)]
+        unnoticed = "ran unnoticed" if any(lines) else "never ran", f"ran {sum(lines)} of {len(lines)} statements"
+        result, detail = (suspected[fix] and noticed(fix, release, *own)) or unnoticed
+        yield {"fix": fix.name, "area": fix.area, "result": result, "detail": detail}
 
 
 def table(rows):
@@ -66,53 +109,46 @@ def table(rows):
         yield f"| {area} | {' | '.join(str(counts[area, result]) for result in RESULTS)} |"
 
 
+def numbers(text):
+    bounds = (list(map(int, part.split("-"))) for part in text.split(","))
+    return [number for pair in bounds for number in range(pair[0], pair[-1] + 1)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=lambda text: Path(text).absolute(), help="for the sample and the reports")
     parser.add_argument("--old", default="0.30.0")
     parser.add_argument("--new", default="0.35.0")
-    parser.add_argument("--count", type=int, default=30)
-    parser.add_argument("--skip", type=int, default=0, help="so many fixes, for a fresh sample")
     parser.add_argument(
-        "--list", action="store_true", help="show the sample with its patches, and run nothing"
+        "--trees",
+        nargs="+",
+        default=list(map(str, range(30))),
+        help="for each tree, the numbers of the fixes to undo in it, such as 0-1,3-29. Default: 30, each alone",
     )
-    parser.add_argument("--only", default=",".join(SEARCH_SUITES))
+    parser.add_argument("--list", action="store_true", help="show all the patches, and run nothing")
+    everything = ",".join(SEARCH_SUITES)
+    parser.add_argument("--check", nargs="*", default=[everything], metavar="SUITES[=BUDGET]")
+    parser.add_argument("--diff", nargs="*", default=[f"{everything}=3m"], metavar="SUITES[=BUDGET]")
     parser.add_argument("--jobs")
-    parser.add_argument("--budget", help="of each `check --since`; by default it has none")
-    parser.add_argument("--diff-budget", default="1m")
-    parser.add_argument(
-        "--log", type=Path, help="a file of results, from which a run that was cut off goes on"
-    )
     options = parser.parse_args()
-    release = resolve_target(options.new)
-    fixes = pick(resolve_target(options.old).package, release.package)
-    sample = fixes[options.skip : options.skip + options.count]
+    options.folder.mkdir(parents=True, exist_ok=True)
+    release, stored = resolve_target(options.new), options.folder / f"{options.old}-{options.new}.pickle"
+    if not stored.exists():
+        stored.write_bytes(pickle.dumps(pick(resolve_target(options.old).package, release.package)))
+    fixes, rows = pickle.loads(stored.read_bytes()), []
     print(f"The rule admits {len(fixes)} fixes: {dict(collections.Counter(fix.area for fix in fixes))}")
     if options.list:
-        for number, fix in enumerate(sample, options.skip):
+        for number, fix in enumerate(fixes):
             print(f"\n{number} {fix.area} {fix.name}\n{fix.patch()}")
         return
-    logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
-    rows = {row["fix"]: row for row in map(json.loads, logged)}
-    if not options.budget:  # so that each fix meets a whole map, and its time is a warm one
-        jobs = ["--jobs", options.jobs] if options.jobs else []
-        harness("check", "--vllm", release.name, "--since", release.name, "--only", options.only, *jobs)
-    for fix in sample:
-        if fix.name not in rows:
-            began = time.monotonic()
-            result, detail = judge(fix, release, options)
-            seconds = round(time.monotonic() - began)
-            rows[fix.name] = {
-                "fix": fix.name,
-                "area": fix.area,
-                "result": result,
-                "detail": detail,
-                "seconds": seconds,
-            }
-            if options.log:
-                with options.log.open("a") as log:
-                    print(json.dumps(rows[fix.name]), file=log)
-        print("{result}: {fix}, in {seconds} s ({detail})".format(**rows[fix.name]), flush=True)
-    print("", *table([rows[fix.name] for fix in sample]), sep="\n")
+    for label in options.trees:
+        if not (path := options.folder / f"{label}.results.json").exists():
+            chosen = [fixes[number] for number in numbers(label)]
+            path.write_text(json.dumps(list(judge(chosen, release, options, label))))
+        for row in json.loads(path.read_text()):
+            print("{result}: {fix} ({detail})".format(**row), flush=True)
+            rows.append(row)
+    print("", *table(rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ class Suite(ABC):
     NAME: ClassVar[str]
     SHRINK_STEPS: ClassVar[int] = 150  # cases tried for each finding
     FIRST_ROUNDS: ClassVar[int] = 0  # of `first_round`
-    SOURCE: ClassVar[str] = ""  # a pattern for the files of vLLM whose change earns it more of a diff's time
+    SOURCE: ClassVar[str] = ""  # a pattern for the files of vLLM whose change makes it run first, and longer
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:
         """Keep this cheap: it also happens when a suite only routes one case. `run` is thread-safe."""

@@ -1,8 +1,11 @@
 """What counts as a difference, and where the search is steered."""
 
 import random
+from types import SimpleNamespace
 
-from vllm_harness.commands.diff.behaviour import Behaviour
+from vllm_harness.commands.diff.behaviour import Behaviour, observe
+from vllm_harness.commands.diff.describing import change_of
+from vllm_harness.commands.diff.pair import Comparison
 from vllm_harness.commands.diff.differences import differences
 from vllm_harness.commands.diff.source import changed_words
 from vllm_harness.records.finding import Violation
@@ -12,6 +15,7 @@ from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.combinations import Combinations
 from vllm_harness.strategies.engine.factors import EP, METHOD
 from vllm_harness.strategies.engine.option_space import Option, OptionSpace
+from vllm_harness.strategies.scheduler.case import Trace
 
 
 def accepted(settings=None, chosen=None, violations=()):
@@ -37,6 +41,29 @@ def test_settings_and_choices_that_changed():
 def test_a_new_field_is_no_change_but_a_section_that_was_dropped_is():
     assert found(accepted({"a.old": 1}), accepted({"a.old": 1, "a.new": 2})) == []
     assert found(accepted({"lora.rank": 8}), accepted({"lora": None})) == [("setting", ("settings", "lora"))]
+
+
+def test_a_trace_that_is_scheduled_another_way_is_a_change():
+    def played(**counts):
+        return Behaviour(Trial(Trace(), Outcome("accepted", "serve", facts={"counts": counts}), None))
+
+    base, head = played(requests=2, steps=4), played(requests=2, steps=5)
+    assert found(base, base) == []
+    changed = differences(base, head, (None, None))
+    change = change_of("scheduler", Comparison(Trace(), base, head, changed), changed)
+    assert change.summary == "counts is {'steps': 5}, was {'steps': 4}"
+
+
+def test_an_engine_whose_values_go_wrong_is_a_change():
+    case = EngineCase(upto="run")
+    wrong, rough = (Violation(kind, "layer", kind, "") for kind in ("mismatch", "ignored-option"))
+
+    def seen(*violations):
+        trial = Trial(case, Outcome("accepted", "run"), None)
+        return observe(SimpleNamespace(examine=lambda *_, **__: (trial, violations)), case)
+
+    assert found(seen(), seen(wrong)) == [("result", None)]
+    assert found(seen(), seen(rough)) == []
 
 
 def test_a_workers_own_folder_is_no_change():

@@ -70,6 +70,16 @@ def test_a_new_case_and_one_that_failed_are_never_left_out(gate, monkeypatch):
     assert [item["known"] for item in run.report["findings"]] == [True]
 
 
+def test_a_change_to_a_suites_own_files_runs_the_cases_that_it_adds(gate, checkout, monkeypatch):
+    """As an edit does to a model that no fixed case loads."""
+    monkeypatch.setattr(ToySuite, "fixed", [case(size=3)])
+    gate()
+    monkeypatch.setattr(ToySuite, "SOURCE", "engine")
+    monkeypatch.setattr(ToySuite, "fixed", [case(size=3), case(size=97)])
+    checkout.edit("is over", "exceeds")
+    assert gate().ran[0] == {"size": 97}
+
+
 def test_a_spoiled_map_costs_only_time(gate, toy_cache):
     gate()
     (path,) = (toy_cache / "reach").iterdir()

@@ -8,16 +8,18 @@ from dataclasses import dataclass
 
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
-from vllm_harness.records.trial import Trial
+from vllm_harness.records.trial import Trial, always
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.plain import Json
+from vllm_harness.strategies.scheduler.case import Trace
 
 # A value of an outcome, such as ("chosen", "backend") or ("settings", "cache_config.block_size").
 Place = tuple[str, str]
 
 _BUILD_FACTS = ("captured", "attention", "weight_bytes", "breakable_graphs")
+_TRACE_FACTS = ("blocks", "counts")
 _LOCAL = re.compile(r"/\S*?/(?:vllm-harness-\w{8}|overlays/\w+|site-packages)(?=/|\b)|0x[0-9a-f]{6,}")
 
 
@@ -32,9 +34,10 @@ class Behaviour:
 
     def tables(self) -> dict[str, Mapping[str, Json]]:
         facts = self.outcome.facts
+        compared = _TRACE_FACTS if isinstance(self.trial.case, Trace) else _BUILD_FACTS
         return {
             "chosen": self.outcome.chosen,
-            "facts": {name: facts[name] for name in _BUILD_FACTS if name in facts},
+            "facts": {name: facts[name] for name in compared if name in facts},
             "settings": facts.get("settings", {}),
         }
 
@@ -47,11 +50,17 @@ class Behaviour:
 
 
 def observe(session: Session, case: Case, *, fresh: bool = False) -> Behaviour:
-    """An engine's result is what it resolved. That of a kernel or a run is what the oracles make of it."""
-    if isinstance(case, EngineCase):
+    """An engine's result is what it resolved. Where values are computed, it is what the oracles make of them."""
+    if isinstance(case, EngineCase) and case.upto != "run":
         return Behaviour(Trial(case, session.run(case, fresh=fresh), session.run))
-    trial, violations = session.examine(case.SUITE, case, fresh=fresh)
-    return Behaviour(trial, tuple(violations))
+    # An engine's other faults show in its verdict and its settings.
+    wanted = _is_about_values if isinstance(case, EngineCase) else always
+    trial, violations = session.examine(case.SUITE, case, fresh=fresh, wanted=wanted)
+    return Behaviour(trial, tuple(filter(wanted, violations)))
+
+
+def _is_about_values(violation: Violation) -> bool:
+    return violation.kind == "mismatch" or violation.severity == "wrong-output"
 
 
 def portable(text: str) -> str:

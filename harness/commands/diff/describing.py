@@ -10,7 +10,7 @@ from vllm_harness.commands.diff.differences import Difference
 from vllm_harness.commands.diff.pair import Comparison
 from vllm_harness.records.change import Change, Side
 from vllm_harness.reports.text import clipped
-from vllm_harness.strategies.plain import Table
+from vllm_harness.strategies.plain import Json, Table
 
 _VALUES_NAMED = 3
 
@@ -58,11 +58,15 @@ def _summary(difference: Difference, base: Side, head: Side) -> str:
         return f"{cause[2]} is {'now wrong' if cause[0] == 'broken' else 'no longer wrong'} ({cause[1]})"
     if difference.place:
         names = list(base.values | head.values)
-        shown = [
-            f"{name} is {head.values.get(name)!s:.60}, was {base.values.get(name)!s:.60}"
-            for name in names[:_VALUES_NAMED]
-        ]
+        shown = [_told(name, base.values.get(name), head.values.get(name)) for name in names[:_VALUES_NAMED]]
         more = [f"and {len(names) - _VALUES_NAMED} more"] if names[_VALUES_NAMED:] else []
         return "; ".join(shown + more)
     responsible, tense = (head, "now") if cause[0] in ("added", "head") else (base, "was")
     return f"{tense} {responsible.verdict} at {responsible.stage}: {clipped(responsible.message, 200)}"
+
+
+def _told(name: str, old: Json, new: Json) -> str:
+    if isinstance(old, dict) and isinstance(new, dict):
+        keys = [key for key in old | new if old.get(key) != new.get(key)]
+        old, new = {key: old[key] for key in keys if key in old}, {key: new[key] for key in keys if key in new}
+    return f"{name} is {new!s:.60}, was {old!s:.60}"

@@ -89,14 +89,19 @@ class Gate:
         search = Search(self._session, name, self._report, self._listener, self._known, base=self._base)
         part, planned = _Part(name, search), self._reach.plans.get(name, ())
         with search.on_the_clock():
-            # Even to list a suite's cases takes a worker.
-            if planned and all(self._is_apart(key) for key in (f"{name} plan", *planned)):
+            # Even to list a suite's cases takes a worker. But a change to its own files may add to the list.
+            is_apart = planned and all(self._is_apart(key) for key in (f"{name} plan", *planned))
+            if is_apart and not self._claims_a_file(part):
                 part.apart = len(planned)
             else:
                 nearness = {key: self._reach.nearness(key) for key in self._listed(part)}
                 part.waiting = {key: value for key, value in nearness.items() if value != Nearness.APART}
                 part.apart = len(nearness) - len(part.waiting)
         return part
+
+    def _claims_a_file(self, part: _Part) -> bool:
+        pattern = part.search.suite.SOURCE
+        return bool(pattern) and any(re.search(pattern, file) for file in self._session.edits.files)
 
     def _listed(self, part: _Part) -> dict[str, Case]:
         if part.cases is None:
@@ -139,7 +144,7 @@ class Gate:
         # With a budget, a suite gets its share of each step's time, and then whatever the others left.
         for nearness, shared in itertools.product(Nearness, (True, False)):
             busy = [part for part in parts if nearness in part.waiting.values()]
-            busy.sort(key=lambda part: len(part.waiting))
+            busy.sort(key=lambda part: (not self._claims_a_file(part), len(part.waiting)))
             for index, part in enumerate(busy):
                 keys = [key for key, value in part.waiting.items() if value == nearness]
                 self._run(part, self._in_order(part, keys), self._share(len(busy) - index if shared else 1))
@@ -252,7 +257,7 @@ class Gate:
 
     def _nearest(self, parts: Sequence[_Part]) -> list[_Part]:
         """The suites that entered a changed function, or else a changed file, or else that claim one."""
-        compass, files = Compass(self._session), self._session.edits.files
+        compass = Compass(self._session)
         closeness = [
             [compass.closeness(key) for key in self._reach.plans.get(part.name, ())] for part in parts
         ]
@@ -261,12 +266,7 @@ class Gate:
                 part for part, own in zip(parts, closeness, strict=True) if any(item[level] for item in own)
             ]:
                 return near
-        patterns = [part.search.suite.SOURCE for part in parts]
-        return [
-            part
-            for part, source in zip(parts, patterns, strict=True)
-            if source and any(re.search(source, file) for file in files)
-        ]
+        return list(filter(self._claims_a_file, parts))
 
     def _account(self, parts: Sequence[_Part], required: float | None) -> None:
         report = self._report
