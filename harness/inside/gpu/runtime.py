@@ -241,6 +241,11 @@ def _synchronize() -> int:
     return 0 if DEVICE.capture is None else _failed(_NOT_WHILE_CAPTURING)
 
 
+def _synchronize_stream(stream: int) -> int:
+    """The default stream is never captured. torch 2.13 waits for it as each capture begins."""
+    return _synchronize() if stream else 0
+
+
 def _halves(word: int, third: int) -> tuple[int, int, int]:
     return word & 0xFFFFFFFF, word >> 32, third & 0xFFFFFFFF
 
@@ -330,7 +335,8 @@ def _runtime_functions() -> dict[str, Function]:
         **dict.fromkeys(("StreamCreate", "StreamCreateWithFlags", "StreamCreateWithPriority"), _new_handle),
         **dict.fromkeys(("EventCreate", "EventCreateWithFlags"), _new_handle),
         "EventElapsedTime": lambda answer: put(answer, 1.0, ctypes.c_float),
-        **dict.fromkeys(("StreamSynchronize", "DeviceSynchronize"), _synchronize),
+        "StreamSynchronize": _synchronize_stream,
+        "DeviceSynchronize": _synchronize,
         "StreamIsCapturing": Native({1: DEVICE.capture_status}),
         "StreamGetCaptureInfo": Native({1: DEVICE.capture_status, 2: _capture_id}),
         "StreamBeginCapture": _begin_capture,
