@@ -16,7 +16,7 @@ from vllm_harness.strategies.command_line import Options, nested, to_words
 from vllm_harness.strategies.credentials import redacted, redacted_variables, redacted_words
 from vllm_harness.strategies.engine.carried import Files, check_paths, code_among
 from vllm_harness.strategies.engine.profiles import PROFILES, Config
-from vllm_harness.strategies.engine.requests import Request, describe_requests, simpler_requests
+from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, Request, describe_requests, simpler_requests
 from vllm_harness.strategies.gpus import DEFAULT_GPU, find_gpu
 from vllm_harness.strategies.plain import suggestion, to_plain
 
@@ -119,7 +119,9 @@ class EngineCase(Case):
         return frozenset((*self.options, *self.defaults, *self.env, *self.model_config, *model))
 
     def traits(self) -> frozenset[str]:
-        return self.features() | {f"{name}={_word(value)}" for name, value in self._departures().items()}
+        requests = self.requests or USUAL_REQUESTS if self.upto == "run" else ()
+        stated = {f"{name}={_word(value)}" for name, value in self._departures().items()}
+        return self.features() | stated | {"a prompt of one token" for item in requests if item.prompt == 1}
 
     def needs(self) -> frozenset[str]:
         return frozenset(f"{re.escape(name)}={_like(value)}" for name, value in self._departures().items())

@@ -25,7 +25,7 @@ def request_lists(
     request = st.builds(
         Request,
         prompt=st.integers(1, 12) | near,
-        new=st.integers(2, 8),
+        new=st.sampled_from((*range(2, 9), 20)),
         shared=st.just(0) | near | st.just(max(edges)),
         arrives=st.integers(0, 4),
         aborted=st.sampled_from((0, 0, 0, 0, 1, 3)),

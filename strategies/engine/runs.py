@@ -71,9 +71,10 @@ _RANKS = (TP, PP, DCP, EP)
 
 _PAST_THE_WINDOW = (Request(prompt=WINDOW + 1, new=4), Request(prompt=3 * WINDOW, new=3, arrives=1))
 _CROWD = tuple(Request(prompt=2 * BLOCK - 2 + at, new=6, shared=BLOCK * (at % 2)) for at in range(4))
-# The second comes when the first has left a whole block of states in the prefix cache.
+_REPETITIVE = tuple(Request(prompt=10 + 3 * at, new=20, alphabet=2) for at in range(4))  # drafts come and go
+# The second comes when the first has left two blocks in the prefix cache: a drafter may give up the last.
 _PAST_A_STATE_BLOCK = tuple(
-    Request(prompt=STATE_BLOCKS[-1] + 40, new=3, shared=STATE_BLOCKS[-1] + 30, arrives=at) for at in (0, 8)
+    Request(prompt=2 * STATE_BLOCKS[-1] + 90, new=3, shared=2 * STATE_BLOCKS[-1] + 80, arrives=at) for at in (0, 8)
 )
 
 
@@ -163,8 +164,10 @@ def run_grid(base: EngineCase) -> Iterator[EngineCase]:
         yield from (run_case(base, "dense", level) for level in levels)
     for model in ("uncompiled", "sliding"):
         yield from (run_case(base, model, SECOND_RUNNER, level) for level in run_factors(model)["graphs"])
+    latent = run_factors("mla")
+    yield from (run_case(base, "mla", *latent["backend"], level) for level in latent["cache"])
     for level in run_factors("hybrid")["speculation"]:
-        yield run_case(base, "hybrid", level)
+        yield run_case(base, "hybrid", level, serving(*_REPETITIVE))
         yield run_case(base, "hybrid", level, ALIGNED, serving(*_PAST_A_STATE_BLOCK))
 
 

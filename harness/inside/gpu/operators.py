@@ -109,8 +109,8 @@ def _route_of(func: Any) -> Route:
         return (
             functools.partial(passing_on_inside, _KEYS.CompositeImplicitAutograd) if composite else passing_on
         )
-    if func.namespace != "aten":
-        return passing_on_to_extension
+    if func.namespace != "aten":  # vLLM's weak reference is a view that its schema does not declare
+        return passing_on if name == "weak_ref_tensor" else passing_on_to_extension
     if name in _WITHOUT_KERNELS or name == "pin_memory":
         return passing_on
     if name in _ALLOCATING | _ZEROING:

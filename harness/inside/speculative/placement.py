@@ -34,6 +34,8 @@ class PlacementWatch:
         yield
         manager = self._engine.scheduler.kv_cache_manager
         owned = {block for request in requests for group in manager.get_block_ids(request) for block in group}
+        if self._engine.config.compilation_config.cudagraph_mode.name != "NONE":
+            owned.add(manager.block_pool.null_block.block_id)  # where the rows that pad a graph may go
         blocks = manager.block_pool.num_gpu_blocks
         for old, new in zip(before, caches, strict=True):
             if len(new) % blocks == 0:

@@ -94,6 +94,8 @@ def _build(config: Config) -> Any:
 
     settings = transformers.AutoConfig.for_model(**copy.deepcopy(config))
     kind = getattr(transformers, config["architectures"][0], None)
+    if kind and type(settings).__module__.startswith("vllm."):  # which registers its own over transformers'
+        settings = kind.config_class.from_dict(copy.deepcopy(config))
     make = kind._from_config if kind else transformers.AutoModelForCausalLM.from_config
     options = {"dtype": torch.float32, "attn_implementation": "eager"}  # the others leave out soft caps
     with torch.device("meta"):

@@ -71,7 +71,7 @@ def wrong_output(trial: Trial[EngineCase]) -> Iterator[Violation]:
     parts += [f"the first layer to part from the reference is {first['layer']}"] if first["layer"] else []
     cause = re.sub(r"\d+ words.*", "another way", facts["misuses"][0]) if facts["misuses"] else "wrong output"
     yield Violation(
-        "inconsistent" if any(within) and not facts["misuses"] else "mismatch",
+        "mismatch",  # whichever comparisons tell, which change as the case shrinks
         first["where"],
         cause,
         "; ".join(parts),
