@@ -76,8 +76,13 @@ def check(access: str, pointers: Handle, mask: Array | None) -> None:
         pointers.dtype.offsets(access, pointers.data, mask)
 
 
+@functools.cache
+def _all_ones(stored: np.dtype) -> Array:
+    return np.full(stored.itemsize, 1 if stored.kind == "b" else 255, np.uint8).view(stored).reshape(())
+
+
 def load(pointers: Handle, mask: Array | None, other: Array | None) -> Handle:
-    """A masked lane gives `other`, or else zero, which is what NVIDIA's backend puts in the register."""
+    """A masked lane gives `other`. Without one it is undefined, and so all ones: a NaN, or -1."""
     source = pointers.dtype
     if mask is None and pointers.data.size == 1 and isinstance(source, ArgumentPointer) and source.aligned:
         index = (pointers.data.item() - source.start) // source.width
@@ -86,7 +91,7 @@ def load(pointers: Handle, mask: Array | None, other: Array | None) -> Handle:
                 source.elements[index : index + 1].reshape(pointers.data.shape).copy(), source.element_ty
             )
     stored = numpy_dtype(source.element_ty)
-    fill = stored.type(0) if other is None else other
+    fill = _all_ones(stored) if other is None else other
     if isinstance(source, ArgumentPointer) and source.aligned and source.size:
         data = source.elements.take(source.indices("load", pointers.data, mask))
         return Handle(data if mask is None else np.where(mask, data, fill), source.element_ty)

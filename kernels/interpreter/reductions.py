@@ -24,6 +24,12 @@ _UFUNCS: dict[object, np.ufunc] = {
 }
 
 
+def _at_once(function: JITFunction, dtype: tl.dtype) -> np.ufunc | None:
+    """numpy would add 16-bit floats in float32. Compiled code rounds each partial sum."""
+    ufunc = _UFUNCS.get(function.fn)
+    return None if dtype.name in ("fp16", "bf16") and ufunc in (np.add, np.multiply) else ufunc
+
+
 def _tensor(data: Array, dtype: tl.dtype) -> tl.tensor:
     return tensor_class(dtype, data.shape)(Handle(data if data.shape else data.reshape(1), dtype))
 
@@ -52,7 +58,7 @@ def reduce(
         return reduce((input,), axis, combine_fn, keep_dims)[0]
     axis = tl.core._unwrap_if_constexpr(axis)
     dtypes = [tensor.dtype for tensor in input]
-    if ufunc := _UFUNCS.get(combine_fn.fn):
+    if ufunc := _at_once(combine_fn, dtypes[0]):
         numbers = numbers_of(input[0].handle)
         columns = [rounded_to(dtypes[0], ufunc.reduce(numbers, axis, numbers.dtype, keepdims=True)).data]
     else:
@@ -77,7 +83,7 @@ def associative_scan(
     axis, direction = int(axis), -1 if reverse else 1
     dtypes = [tensor.dtype for tensor in input]
     columns = [np.moveaxis(tensor.handle.data, axis, 0)[::direction] for tensor in input]
-    if ufunc := _UFUNCS.get(combine_fn.fn):
+    if ufunc := _at_once(combine_fn, dtypes[0]):
         numbers = numbers_of(Handle(columns[0], dtypes[0]))
         columns = [rounded_to(dtypes[0], ufunc.accumulate(numbers, 0, numbers.dtype)).data]
     else:

@@ -9,6 +9,7 @@ from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.errors import one_line
 
 _LONGEST_PROMPT = 1200
+_MAY_WRAP = 1 << 15  # tokens in a step, from which the rows of a wide model reach 2**31 elements
 _SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "min_p": 0.01, "seed": 1}
 _PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1}
 
@@ -72,6 +73,16 @@ class Traffic:
             self._add(self._prompt(3), params(2, prompt_logprobs=1, logit_bias={1: 1.0}, min_tokens=1))
             self._add_extras(params(2))
             list(front.finish())
+            self._largest_step(params(1))
+
+    def _largest_step(self, params: Any) -> None:
+        """The profile run is as large, but has neither attention nor an adapter."""
+        config, runner = self._config, self._front.core.model_executor.runner
+        length = min(config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len)
+        if length >= _MAY_WRAP:
+            adapter = write_adapter(config, runner) if config.lora_config else None
+            self._add(self._prompt(length), params, lora_request=adapter)
+            list(self._front.finish())
 
     def _pool(self, tasks: tuple[str, ...]) -> None:
         from vllm import PoolingParams

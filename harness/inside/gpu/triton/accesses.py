@@ -21,9 +21,8 @@ _ATOMICS |= {"umax": "maxui", "umin": "minui", "fadd": "addf"}
 class State(enum.IntEnum):
     """The words that a launch shares with its programs. Those of the sites follow."""
 
-    GRID_X, GRID_Y, GRID_Z, FIRST, END, MEMORY, MEMORY_SIZE, SHADOW, STAMP, PATIENCE, FAILED_ASSERT, SITES = (
-        range(12)
-    )
+    GRID_X, GRID_Y, GRID_Z, FIRST, END, MEMORY, MEMORY_SIZE = range(7)
+    SHADOW, STAMP, PATIENCE, STORES, FAILED_ASSERT, SITES = range(7, 13)
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,8 @@ class Accesses:
             inside, mapped = (self._is_within(address, width, *bounds) for bounds in (own, memory))
             with emit.when(emit(f"xor i1 {inside}, true")):
                 emit.do(f"store i64 {emit(f'or i64 {address}, {1 << 62}')}, ptr {self._site_word(0)}")
-            with emit.when(emit(f"or i1 {inside}, {mapped}")):
+            allowed = "true" if access == "load" else emit(f"icmp ne i64 {self.constant(State.STORES)}, 0")
+            with emit.when(emit(f"and i1 {allowed}, {emit(f'or i1 {inside}, {mapped}')}")):
                 yield address, emit(f"inttoptr i64 {address} to ptr")
 
     def _is_within(self, address: str, width: int, start: str, size: str) -> str:

@@ -19,6 +19,7 @@ from vllm_harness.inside.gpu.patching import replace, returning
 from vllm_harness.inside.gpu.runtime import MOST_BLOCKS
 from vllm_harness.inside.gpu.triton.compiler import Compiled, compiled
 from vllm_harness.inside.gpu.triton.ir import Untranslatable
+from vllm_harness.inside.gpu.triton.overflow import can_wrap, has_wrapped, wraps_in
 from vllm_harness.inside.gpu.triton.programs import Fault, Pointer, Program, program_of
 from vllm_harness.inside.statements import without_values
 from vllm_harness.records.facts.engine import KernelFault
@@ -43,6 +44,7 @@ class Kernel:
         code = source.fn.fn.__code__
         self._file = vllm_path(code.co_filename) or source.fn.fn.__module__
         self._names: list[str] = []
+        self._probed: set[object] = set()
 
     @functools.cached_property
     def _compiled(self) -> Compiled:
@@ -102,8 +104,21 @@ class Kernel:
             raise KernelFailure(self._file, self.name, "its grid is too large", message)
         DEVICE.launches[f"{self._file}:{self.name}"] += 1
         is_cheap = not result.reads_floats or programs * result.largest_block <= _MOST_ELEMENTS
+        arguments = [value for _, value in named]
         if programs and (DEVICE.values or (result.writes_integers and is_cheap and not result.multiplies)):
-            DEVICE.do(functools.partial(self._execute, [value for _, value in named], grid))
+            DEVICE.do(functools.partial(self._execute, arguments, grid))
+        elif programs and result.text and DEVICE.capture is None and can_wrap(arguments):
+            self._probe(arguments, grid)
+
+    def _probe(self, arguments: list[Pointer | float], grid: list[int]) -> None:
+        """Once for each size, since every layer makes the same launch."""
+        sizes = (*grid, *(item.size if isinstance(item, Pointer) else item for item in arguments))
+        if sizes not in self._probed:
+            self._probed.add(sizes)
+            try:
+                self._note(wraps_in(program_of(self._compiled.text), arguments, grid), arguments)
+            except (Untranslatable, AssertionError):  # its asserts, too, may rest on uncomputed values
+                DEVICE.not_run.add(f"the search for 32-bit overflow in {self.name}")
 
     def _execute(self, arguments: list[Pointer | float], grid: list[int]) -> None:
         try:
@@ -117,6 +132,9 @@ class Kernel:
             DEVICE.not_computed.add(f"{self.name} ({what})")
             DEVICE.skipped_integers |= self._compiled.writes_integers
             return
+        self._note(faults, arguments)
+
+    def _note(self, faults: list[Fault], arguments: list[Pointer | float]) -> None:
         for fault in faults:
             described = self._described(fault, arguments)
             if all(
@@ -132,7 +150,7 @@ class Kernel:
         if isinstance(pointer, Pointer):
             detail = f"at byte {fault.address - pointer.start:,} of {pointer.size:,}"
         return KernelFault(
-            kind="race" if fault.is_race else "stray",
+            kind="race" if fault.is_race else "overflow" if has_wrapped(fault, arguments) else "stray",
             where=f"{self._file}:{self.name}",
             line=site.line,
             access=site.access,
