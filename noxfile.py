@@ -107,6 +107,13 @@ def mutants(session):
 
 
 @nox.session(default=False)
+def scheduler_mutants(session):
+    """How many one-token changes to vLLM's scheduler and cache managers `check` catches."""
+    install(session)
+    session.run("python", "benchmarks/mutants/run_scheduler.py", *session.posargs)
+
+
+@nox.session(default=False)
 def gpu(session):
     """Kernels on a real GPU. With `--no-venv` it uses this environment; `-- --vllm TARGET` names a vLLM."""
     if session.venv_backend != "none":

@@ -50,7 +50,7 @@ def examine(adapter: Adapter, case: KernelCase, device: str = "cpu") -> KernelFa
             worst = worst_element(other_output.values, Expected(output.values[rows], allowance))
             if worst.share > 1:
                 difference = f"{worst.actual:.9g} in place of {worst.expected:.9g}, at {_place(form, worst)}"
-                return _summary(worst, {"relation": f"{_RELATIONS[case.relation]} gives {difference}"})
+                return summary(worst, {"relation": f"{_RELATIONS[case.relation]} gives {difference}"})
         if other["faults"]:
             return other
     return facts
@@ -65,8 +65,8 @@ def _examine_form(
     if case.spec and case.spec.writes_cache:
         changed = _changed_inputs(batch)
         if changed == ["cache"]:
-            return _summary(None, {"reference": "the cache differs from one written by PyTorch"}), None
-        return _summary(None, _writes(changed)), None
+            return summary(None, {"reference": "the cache differs from one written by PyTorch"}), None
+        return summary(None, writes(changed)), None
 
     output = batch.output[: batch.tokens].double() * (OUTPUT_SCALE if case.fp8_output else 1)
     poison(batch.output)  # which leaves its buffer as it was, unless the kernel wrote into the gaps
@@ -78,13 +78,13 @@ def _examine_form(
             subject, worst = "the log-sum-exp", worst_lse
     if worst.share > 1:
         numbers = f"{worst.actual:.6g} where the reference has {worst.expected:.6g} ± {worst.allowance:.2g}"
-        facts = _summary(worst, {"reference": f"{subject} is {numbers}, at {_place(case, worst)}"})
+        facts = summary(worst, {"reference": f"{subject} is {numbers}, at {_place(case, worst)}"})
     else:
-        facts = _summary(worst, _writes(_changed_inputs(batch)))
+        facts = summary(worst, writes(_changed_inputs(batch)))
     return facts, Expected(output, expected.allowance)
 
 
-def _summary(worst: Worst | None, faults: dict[Subject, str]) -> KernelFacts:
+def summary(worst: Worst | None, faults: dict[Subject, str]) -> KernelFacts:
     error, allowance = (worst.error, worst.allowance) if worst else (0.0, 0.0)
     return KernelFacts(error=error if math.isfinite(error) else None, allowance=allowance, faults=faults)
 
@@ -93,7 +93,7 @@ def _changed_inputs(batch: Batch) -> list[str]:
     return sorted({name for name, tensor, before in batch.watched if not torch.equal(bits(tensor), before)})
 
 
-def _writes(changed: list[str]) -> dict[Subject, str]:
+def writes(changed: list[str]) -> dict[Subject, str]:
     return {"inputs": f"the kernel wrote to {' and '.join(changed)}"} if changed else {}
 
 

@@ -14,6 +14,8 @@ _EXPORTS = {
     "Trace": "scheduler.case",
     "traces": "scheduler.strategies",
     "kernel_cases": "kernel.strategies",
+    "OperatorCase": "operator.case",
+    "operator_cases": "operator.strategies",
     "run_cases": "speculative.strategies",
     "verify_cases": "speculative.strategies",
 }

@@ -18,6 +18,7 @@ _CASE_TYPES = {
     "model": "models.case:ModelCase",
     "registry-survey": "models.case:RegistrySurvey",
     "kernel": "kernel.case:KernelCase",
+    "operator": "operator.case:OperatorCase",
     "distribution": "speculative.sampler_cases:DistributionCase",
     "method-survey": "speculative.case:MethodSurvey",
     "run": "speculative.case:RunCase",

@@ -12,6 +12,7 @@ BUGS = [
         "0.27.1",
     ),
     Bug("48848", "config", r"(?s)fail-open.*gemma4_mtp|fail-open.*cannot be multiplied", "0.26.0", "0.29.0"),
+    Bug("53028", "config", r"(?s)out-of-bounds.*_lora_expand_kernel.*32-bit overflow", "0.26.0", "0.29.0"),
     Bug("54782", "config", r"(?s)fail-open.*[Pp]iecewise", "0.29.0", "0.30.0"),
     Bug("54338", "config", r"(?s)fail-open.*same bytes.*kv-cache-dtype", "0.32.0", "0.33.0"),
 ]

@@ -14,6 +14,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
 from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.operator.case import OperatorCase
 from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, VerifyCase
 
@@ -53,6 +54,8 @@ def reproducer(case: Case) -> Reproducer:
             return Reproducer("sh", serve_script(engine), (*requests, weights, *needs))
         case KernelCase() if case.spec:
             return Reproducer("python", kernel_script(case))
+        case OperatorCase():
+            return Reproducer("json", case.key(), (f"It stands for a call of {case.describe()}.",))
         case VerifyCase() | DistributionCase():
             return Reproducer("python", sampler_script(case))
     return Reproducer(

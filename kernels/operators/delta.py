@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_harness.kernels.adapters.target import call, find
-from vllm_harness.kernels.operators.problem import Comparison, Problem, Results, States
+from vllm_harness.kernels.operators.problem import Comparison, Problem, Results, States, decay_of
 
 _OPS = "vllm.third_party.flash_linear_attention.ops"
 
@@ -36,7 +36,7 @@ class _Layer:
         q, k = (item.repeat_interleave(self._group, 1)[:, :, None] for item in (q, k))
 
         def step(state: Tensor, at: int) -> tuple[Tensor, Tensor]:
-            state = state * decay[at, :, None, None].exp()
+            state = (state * decay_of(decay[at])).to(dtype)
             state = state + ((v[at] - (state * k[at]).sum(2)) * beta[at, :, None])[..., None] * k[at]
             return state, (state * q[at]).sum(2) * self.scale
 

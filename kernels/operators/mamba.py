@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_harness.kernels.adapters.target import call, find
-from vllm_harness.kernels.operators.problem import Comparison, Problem, Results, States
+from vllm_harness.kernels.operators.problem import Comparison, Problem, Results, States, decay_of
 
 _OPS = "vllm.model_executor.layers.mamba.ops"
 
@@ -37,10 +37,10 @@ class _Layer:
         x, dt, into, out_of, rate, skip, bias = (item.to(dtype) for item in (self._rows | self._weights).values())
         into, out_of = (item.repeat_interleave(self._group, 1)[:, :, None] for item in (into, out_of))
         steps = functional.softplus(dt + bias)
-        decays, pushes = (steps * rate).exp()[..., None, None], (steps[..., None] * x)[..., None]
+        decays, pushes = decay_of(steps * rate), (steps[..., None] * x)[..., None]
 
         def step(state: Tensor, at: int) -> tuple[Tensor, Tensor]:
-            state = state * decays[at] + pushes[at] * into[at]
+            state = (state * decays[at] + pushes[at] * into[at]).to(dtype)
             return state, (state * out_of[at]).sum(2) + skip[:, None] * x[at]
 
         return self.states.scanned(step, dtype)

@@ -114,3 +114,8 @@ class States:
                 after[own[min(at, len(own) - 1)]] = state
                 outputs.append(output)
         return {"output": torch.stack(outputs), "state": after}
+
+
+def decay_of(logarithm: Tensor) -> Tensor:
+    """For each head's state. Half precision has too few numbers near 1, which would blunt the allowance."""
+    return logarithm.to(torch.promote_types(logarithm.dtype, torch.float32)).exp()[..., None, None]

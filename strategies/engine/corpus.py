@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator
 from importlib import resources
 
+from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.factors import (
     BACKEND,
@@ -17,6 +18,7 @@ from vllm_harness.strategies.engine.factors import (
     MODEL_VARIATIONS,
     PCP,
     TP,
+    WIDEST,
     Change,
     changed,
     factors_of,
@@ -28,6 +30,7 @@ from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS, MTP_TARGETS
 from vllm_harness.strategies.gpus import GPUS
 
+_LONG = 1 << 17  # tokens
 _VALUES_EACH = 4  # of a number; every member of a choice is tried
 
 
@@ -60,6 +63,19 @@ def traced_models(base: EngineCase) -> Iterator[EngineCase]:
     """Dynamo takes too long to trace every case, and what it refuses lies in the model's code."""
     models = list(FACTORS["model"].values()) if base.model == "dense" else [Change()]
     yield from (changed(base, model).replace(upto="serve", traced=True) for model in models)
+
+
+def largest_steps(base: EngineCase) -> Iterator[EngineCase]:
+    """A whole long prompt in one step, on Triton's kernels, whose offsets may have only 32 bits."""
+    options = {"max-num-batched-tokens": _LONG, "enforce-eager": True}
+    own: dict[str, Options] = {
+        "dense": {BACKEND: "TRITON_ATTN", "enable-lora": True},
+        "moe": {"moe-backend": "triton"},
+        "hybrid": {"gdn-prefill-backend": "triton"},
+    }
+    for model, widths in WIDEST.items() if base.model == "dense" else ():
+        sized = base.replace(model=model, model_config=widths | {"max_position_embeddings": _LONG})
+        yield sized.with_options(options | own.get(model, {})).replace(upto="serve")
 
 
 def own_heads(base: EngineCase, space: OptionSpace) -> Iterator[EngineCase]:

@@ -123,9 +123,16 @@ DRAFT_VARIATIONS: tuple[Config, ...] = (
     {"torch_dtype": "float16"},
     {"tie_word_embeddings": True},
 )
+# Rows as wide as those of each family's large published models.
+WIDEST: dict[str, Config] = {
+    "dense": {"intermediate_size": 28672, "num_attention_heads": 128, "head_dim": 128},
+    "moe": {"moe_intermediate_size": 14336},
+    "hybrid": {"linear_num_key_heads": 16, "linear_num_value_heads": 64},
+    "mamba": {"hidden_size": 8192, "num_heads": 256},
+}
 VARIED_KEYS = frozenset(
     key
-    for variations in (*MODEL_VARIATIONS.values(), DRAFT_VARIATIONS)
+    for variations in (*MODEL_VARIATIONS.values(), DRAFT_VARIATIONS, WIDEST.values())
     for config in variations
     for key in config
 )

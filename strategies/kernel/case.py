@@ -113,6 +113,10 @@ class KernelCase(KernelFields):
             return self.own_features
         return self.own_features - self.spec.requires | ({self.kernel} if self.spec.calls else set())
 
+    def traits(self) -> frozenset[str]:
+        """With what this kernel cannot do without, which a defect of one that it calls may need."""
+        return self.features() | self.own_features
+
     def describe(self) -> str:
         fields = to_plain(self)
         shown = [

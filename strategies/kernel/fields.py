@@ -79,6 +79,7 @@ class KernelFields(Case):
     mode: Literal["plain", "keys_from_cache", "infinite_lse", "base2_lse"] = "plain"
     relation: Relation = "none"
     seed: int = 0
+    compiled: bool = False  # for the simulated GPU, and run as compiled, in place of the interpreter
 
     @property
     def heads(self) -> int:
@@ -160,6 +161,7 @@ FEATURES: dict[str, Callable[[KernelFields], object]] = {
     "base2_lse": lambda case: case.mode == "base2_lse",
     # A second form of the same problem is run too
     "relation": lambda case: case.relation != "none",
+    "compiled": lambda case: case.compiled,
 }
 
 

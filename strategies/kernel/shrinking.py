@@ -39,6 +39,7 @@ _LADDERS: dict[str, tuple[object, ...]] = {
 
 
 def simpler_fields(case: KernelFields, head_sizes: Sequence[tuple[int, int]]) -> Iterator[Changes]:
+    yield {"compiled": False}  # first, since every other step is then far cheaper
     yield from _fewer_requests(case)
     for name, ladder in _LADDERS.items():
         current = getattr(case, name)

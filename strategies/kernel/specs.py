@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from vllm_harness.strategies.kernel.fields import FEATURES, Changes, KernelFields, features
@@ -29,7 +29,7 @@ REQUIRABLE: dict[str, Changes] = {
 }
 
 # No kernel can opt out of these.
-UNIVERSAL = features("extreme_scores negative_scores dominant_key nan_filler relation")
+UNIVERSAL = features("extreme_scores negative_scores dominant_key nan_filler relation compiled")
 
 
 @dataclass(frozen=True)
@@ -261,5 +261,5 @@ _ALL = (
 KERNELS = {spec.name: spec for spec in _ALL}
 
 
-def unknown_kernel(name: str) -> str:
-    return f"unknown kernel {name!r} (one of your own is MODULE:ATTR); {suggestion(name, KERNELS)}"
+def unknown_kernel(name: str, others: Iterable[str] = ()) -> str:
+    return f"unknown kernel {name!r} (one of your own is MODULE:ATTR); {suggestion(name, [*KERNELS, *others])}"

@@ -2,6 +2,9 @@
 
 import itertools
 
+import triton
+import triton.language as tl
+
 from vllm_harness.kernels.api import attention_kernel
 from vllm_harness.kernels.paged_attention import paged_attention
 
@@ -70,6 +73,30 @@ def raises(batch):
 def particular(batch):
     assert (batch.case.dtype, batch.case.head_size, batch.case.block_size) == ("bfloat16", 72, 24)
     assert batch.case.kv_heads > 1
+    run(batch)
+
+
+@triton.jit
+def _leave_early(scratch):
+    for turn in range(4):
+        if turn == tl.load(scratch):
+            break
+
+
+@triton.jit
+def _sign(scratch):
+    tl.store(scratch, tl.program_id(0))
+
+
+@attention_kernel()
+def breaks_out(batch):
+    _leave_early[(1,)](batch.scratch(1))
+    run(batch)
+
+
+@attention_kernel()
+def races(batch):
+    _sign[(2,)](batch.scratch(1))
     run(batch)
 
 

@@ -231,3 +231,17 @@ def _assembly(target):
 def test_what_only_a_gpu_can_run_is_said_so():
     with pytest.raises(interpreter.NotInterpretable, match="inline assembly"):
         _assembly[(1,)](torch.zeros(1))
+
+
+@triton.jit
+def _masked_and_summed(source, masked, total):
+    lanes = tl.arange(0, 4)
+    tl.store(masked + lanes, tl.load(source + lanes, mask=lanes < 2))
+    tl.store(total, tl.sum(tl.load(source + lanes)))
+
+
+def test_a_masked_lane_with_no_other_is_poison_and_a_narrow_sum_rounds_at_each_step():
+    source, masked, total = torch.tensor([256, 1, 1, 0], dtype=torch.bfloat16), torch.zeros(4), torch.zeros(1)
+    _masked_and_summed[(1,)](source, masked, total)
+    assert masked.isnan().tolist() == [False, False, True, True]
+    assert total == 256  # in float32 it would be 258, which bfloat16 can hold

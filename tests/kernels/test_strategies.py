@@ -32,7 +32,7 @@ def test_every_kernel_has_an_adapter_and_every_feature_a_kernel():
     assert ADAPTERS.keys() == KERNELS.keys()
     assert {
         feature for case in read_corpus(production=False) for feature in case.own_features
-    } == FEATURES.keys()
+    } == FEATURES.keys() - {"compiled"}
 
 
 @pytest.mark.parametrize("spec", KERNELS.values(), ids=KERNELS)

@@ -19,6 +19,7 @@ from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.combinations import Combinations, mention_count
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.strategies.kernel.case import KernelCase
+from vllm_harness.strategies.operator.case import OperatorCase
 from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.suites.config.plan import ConfigSuite
 
@@ -70,7 +71,7 @@ def result_streams(pair: Pair, name: str, source: ChangedSource, seed: int) -> l
     suite = pair.head.suite(name)
 
     def urgency(case: Case) -> tuple[bool, bool]:
-        if isinstance(case, KernelCase):
+        if isinstance(case, KernelCase | OperatorCase):
             return not (case.spec and case.spec.where.partition(":")[0] in source.files), False
         return getattr(case, "method", "") not in source.words, isinstance(case, RunCase)
 

@@ -53,6 +53,8 @@ _READING_BACK: tuple[str, ...] = (
     "histc",
 )
 _READING_BACK += ("_fft", "linalg_inv", "_linalg", "linalg_solve", "masked_scatter")
+# Without its result the experts' programs all return at once, and an offset that wraps is never seen.
+_SORTS_TOKENS, _MANY_ROUTES = "_moe_C::moe_align_block_size", 1 << 17
 _INDEXING = ("index", "index_put_", "index_put", "_index_put_impl_")
 
 
@@ -183,7 +185,7 @@ def passing_on_to_extension(func: Any, args: Arguments, kwargs: Keywords) -> Any
         DEVICE.operators.add(name := func.name())
         for tensor in made:
             blank(tensor)
-        if DEVICE.values:
+        if DEVICE.values or (name == _SORTS_TOKENS and given[0].numel() >= _MANY_ROUTES):
             named = dict(zip((item.name for item in func._schema.arguments), args, strict=False)) | kwargs
             named = {
                 item.name: on_host(named.get(item.name, item.default_value))

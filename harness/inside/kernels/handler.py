@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import importlib
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import triton
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.inside.errors import one_line, outcome_of, vllm_path
+from vllm_harness.inside.errors import KernelFailure, one_line, outcome_of, vllm_path
 from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.plugins import import_user_module
 from vllm_harness.inside.statements import without_values
@@ -21,11 +22,14 @@ from vllm_harness.kernels.adapters.registry import load_adapter
 from vllm_harness.kernels.adapters.target import Lacks
 from vllm_harness.kernels.api import Kernel
 from vllm_harness.kernels.examination import Adapter, examine
-from vllm_harness.records.facts.kernel import OUTSIDE_DECLARATION, Declaration, OwnKernelFacts
+from vllm_harness.kernels.operators.examination import examine_operator
+from vllm_harness.records.facts.kernel import OUTSIDE_DECLARATION, Declaration, KernelFacts, OwnKernelFacts
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.kernel.specs import KernelSpec
+from vllm_harness.strategies.operator.case import OperatorCase
 
+AnyCase = KernelCase | OperatorCase
 STAGE = "kernel"
 _MEMORY_FAULTS = ("an illegal memory access", "misaligned address")  # in CUDA's words
 
@@ -39,22 +43,23 @@ class KernelHandler(Handler):
             interpreter.self_test()
             importlib.import_module("vllm.platforms")
 
-    def prepare(self, case: KernelCase) -> None:
-        """Not on a GPU, where an import may start CUDA. A failed import is met again by its cases."""
-        if self._device == "cpu" and case.spec and not case.spec.gpu_only:
-            with contextlib.suppress(Exception):
-                importlib.import_module(case.spec.where.partition(".py:")[0].replace("/", "."))
+    def prepare(self, case: AnyCase) -> None:
+        """Not on a GPU, where an import may start CUDA."""
+        if self._device == "cpu":
+            import_kernel_of(case)
 
-    def run(self, case: KernelCase) -> Outcome:
+    def run(self, case: AnyCase) -> Outcome:
         if self._device != "cpu" and not torch.cuda.is_available():
             raise HarnessError("--device cuda needs a GPU, and the target's torch finds none")
+        if isinstance(case, OperatorCase):
+            return self._attempt(lambda: examine_operator(case), case)
         if case.spec is None:
             return self._run_own(case)
         if case.spec.gpu_only and self._device == "cpu":
             return Outcome("unsupported", STAGE, f"{case.kernel} needs --device cuda")
         return self._examine(load_adapter(case.kernel), case)
 
-    def reusable(self, case: KernelCase, outcome: Outcome) -> bool:
+    def reusable(self, case: AnyCase, outcome: Outcome) -> bool:
         # After a fault on a GPU, every later call in the process fails too.
         return self._device == "cpu" or outcome.error is None
 
@@ -76,7 +81,17 @@ class KernelHandler(Handler):
 
     def _examine(self, adapter: Adapter, case: KernelCase) -> Outcome:
         try:
-            return Outcome("accepted", STAGE, facts=dict(examine(adapter, case, self._device)))
+            return self._attempt(lambda: examine(adapter, case, self._device), case, None if case.spec else adapter)
+        finally:
+            if self._device != "cpu" and case.high_pages:
+                with contextlib.suppress(RuntimeError):  # after a fault, this fails like every other call
+                    torch.cuda.empty_cache()
+
+    def _attempt(self, measure: Callable[[], KernelFacts], case: AnyCase, own: Adapter | None = None) -> Outcome:
+        try:
+            return Outcome("accepted", STAGE, facts=dict(measure()))
+        except KernelFailure as failure:
+            return outcome_of(failure, STAGE)
         except interpreter.OutOfBounds as stray:
             file = vllm_path(stray.file) or Path(stray.file).name
             access = f"{stray.access} outside `{stray.argument}`"
@@ -87,11 +102,14 @@ class KernelHandler(Handler):
         except (torch.OutOfMemoryError, triton.runtime.OutOfResources):
             return Outcome("unsupported", STAGE, "the case does not fit this GPU's memory or shared memory")
         except Exception as error:
-            return _failure(error, case, adapter)
-        finally:
-            if self._device != "cpu" and case.high_pages:
-                with contextlib.suppress(RuntimeError):  # after a fault, this fails like every other call
-                    torch.cuda.empty_cache()
+            return _failure(error, case, own)
+
+
+def import_kernel_of(case: AnyCase) -> None:
+    """A failed import is met again by its cases."""
+    if case.spec and not getattr(case.spec, "gpu_only", False):
+        with contextlib.suppress(Exception):
+            importlib.import_module(case.spec.where.partition(".py:")[0].replace("/", "."))
 
 
 def _declared(spec: KernelSpec) -> Declaration:
@@ -104,12 +122,12 @@ def _declared(spec: KernelSpec) -> Declaration:
     )
 
 
-def _failure(error: Exception, case: KernelCase, adapter: Adapter) -> Outcome:
+def _failure(error: Exception, case: AnyCase, own: Adapter | None) -> Outcome:
     if fault := next((words for words in _MEMORY_FAULTS if words in str(error)), None):
         # A GPU reports it at some later call, so the traceback says nothing of the place.
         file, _, function = (case.spec.where if case.spec else case.kernel).rpartition(":")
         return Outcome("crashed", STAGE, fault, ErrorSite("OutOfBounds", file, function, template=fault))
-    outcome = outcome_of(error, STAGE) if case.spec else _failure_of_own(error, adapter)
+    outcome = _failure_of_own(error, own) if own else outcome_of(error, STAGE)
     if outcome.error and isinstance(error, triton.CompilationError):
         # The compiler wraps the error that the interpreter raises bare; a known finding must match both.
         cause: BaseException = error

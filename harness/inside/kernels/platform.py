@@ -16,9 +16,20 @@ def kernel_handler(setup: dict[str, str]) -> Handler:
     return KernelHandler(setup)
 
 
+def compiled_handler(setup: dict[str, str]) -> Handler:
+    plug_in(GPUS[DEFAULT_GPU])
+    from vllm_harness.inside.kernels.compiled import CompiledHandler  # likewise
+
+    return CompiledHandler(setup)
+
+
 def simulate_gpu() -> None:
     """vLLM's own CUDA platform then answers as on the default GPU, while tensors stay on the CPU."""
     plug_in(GPUS[DEFAULT_GPU], launches=False)
+    import torch
+
+    # Some launchers ask about the device of a tensor, which here is the CPU.
+    replace(torch.cuda, "get_device_capability", returning(GPUS[DEFAULT_GPU].capability))
     after_import(
         "vllm.utils.platform_utils",
         lambda utilities: replace(utilities, "is_pin_memory_available", returning(False)),

@@ -43,6 +43,9 @@ class BuildFacts(ConfigFacts, Built):
     pass
 
 
+FAULT_NAMES = {"stray": "an address outside its tensor", "race": "a race", "overflow": "a 32-bit overflow"}
+
+
 class KernelFault(TypedDict):
     """Something that a launch did, which a GPU lets pass in silence."""
 

@@ -127,7 +127,7 @@ class ConfigSuite(Suite):
                 yield from (
                     case for case in corpus.single_changes(base, self.space) if case.gpu == DEFAULT_GPU
                 )
-                yield from corpus.own_heads(base, self.space)
+                yield from itertools.chain(corpus.own_heads(base, self.space), corpus.largest_steps(base))
                 yield from (case for case in corpus.triton_grid(base) if case.gpu == oldest)
             elif number == 2:
                 yield from (case for case in corpus.triton_grid(base) if case.gpu != oldest)
@@ -138,6 +138,7 @@ class ConfigSuite(Suite):
         for base in self.bases:
             yield from itertools.chain(corpus.single_changes(base, self.space), corpus.triton_grid(base))
             yield from itertools.chain(corpus.own_heads(base, self.space), corpus.traced_models(base))
+            yield from corpus.largest_steps(base)
 
     def first_configs(self) -> Iterable[EngineCase]:
         for base in self.bases:

@@ -46,6 +46,9 @@ class Accesses:
     def constant(self, word: int) -> str:
         return self._emit.at_entry(f"load i64, ptr {self.state(word)}")
 
+    def stores(self) -> str:
+        return self._emit.at_entry(f"icmp ne i64 {self.constant(State.STORES)}, 0")
+
     def argument(self, number: int, word: int = 0, kind: str = "i64") -> str:
         place = self._emit.at_entry(
             f"getelementptr i64, ptr %arguments, i64 {WORDS_AN_ARGUMENT * number + word}"
@@ -123,7 +126,7 @@ class Accesses:
             inside, mapped = (self._is_within(address, width, *bounds) for bounds in (own, memory))
             with emit.when(emit(f"xor i1 {inside}, true")):
                 emit.do(f"store i64 {emit(f'or i64 {address}, {1 << 62}')}, ptr {self._site_word(0)}")
-            allowed = "true" if access == "load" else emit(f"icmp ne i64 {self.constant(State.STORES)}, 0")
+            allowed = "true" if access == "load" else self.stores()
             with emit.when(emit(f"and i1 {allowed}, {emit(f'or i1 {inside}, {mapped}')}")):
                 yield address, emit(f"inttoptr i64 {address} to ptr")
 

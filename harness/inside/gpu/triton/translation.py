@@ -202,11 +202,19 @@ class _Translator:
         bounds = [self._values[name] for name in (first, limit, step)]
         buffers = self._carried([self._values[name] for name in pairs[1::2]])
         start, end, stride = map(emit.read, bounds)
-        with emit.loop(start, end, stride, kind=bounds[0].kind) as position:
+        kind = bounds[0].kind
+        with emit.loop(start, end, self._stride(kind, start, end, stride), kind=kind) as position:
             self._values |= zip(pairs[::2], self._inside(buffers), strict=True)
             self._values[counter] = scalar(bounds[0].element, position)
             self._assign(buffers, self._block(operation.regions[0][0]))
         return self._inside(buffers)
+
+    def _stride(self, kind: str, start: str, end: str, step: str) -> str:
+        """A run that stores nothing wants only the extreme addresses, so it takes the first and last turns."""
+        emit, compute = self._emit, self._numbers.integer_function
+        span = compute("subi", kind, compute("subi", kind, end, start), "1")
+        leap = compute("maxsi", kind, step, compute("subi", kind, span, compute("remsi", kind, span, step)))
+        return emit(f"select i1 {self._accesses.stores()}, {kind} {step}, {kind} {leap}")
 
     def _do_if(self, operation: Operation) -> list[Value]:
         emit, condition = self._emit, self._emit.read(self._operands(operation)[0])

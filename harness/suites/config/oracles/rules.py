@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from vllm_harness.records.facts import facts_of
-from vllm_harness.records.facts.engine import BuildFacts, ServeFacts
+from vllm_harness.records.facts.engine import FAULT_NAMES, BuildFacts, ServeFacts
 from vllm_harness.records.finding import Severity, Violation
 from vllm_harness.records.outcome import RUNNING_STAGES, Outcome
 from vllm_harness.records.trial import Oracle, Trial
@@ -20,7 +20,6 @@ from vllm_harness.strategies.gpus import GPUS
 Rule = Callable[[Trial[EngineCase]], str | None]
 
 _VALIDATION = "vllm/config/vllm.py:VllmConfig"
-_FAULTS = {"stray": "an address outside its tensor", "race": "a race", "overflow": "a 32-bit overflow"}
 _SIXTEEN_BITS = ("float16", "bfloat16")
 
 
@@ -53,7 +52,7 @@ def launches_stay_in_bounds(trial: Trial[EngineCase]) -> Iterator[Violation]:
     """What a GPU lets a Triton kernel do in silence."""
     if trial.outcome.verdict == "accepted" and trial.outcome.stage in RUNNING_STAGES:
         for fault in facts_of(ServeFacts, trial.outcome)["kernel_faults"]:
-            what = f"{_FAULTS[fault['kind']]} in a {fault['access']} through {fault['argument']}"
+            what = f"{FAULT_NAMES[fault['kind']]} in a {fault['access']} through {fault['argument']}"
             message = f"{what}, {fault['detail']} (line {fault['line']})"
             yield Violation("out-of-bounds", fault["where"], what, message)
 
