@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from vllm_harness.inside.engine.values.layers import Outputs, watch_outputs
 from vllm_harness.inside.engine.values.precision import Precision, Rounding, to_fp8
-from vllm_harness.inside.engine.values.weights import give_routers_a_margin, seeded
+from vllm_harness.inside.engine.values.seeding import seed_model
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.engine.profiles import Config
 
@@ -38,7 +38,7 @@ class Expected:
 
 
 @contextlib.contextmanager
-def _on_the_host() -> Iterator[None]:
+def on_the_host() -> Iterator[None]:
     """Whatever transformers cannot do says nothing of vLLM."""
     try:
         with _disable_current_modes(), torch.no_grad():
@@ -54,7 +54,7 @@ def _on_the_host() -> Iterator[None]:
 class Reference:
     def __init__(self, config: Config) -> None:
         self._quantization = config.get("quantization_config")
-        with _on_the_host():
+        with on_the_host():
             self._exact = _build(
                 {key: value for key, value in config.items() if key != "quantization_config"}
             )
@@ -63,7 +63,7 @@ class Reference:
     def write_checkpoint(self, folder: Path) -> Path:
         """In the format in which such models are published, which transformers knows."""
         shutil.rmtree(folder, ignore_errors=True)
-        with _on_the_host():
+        with on_the_host():
             self._exact.save_pretrained(folder)
             if self._quantization:
                 _quantize(folder / "model.safetensors", self._quantization)
@@ -73,7 +73,7 @@ class Reference:
         self, text: list[int], precision: Precision, head: Callable[[Any, Tensor], Tensor], adapter: str = ""
     ) -> Expected:
         """`head` runs a model on tokens, and gives a row for each."""
-        with _on_the_host():
+        with on_the_host():
             self._coarse = self._coarse or precision.coarsened(self._exact)
             rounding, rows, outputs = Rounding(len(text), precision), [], ({}, {})  # type: ignore[var-annotated]
             for model, seen in zip((self._exact, self._coarse), outputs, strict=True):
@@ -105,14 +105,7 @@ def _build(config: Config) -> Any:
         model = make(settings, **options).eval()
     with contextlib.suppress(AttributeError, ValueError):
         model.set_experts_implementation("eager")
-    buffers = ((name, item) for name, item in model.named_buffers() if name.endswith("correction_bias"))
-    for name, weight in (*model.named_parameters(), *buffers):
-        if weight.is_floating_point():
-            weight.copy_(seeded(name, weight, weight))
-    embedding = model.get_input_embeddings().weight
-    if not any(item is not None and item.weight is embedding for item in [model.get_output_embeddings()]):
-        embedding *= 8  # or the first layer's output would drown which token it was
-    give_routers_a_margin(model)
+    seed_model(model)
     return model
 
 

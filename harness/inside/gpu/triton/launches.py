@@ -130,7 +130,6 @@ class Kernel:
             )
         except Untranslatable as what:
             DEVICE.not_computed.add(f"{self.name} ({what})")
-            DEVICE.skipped_integers |= self._compiled.writes_integers
             return
         self._note(faults, arguments)
 
