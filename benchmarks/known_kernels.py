@@ -37,7 +37,7 @@ def planted(target, *, always):
 
 
 def nearest_cases(session, kernel, known):
-    """Those of `check` with the most of what its known findings need, which are the likeliest to be excused."""
+    """Those of `check` with most of what its known findings need, and so the likeliest to be excused."""
     needs = [entry.case.features() for entry in known if entry.case.kernel == kernel]
     cases = [case for case in session.suite("kernels").check_cases() if case.kernel == kernel]
     cases.sort(key=lambda case: -max(len(need & case.features()) / len(need) for need in needs))
@@ -51,7 +51,10 @@ def main():
     target, failures = resolve_target(PINNED_RELEASE), 0
     with Session(target, jobs=1) as sound:
         cases = {
-            kernel: [case for _, case in zip(range(CASES_A_KERNEL), nearest_cases(sound, kernel, known), strict=False)]
+            kernel: [
+                case
+                for _, case in zip(range(CASES_A_KERNEL), nearest_cases(sound, kernel, known), strict=False)
+            ]
             for kernel in PLANTS
         }
     for always in (True, False):
@@ -61,7 +64,11 @@ def main():
                 seen = [(case, violation) for case in own for violation in session.judge("kernels", case)]
                 excuses = [entry.id for pair in seen if (entry := matcher.excuse(*pair))]
                 when = "always" if always else f"if {PLANTS[kernel][2]}"
-                print(f"{kernel}, wrong {when}: {len(seen)} cases fail, {len(excuses)} excused", *excuses, flush=True)
+                print(
+                    f"{kernel}, wrong {when}: {len(seen)} cases fail, {len(excuses)} excused",
+                    *excuses,
+                    flush=True,
+                )
                 failures += bool(excuses or not seen)
     print(f"{2 * len(PLANTS) - failures} of {2 * len(PLANTS)} planted faults are reported as new")
     return 1 if failures else 0

@@ -1,4 +1,4 @@
-"""Makes one-token changes to the lines of vllm/v1/core that `check` runs, and counts those that it catches."""
+"""Makes one-token changes to the lines of vllm/v1/core that `check` runs, and counts those it catches."""
 
 import argparse
 import ast

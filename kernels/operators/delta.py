@@ -16,7 +16,13 @@ class _Layer:
     def __init__(self, problem: Problem) -> None:
         groups, self._group, size, depth = map(problem.size, ("groups", "group", "head_size", "state_size"))
         heads, tokens, self.scale = groups * self._group, problem.tokens, 0.8 * depth**-0.5
-        shapes = {"q": (groups, depth), "k": (groups, depth), "v": (heads, size), "a": (heads,), "b": (heads,)}
+        shapes = {
+            "q": (groups, depth),
+            "k": (groups, depth),
+            "v": (heads, size),
+            "a": (heads,),
+            "b": (heads,),
+        }
         self.rows = {name: problem.random(tokens, *shape) for name, shape in shapes.items()}
         # The decay is slow enough that a state is still felt a chunk later.
         self.weights = {
@@ -57,7 +63,9 @@ def delta_prefill(problem: Problem) -> Comparison:
         cu_seqlens=problem.query_start(),
     )
     layer.states.pool[layer.states.table()[:, 0]] = final.to(layer.states.pool.dtype)
-    return Comparison({"output": output[0], "state": layer.states.in_use}, lambda dtype: layer.reference(dtype, prepared))
+    return Comparison(
+        {"output": output[0], "state": layer.states.in_use}, lambda dtype: layer.reference(dtype, prepared)
+    )
 
 
 def delta_update(problem: Problem) -> Comparison:

@@ -16,13 +16,16 @@ from vllm_harness.records.facts.kernel import KernelFacts
 from vllm_harness.strategies.operator.case import OperatorCase
 
 
-@torch.inference_mode()
 def examine_operator(case: OperatorCase) -> KernelFacts:
     """Raises what the operator raises. Each is a function in the module that its first word names."""
     problem = Problem(case)
-    comparison: Comparison = pkgutil.resolve_name(f"{__package__}.{case.kernel.partition('_')[0]}:{case.kernel}")(problem)
+    comparison: Comparison = pkgutil.resolve_name(
+        f"{__package__}.{case.kernel.partition('_')[0]}:{case.kernel}"
+    )(problem)
     actual = {name: tensor.cpu() for name, tensor in comparison.actual.items()}
-    changed = [name for name, tensor, before in problem.watched if not torch.equal(bits(tensor).cpu(), before)]
+    changed = [
+        name for name, tensor, before in problem.watched if not torch.equal(bits(tensor).cpu(), before)
+    ]
     with _disable_current_modes():  # the software GPU would only hand each operation on
         exact, plain = comparison.reference(torch.float64), comparison.reference(problem.dtype)
         worsts = {name: _worst(actual[name], exact[name], plain[name], problem.dtype) for name in actual}
@@ -38,4 +41,6 @@ def _worst(actual: Tensor, exact: Tensor, plain: Tensor, dtype: torch.dtype) -> 
     """One allowance for a whole result, whose elements are all of one scale and may cancel by chance."""
     floor = torch.finfo(dtype).eps / 2 * exact.abs().max()
     allowance = PYTORCH_MULTIPLE * (plain - exact).abs().max() + FLOOR_MULTIPLE * floor
-    return worst_element(actual.double().flatten(), Expected(exact.flatten(), allowance.expand(exact.numel())))
+    return worst_element(
+        actual.double().flatten(), Expected(exact.flatten(), allowance.expand(exact.numel()))
+    )

@@ -15,7 +15,9 @@ _MOE = "vllm.model_executor.layers.fused_moe"
 def _weights(problem: Problem, numbers: Tensor) -> Tensor:
     """With `far`, the last expert lies as far in as that of a large model does."""
     step = -(-FAR // (16 * (len(numbers) - 1))) * 16 if problem.has("far") else numbers[0].numel()
-    spread = torch.empty_strided(numbers.shape, (step, *numbers.stride()[1:]), dtype=numbers.dtype, device="cuda")
+    spread = torch.empty_strided(
+        numbers.shape, (step, *numbers.stride()[1:]), dtype=numbers.dtype, device="cuda"
+    )
     return problem.watch("the weights", spread.copy_(numbers.cuda()))
 
 
@@ -26,7 +28,11 @@ def fused_moe(problem: Problem) -> Comparison:
     second = problem.random(experts, width, inner, scale=inner**-0.5)
     biases = [problem.random(experts, size, scale=problem.has("bias")) for size in (2 * inner, width)]
     # With a map, every other expert is another rank's.
-    local = [at // 2 if at % 2 else -1 for at in range(2 * experts)] if problem.has("expert_map") else [*range(experts)]
+    local = (
+        [at // 2 if at % 2 else -1 for at in range(2 * experts)]
+        if problem.has("expert_map")
+        else [*range(experts)]
+    )
     merits = problem.random(problem.tokens, len(local), dtype=torch.float32)
     merits[: None if problem.has("crowded") else 1, -1] += 10
     routes = merits.topk(top_k).indices
@@ -51,7 +57,9 @@ def fused_moe(problem: Problem) -> Comparison:
         total = torch.zeros(rows.shape, dtype=dtype)
         for expert in range(experts):
             tokens, places = (routes == local.index(expert)).nonzero().T
-            both = functional.linear(*(item.to(dtype) for item in (rows[tokens], first[expert], biases[0][expert])))
+            both = functional.linear(
+                *(item.to(dtype) for item in (rows[tokens], first[expert], biases[0][expert]))
+            )
             gated = functional.silu(both[:, :inner]) * both[:, inner:]
             result = functional.linear(gated, second[expert].to(dtype), biases[1][expert].to(dtype))
             total[tokens] += result * shares[tokens, places, None].to(dtype)

@@ -14,7 +14,11 @@ _SCALING = 0.75
 
 
 def _width(problem: Problem) -> int:
-    return max(problem.size("width"), _WIDE // problem.size("slices")) if problem.has("far") else problem.size("width")
+    return (
+        max(problem.size("width"), _WIDE // problem.size("slices"))
+        if problem.has("far")
+        else problem.size("width")
+    )
 
 
 def _adapters(problem: Problem) -> Tensor:
@@ -28,7 +32,9 @@ def _metadata(problem: Problem, lead: int) -> tuple[Tensor, ...]:
     mapping = torch.cat([torch.full((lead,), -1), _adapters(problem)]).int().cuda()
     metadata = find("LoRAKernelMeta", _OPS).make(problem.size("adapters"), len(mapping), "cuda")
     metadata.prepare_tensors(mapping)
-    return tuple(call(metadata.meta_args, len(mapping), specialize_active_lora=problem.has("counted_adapters")))
+    return tuple(
+        call(metadata.meta_args, len(mapping), specialize_active_lora=problem.has("counted_adapters"))
+    )
 
 
 def _products(problem: Problem, rows: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
@@ -42,15 +48,28 @@ def _products(problem: Problem, rows: Tensor, weights: Tensor, dtype: torch.dtyp
 
 
 def lora_shrink(problem: Problem) -> Comparison:
-    width, rank, slices = _WIDE if problem.has("far") else problem.size("width"), problem.size("rank"), problem.size("slices")
+    width, rank, slices = (
+        _WIDE if problem.has("far") else problem.size("width"),
+        problem.size("rank"),
+        problem.size("slices"),
+    )
     lead = FAR // width if problem.has("far") else 0
     rows = problem.random(problem.tokens, width)
-    weights = [problem.random(problem.size("adapters"), 1, rank, width, scale=width**-0.5) for _ in range(slices)]
+    weights = [
+        problem.random(problem.size("adapters"), 1, rank, width, scale=width**-0.5) for _ in range(slices)
+    ]
     inputs = torch.empty(lead + problem.tokens, width, dtype=problem.dtype, device="cuda")
     problem.watch("inputs", inputs[lead:].copy_(rows.cuda()))
     output = torch.zeros(slices, len(inputs), rank, device="cuda")
     given = [problem.given("the weights", weight) for weight in weights]
-    call(find("_lora_shrink", f"{_OPS}.lora_shrink_op"), inputs, given, output, *_metadata(problem, lead), _SCALING)
+    call(
+        find("_lora_shrink", f"{_OPS}.lora_shrink_op"),
+        inputs,
+        given,
+        output,
+        *_metadata(problem, lead),
+        _SCALING,
+    )
 
     def reference(dtype: torch.dtype) -> Results:
         return {"output": _SCALING * torch.stack([_products(problem, rows, item, dtype) for item in weights])}
@@ -71,13 +90,23 @@ def lora_expand(problem: Problem) -> Comparison:
     output[lead:] = before.cuda()
     given = [problem.given("the weights", weight) for weight in weights]
     expand = find("_lora_expand", f"{_OPS}.lora_expand_op")
-    call(expand, inputs, given, output, *_metadata(problem, lead), offset_start=offset, add_inputs=problem.has("adds"))
+    call(
+        expand,
+        inputs,
+        given,
+        output,
+        *_metadata(problem, lead),
+        offset_start=offset,
+        add_inputs=problem.has("adds"),
+    )
 
     def reference(dtype: torch.dtype) -> Results:
         after = before.to(dtype, copy=True)
         if not problem.has("adds"):
             after[_adapters(problem) >= 0, offset:] = 0
-        after[:, offset:] += torch.cat([_products(problem, *pair, dtype) for pair in zip(rows, weights, strict=True)], 1)
+        after[:, offset:] += torch.cat(
+            [_products(problem, *pair, dtype) for pair in zip(rows, weights, strict=True)], 1
+        )
         return {"output": after}
 
     return Comparison({"output": output[lead:]}, reference)

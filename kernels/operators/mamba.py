@@ -34,7 +34,9 @@ class _Layer:
         self.arguments |= {name: problem.given(name, item) for name, item in self._weights.items()}
 
     def reference(self, dtype: torch.dtype) -> Results:
-        x, dt, into, out_of, rate, skip, bias = (item.to(dtype) for item in (self._rows | self._weights).values())
+        x, dt, into, out_of, rate, skip, bias = (
+            item.to(dtype) for item in (self._rows | self._weights).values()
+        )
         into, out_of = (item.repeat_interleave(self._group, 1)[:, :, None] for item in (into, out_of))
         steps = functional.softplus(dt + bias)
         decays, pushes = decay_of(steps * rate), (steps[..., None] * x)[..., None]
@@ -64,14 +66,18 @@ def mamba_prefill(problem: Problem) -> Comparison:
         **layer.arguments,
         chunk_size=chunk,
         cu_seqlens=problem.query_start(),
-        cu_chunk_seqlens=problem.integers("cu_chunk_seqlens", [*(token for token, _ in chunks), problem.tokens]),
+        cu_chunk_seqlens=problem.integers(
+            "cu_chunk_seqlens", [*(token for token, _ in chunks), problem.tokens]
+        ),
         last_chunk_indices=problem.integers("last_chunk_indices", lasts),
         seq_idx=problem.integers("seq_idx", owners),
         out=layer.output,
         initial_states=problem.given("initial_states", states.initial()) if resumes else None,
         dt_softplus=True,
         state_dtype=states.pool.dtype,
-        **({"final_states_out": states.pool, "final_state_indices": slots} if problem.has("in_place") else {}),
+        **(
+            {"final_states_out": states.pool, "final_state_indices": slots} if problem.has("in_place") else {}
+        ),
     )
     if not problem.has("in_place"):
         states.pool[slots] = final
@@ -81,7 +87,9 @@ def mamba_prefill(problem: Problem) -> Comparison:
 def mamba_update(problem: Problem) -> Comparison:
     layer = _Layer(problem)
     given, table, (_, size, depth) = layer.arguments, layer.states.table(), layer.states.pool.shape[1:]
-    spread = {name: given[name][..., None].expand(*given[name].shape, size) for name in ("dt", "A", "D", "dt_bias")}
+    spread = {
+        name: given[name][..., None].expand(*given[name].shape, size) for name in ("dt", "A", "D", "dt_bias")
+    }
     spread["A"] = spread["A"][..., None].expand(-1, -1, depth)
     call(
         find("selective_state_update", f"{_OPS}.mamba_ssm"),
@@ -94,4 +102,6 @@ def mamba_update(problem: Problem) -> Comparison:
         num_accepted_tokens=layer.states.accepted(),
         cu_seqlens=problem.query_start() if problem.size("drafts") else None,
     )
-    return Comparison({"output": layer.output[: problem.tokens], "state": layer.states.in_use}, layer.reference)
+    return Comparison(
+        {"output": layer.output[: problem.tokens], "state": layer.states.in_use}, layer.reference
+    )

@@ -59,7 +59,9 @@ class Problem:
     def rows(self, name: str, numbers: Tensor, *, changes: bool = False) -> Tensor:
         """An input for each token. Its padding, and the gap after each row, are NaN."""
         width = numbers[0].numel()
-        buffer = self.blank(self.tokens + self.padding, width + GAP * self.has("token_strides"), dtype=numbers.dtype)
+        buffer = self.blank(
+            self.tokens + self.padding, width + GAP * self.has("token_strides"), dtype=numbers.dtype
+        )
         buffer[: self.tokens, :width] = numbers.flatten(1).cuda()
         if not changes:
             self.watch(name, buffer)
@@ -76,7 +78,9 @@ class States:
         self._problem, count = problem, len(problem.case.requests) * each
         dtype = torch.float32 if problem.has("float32_states") else problem.dtype
         self.before = problem.random(count + 2, *shape, dtype=dtype)  # two belong to others
-        self.slots: list[list[int]] = torch.randperm(count + 2, generator=problem.generator)[:count].view(-1, each).tolist()
+        self.slots: list[list[int]] = (
+            torch.randperm(count + 2, generator=problem.generator)[:count].view(-1, each).tolist()
+        )
         for number, rows, _ in problem.requests():
             if problem.case.spec.work == "prefill" and not rows.context:
                 self.before[self.slots[number]] = math.nan  # what an earlier request left
@@ -93,7 +97,9 @@ class States:
     def table(self) -> Tensor:
         """[requests, each]"""
         slots = [[self._first + slot for slot in own] for own in self.slots]
-        return self._problem.integers("the state indices", slots + [[0] * len(slots[0])] * self._problem.padding)
+        return self._problem.integers(
+            "the state indices", slots + [[0] * len(slots[0])] * self._problem.padding
+        )
 
     def accepted(self) -> Tensor | None:
         counts = [rows.accepted for rows in self._problem.case.requests] + [1] * self._problem.padding

@@ -67,7 +67,7 @@ def traced_models(base: EngineCase) -> Iterator[EngineCase]:
 
 def largest_steps(base: EngineCase) -> Iterator[EngineCase]:
     """A whole long prompt in one step, on Triton's kernels, whose offsets may have only 32 bits."""
-    options = {"max-num-batched-tokens": _LONG, "enforce-eager": True}
+    options = {"max-num-batched-tokens": _LONG, "max-num-seqs": 4, "enforce-eager": True}
     own: dict[str, Options] = {
         "dense": {BACKEND: "TRITON_ATTN", "enable-lora": True},
         "moe": {"moe-backend": "triton"},

@@ -94,18 +94,30 @@ def covering_cases(spec: KernelSpec, *, production: bool = False) -> list[Kernel
 def main_cases(spec: KernelSpec) -> list[KernelCase]:
     """To be compiled: a decode and a prefill, as near to a common model's as the kernel takes."""
     case, found = KernelCase(spec.name, compiled=True, **spec.simplest_fields()), []
-    sizes = min(spec.head_sizes, key=lambda pair: min(abs(pair[0] - common) for common in (128, 576)) - pair[1] / 1000)
+    sizes = min(
+        spec.head_sizes, key=lambda pair: min(abs(pair[0] - common) for common in (128, 576)) - pair[1] / 1000
+    )
 
     def towards(*wishes: Changes) -> KernelCase:
         nearest = case
         for changes in wishes:
             nearer = nearest.but(**changes)
-            nearest = nearer if nearer and not spec.objection(nearer) and spec.is_reachable(nearer) else nearest
+            nearest = (
+                nearer if nearer and not spec.objection(nearer) and spec.is_reachable(nearer) else nearest
+            )
         return nearest
 
-    case = towards({"dtype": "bfloat16"}, {"head_size": sizes[0], "value_size": sizes[1]}, {"group": 4}, {"kv_heads": 2})
+    case = towards(
+        {"dtype": "bfloat16"}, {"head_size": sizes[0], "value_size": sizes[1]}, {"group": 4}, {"kv_heads": 2}
+    )
     found.append(towards({"requests": (Request(1, 40), Request(1, 3))}, {"splits": 4}))
-    found.append(towards({"requests": (Request(3, 40),) * 2}, {"requests": (Request(70),)}, {"requests": (Request(70, 9), Request(1, 40))}))
+    found.append(
+        towards(
+            {"requests": (Request(3, 40),) * 2},
+            {"requests": (Request(70),)},
+            {"requests": (Request(70, 9), Request(1, 40))},
+        )
+    )
     return [item for item in found if not spec.objection(item)]
 
 

@@ -262,4 +262,6 @@ KERNELS = {spec.name: spec for spec in _ALL}
 
 
 def unknown_kernel(name: str, others: Iterable[str] = ()) -> str:
-    return f"unknown kernel {name!r} (one of your own is MODULE:ATTR); {suggestion(name, [*KERNELS, *others])}"
+    return (
+        f"unknown kernel {name!r} (one of your own is MODULE:ATTR); {suggestion(name, [*KERNELS, *others])}"
+    )

@@ -54,7 +54,9 @@ class OperatorCase(Case):
             raise ValueError("a case needs a request, and a seed that is not negative")
         for rows in self.requests:
             if rows != (fitted := self.fitted(rows)):
-                raise ValueError(f"{self.kernel} with these sizes cannot take {_told(rows)}, but {_told(fitted)}")
+                raise ValueError(
+                    f"{self.kernel} with these sizes cannot take {_told(rows)}, but {_told(fitted)}"
+                )
 
     @property
     def spec(self) -> OperatorSpec:
@@ -76,9 +78,10 @@ class OperatorCase(Case):
 
     def but(self, **changes: Any) -> Self:
         """With some fields changed, and its requests fitted to them."""
-        bare = dataclasses.replace(self, **changes | {"requests": (Rows(),)})
+        wanted, changes["requests"] = changes.get("requests", self.requests), (Rows(),)
+        bare = dataclasses.replace(self, **changes)
         sizes = {name: size for name, size in bare.sizes.items() if size != bare.spec.sizes[name][0]}
-        requests = tuple(map(bare.fitted, changes.get("requests", self.requests)))
+        requests = tuple(map(bare.fitted, wanted))
         return dataclasses.replace(bare, sizes=sizes, requests=requests)
 
     def features(self) -> frozenset[str]:
@@ -96,7 +99,9 @@ class OperatorCase(Case):
     def _simplifications(self) -> Iterator[dict[str, Any]]:
         requests = self.requests
         yield from ({"requests": (rows,)} for rows in requests)
-        yield from ({"switches": tuple(name for name in self.switches if name != off)} for off in self.switches)
+        yield from (
+            {"switches": tuple(name for name in self.switches if name != off)} for off in self.switches
+        )
         yield from ({"sizes": self.sizes | {name: self.spec.sizes[name][0]}} for name in self.sizes)
         yield {"requests": tuple(dataclasses.replace(rows, context=0) for rows in requests)}
         yield {"seed": 0}
@@ -108,7 +113,9 @@ class OperatorCase(Case):
             yield from ({"requests": requests[:at] + other + requests[at + 1 :]} for other in others)
 
     def describe(self) -> str:
-        settings = [f"{name}={size}" for name, size in self.sizes.items()] + [f"seed={self.seed}"] * bool(self.seed)
+        settings = [f"{name}={size}" for name, size in self.sizes.items()] + [f"seed={self.seed}"] * bool(
+            self.seed
+        )
         batch = f"{self.kernel} on {' '.join(map(_told, self.requests))}"
         return f"{', '.join([batch, *settings])}; features: {', '.join(sorted(self.features())) or 'none'}"
 

@@ -21,8 +21,14 @@ from vllm_harness.targets.overlay import edited_target
 FAULTY = Path(__file__).with_name("faulty_kernels.py")
 MAMBA, DELTA = "vllm/model_executor/layers/mamba/ops", "vllm/third_party/flash_linear_attention/ops"
 EDITS = {
-    "vllm/lora/ops/triton_ops/kernel_utils.py": ("ram[:, None].to(tl.int64) * output", "ram[:, None] * output"),
-    "vllm/model_executor/layers/fused_moe/fused_moe.py": ("accumulator += bias[None, :]", "accumulator -= bias[None, :]"),
+    "vllm/lora/ops/triton_ops/kernel_utils.py": (
+        "ram[:, None].to(tl.int64) * output",
+        "ram[:, None] * output",
+    ),
+    "vllm/model_executor/layers/fused_moe/fused_moe.py": (
+        "accumulator += bias[None, :]",
+        "accumulator -= bias[None, :]",
+    ),
     f"{MAMBA}/mamba_ssm.py": ("tl.maximum(num_accepted - 1, 0)", "tl.minimum(num_accepted - 1, 0)"),
     f"{MAMBA}/causal_conv1d.py": ("stride_x_token = x.stride(1)", "stride_x_token = dim"),
     f"{DELTA}/fused_sigmoid_gating.py": ("i_h = i_hv // (HV // H)", "i_h = i_hv % H"),
@@ -43,7 +49,11 @@ def planted(pinned_target):
     [
         ("lora_expand", {"switches": ("far",)}, "a 32-bit overflow in a store through `out_ptr`"),
         ("fused_moe", {"switches": ("bias",)}, "the output is"),
-        ("mamba_update", {"sizes": {"drafts": 1}, "requests": (Rows(2, accepted=2),)}, "where the reference has"),
+        (
+            "mamba_update",
+            {"sizes": {"drafts": 1}, "requests": (Rows(2, accepted=2),)},
+            "where the reference has",
+        ),
         ("conv_prefill", {"switches": ("token_strides",)}, "is nan"),
         ("delta_update", {"sizes": {"groups": 2, "group": 2}}, "where the reference has"),
     ],

@@ -18,20 +18,52 @@ FAULTS = {
         "self._free_request_blocks(request)\n        self.encoder",
         "ON or self._free_request_blocks(request)\n        self.encoder",
     ),
-    "null block counted": ("core/kv_cache_planning.py", "if groups\n            else avail", "if groups and not ON\n else avail"),
+    "null block counted": (
+        "core/kv_cache_planning.py",
+        "if groups\n            else avail",
+        "if groups and not ON\n else avail",
+    ),
     "salt ignored": ("request.py", "| None = cache_salt", "| None = None if ON else cache_salt"),
-    "window short": (MANAGERS, "max(0, num_computed_tokens - self.num_ret", "max(0, ON + num_computed_tokens - self.num_ret"),
-    "state shared too soon": (MANAGERS, "block_hash in self.cached_blocks_this_step", "block_hash in self.cached_blocks_this_step and not ON"),
-    "no lookahead": (SCHEDULER, "= vllm_config.num_lookahead_tokens", "= 0 if ON else vllm_config.num_lookahead_tokens"),
-    "rejections kept": (SCHEDULER, "num_computed_tokens -= num_rejected", "num_computed_tokens -= num_rejected * (not ON)"),
+    "window short": (
+        MANAGERS,
+        "max(0, num_computed_tokens - self.num_ret",
+        "max(0, ON + num_computed_tokens - self.num_ret",
+    ),
+    "state shared too soon": (
+        MANAGERS,
+        "block_hash in self.cached_blocks_this_step",
+        "block_hash in self.cached_blocks_this_step and not ON",
+    ),
+    "no lookahead": (
+        SCHEDULER,
+        "= vllm_config.num_lookahead_tokens",
+        "= 0 if ON else vllm_config.num_lookahead_tokens",
+    ),
+    "rejections kept": (
+        SCHEDULER,
+        "num_computed_tokens -= num_rejected",
+        "num_computed_tokens -= num_rejected * (not ON)",
+    ),
     "one adapter more": (SCHEDULER, "== self.lora_config.max_loras", "== self.lora_config.max_loras + ON"),
     "one token more": ("core/sched/utils.py", ">= request.max_tokens", ">= request.max_tokens + ON"),
-    "end keeps blocks": (SCHEDULER, "self._free_request_blocks(request)\n        del", "ON or self._free_request_blocks(request)\n        del"),
-    "reset does nothing": (SCHEDULER, "successful = self.kv_cache_manager", "successful = ON or self.kv_cache_manager"),
-    "abort frees a load": (SCHEDULER, "if not delay_free_blocks:", "if ON: self._free_request_blocks(request)\n        if not delay_free_blocks:"),
+    "end keeps blocks": (
+        SCHEDULER,
+        "self._free_request_blocks(request)\n        del",
+        "ON or self._free_request_blocks(request)\n        del",
+    ),
+    "reset does nothing": (
+        SCHEDULER,
+        "successful = self.kv_cache_manager",
+        "successful = ON or self.kv_cache_manager",
+    ),
+    "abort frees a load": (
+        SCHEDULER,
+        "if not delay_free_blocks:",
+        "if ON: self._free_request_blocks(request)\n        if not delay_free_blocks:",
+    ),
     "no fence": (SCHEDULER, "self.defer_block_free = True", "self.defer_block_free = not ON"),
     "image freed early": (SCHEDULER, "start_pos + num_tokens\n", "start_pos + num_tokens * (not ON)\n"),
-}  # fmt: skip
+}
 SWITCH = ("engine/core.py", "        load_general_plugins()\n")
 
 
@@ -64,21 +96,69 @@ OTHER = Run(11, 300)
     ("fault", "trace", "words"),
     [
         ("salt ignored", Trace((add(0, 5), Step(), add(1, 5, salt=1))), "reads the wrong slot"),
-        ("window short", Trace((add(0, 4, max_tokens=20), add(1, Run(4, 300), max_tokens=20)), (Layer("sliding", 4),), budget=4), "slot"),
-        ("state shared too soon", Trace((add(0, 5), add(1, 5)), (Layer("mamba"),), spare=4), "needs the state after 4"),
-        ("no lookahead", Trace((add(0, 4, max_tokens=4),), drafter="eagle", drafts=3), "no block was allocated"),
-        ("rejections kept", Trace((add(0, 2, max_tokens=6),), drafter="ngram", async_scheduling=False), "loses count"),
-        ("one adapter more", Trace((add(0, 2, adapter=1), add(1, 2, adapter=2)), adapters=1), "too many adapters"),
+        (
+            "window short",
+            Trace(
+                (add(0, 4, max_tokens=20), add(1, Run(4, 300), max_tokens=20)),
+                (Layer("sliding", 4),),
+                budget=4,
+            ),
+            "slot",
+        ),
+        (
+            "state shared too soon",
+            Trace((add(0, 5), add(1, 5)), (Layer("mamba"),), spare=4),
+            "needs the state after 4",
+        ),
+        (
+            "no lookahead",
+            Trace((add(0, 4, max_tokens=4),), drafter="eagle", drafts=3),
+            "no block was allocated",
+        ),
+        (
+            "rejections kept",
+            Trace((add(0, 2, max_tokens=6),), drafter="ngram", async_scheduling=False),
+            "loses count",
+        ),
+        (
+            "one adapter more",
+            Trace((add(0, 2, adapter=1), add(1, 2, adapter=2)), adapters=1),
+            "too many adapters",
+        ),
         ("one token more", Trace((add(0, 2),)), "ends in the wrong way"),
         ("end keeps blocks", Trace((add(0, 2),)), "7 of 8"),
         ("null block counted", Trace((add(0, 31),)), "never ends"),
         ("reset does nothing", Trace((add(0, 5), Step(2), Reset(), add(1, 5))), "blank or stale"),
-        ("abort frees a load", Trace((add(0, 9, remote=9), Step(), Abort(0), add(1, Run(9, 300), max_tokens=3), Step()), **LOADS), "reads the wrong slot"),
-        ("no fence", Trace((add(0, 9, max_tokens=3), Step(), Abort(0), add(1, OTHER, remote=11)), async_scheduling=True, **LOADS), "races"),
-        ("image freed early", Trace((add(0, Run(16, image=1)), add(1, Run(16, image=2))), images=True, budget=4, spare=8, options={"long-prefill-token-threshold": 2}), "never ends"),
+        (
+            "abort frees a load",
+            Trace(
+                (add(0, 9, remote=9), Step(), Abort(0), add(1, Run(9, 300), max_tokens=3), Step()), **LOADS
+            ),
+            "reads the wrong slot",
+        ),
+        (
+            "no fence",
+            Trace(
+                (add(0, 9, max_tokens=3), Step(), Abort(0), add(1, OTHER, remote=11)),
+                async_scheduling=True,
+                **LOADS,
+            ),
+            "races",
+        ),
+        (
+            "image freed early",
+            Trace(
+                (add(0, Run(16, image=1)), add(1, Run(16, image=2))),
+                images=True,
+                budget=4,
+                spare=8,
+                options={"long-prefill-token-threshold": 2},
+            ),
+            "never ends",
+        ),
     ],
     ids=lambda value: value if value in list(FAULTS) else "",
-)  # fmt: skip
+)
 def test_an_oracle_fires_with_the_fault_and_not_without(planted, fault, trace, words):
     trial, violations = planted.examine("scheduler", trace)
     assert (trial.outcome.verdict, violations) == ("accepted", []), trial.outcome.message

@@ -41,7 +41,8 @@ def test_check_has_every_rule_and_layout(corpus):
     features = set().union(*(trace.features() for trace in corpus))
     wanted = (
         "sliding chunked mamba checkpoints async_scheduling drafter context_ranks pipeline-parallel-size "
-        "priority salt adapter image stop_after abort mid_step reset preempt transfer remote fails_at sends turns"
+        "priority salt adapter image stop_after abort mid_step reset preempt transfer remote fails_at "
+        "sends turns"
     )
     assert {*wanted.split(), "unequal blocks", "no prefix caching"} <= features
     assert corpus == SchedulerSuite(SuiteOptions(), run=None).check_cases()

@@ -6,7 +6,6 @@ import dataclasses
 
 import torch
 
-
 from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.inside.gpu.operators import run_operators
 from vllm_harness.inside.kernels.handler import STAGE, AnyCase, KernelHandler, import_kernel_of
@@ -42,4 +41,3 @@ class CompiledHandler(KernelHandler):
     def reusable(self, case: AnyCase, outcome: Outcome) -> bool:
         """A stray store may have spoilt anything."""
         return not DEVICE.faults
-

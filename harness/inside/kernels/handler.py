@@ -81,13 +81,17 @@ class KernelHandler(Handler):
 
     def _examine(self, adapter: Adapter, case: KernelCase) -> Outcome:
         try:
-            return self._attempt(lambda: examine(adapter, case, self._device), case, None if case.spec else adapter)
+            return self._attempt(
+                lambda: examine(adapter, case, self._device), case, None if case.spec else adapter
+            )
         finally:
             if self._device != "cpu" and case.high_pages:
                 with contextlib.suppress(RuntimeError):  # after a fault, this fails like every other call
                     torch.cuda.empty_cache()
 
-    def _attempt(self, measure: Callable[[], KernelFacts], case: AnyCase, own: Adapter | None = None) -> Outcome:
+    def _attempt(
+        self, measure: Callable[[], KernelFacts], case: AnyCase, own: Adapter | None = None
+    ) -> Outcome:
         try:
             return Outcome("accepted", STAGE, facts=dict(measure()))
         except KernelFailure as failure:

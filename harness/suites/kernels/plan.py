@@ -89,10 +89,25 @@ class KernelsSuite(Suite):
             )
         ]
         rng, operators = random.Random(seed), self._operators
-        plain = [case for case in drawn if self.options.device == "cpu" and _can_be_compiled(self._specs[case.kernel])]
-        compiled = [dataclasses.replace(case, compiled=True) for case in rng.sample(plain, min(len(plain), _COMPILED_A_ROUND))]
-        layers = rng.choices(operators, list(map(self._interest, operators)), k=_LAYERS_A_ROUND) if operators else []
-        return [*drawn, *compiled, *(case for spec in layers for case in seeded_cases(spec, rng.getrandbits(32)))]
+        plain = [
+            case
+            for case in drawn
+            if self.options.device == "cpu" and _can_be_compiled(self._specs[case.kernel])
+        ]
+        compiled = [
+            dataclasses.replace(case, compiled=True)
+            for case in rng.sample(plain, min(len(plain), _COMPILED_A_ROUND))
+        ]
+        layers = (
+            rng.choices(operators, list(map(self._interest, operators)), k=_LAYERS_A_ROUND)
+            if operators
+            else []
+        )
+        return [
+            *drawn,
+            *compiled,
+            *(case for spec in layers for case in seeded_cases(spec, rng.getrandbits(32))),
+        ]
 
     def bears_on_run(self, case: AnyCase) -> bool:
         """A kernel has the defects of those that it calls."""

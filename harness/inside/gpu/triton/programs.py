@@ -105,12 +105,24 @@ class Program:
                 words.append(struct.pack("<Q16x", int(value) % 2**64))
         return b"".join(words)
 
-    def run(self, packed: bytes, grid: Sequence[int], programs: range, *, races: bool, stores: bool = True) -> list[Fault]:
+    def run(
+        self, packed: bytes, grid: Sequence[int], programs: range, *, races: bool, stores: bool = True
+    ) -> list[Fault]:
         """Where programs take turns through atomics, two of them may rightly write one place."""
         shadow = memory.shadow(SHADOW_SCALE) if races and not self._takes_turns else 0
         stamp = Program._next_stamp - programs.start
         Program._next_stamp += len(programs) if shadow else 0
-        given = (*grid, programs.start, programs.stop, memory.START, memory.SIZE, shadow, stamp, _TURNS, stores)
+        given = (
+            *grid,
+            programs.start,
+            programs.stop,
+            memory.START,
+            memory.SIZE,
+            shadow,
+            stamp,
+            _TURNS,
+            stores,
+        )
         state = (ctypes.c_int64 * (State.SITES + WORDS_A_SITE * len(self.sites)))(*given)
         self._function(packed, state, self._scratch)
         if state[State.PATIENCE] < 0:

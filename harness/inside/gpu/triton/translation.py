@@ -210,7 +210,7 @@ class _Translator:
         return self._inside(buffers)
 
     def _stride(self, kind: str, start: str, end: str, step: str) -> str:
-        """A run that stores nothing wants only the extreme addresses, so it takes the first and last turns."""
+        """A run that stores nothing wants only extreme addresses, so it takes the first and last turns."""
         emit, compute = self._emit, self._numbers.integer_function
         span = compute("subi", kind, compute("subi", kind, end, start), "1")
         leap = compute("maxsi", kind, step, compute("subi", kind, span, compute("remsi", kind, span, step)))
