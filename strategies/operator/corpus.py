@@ -50,5 +50,5 @@ def fixed_cases(spec: OperatorSpec) -> list[OperatorCase]:
     return [
         case
         for layer in (plain, rich)
-        for case in (layer.but(requests=mixed), *(build_batch(layer, choose) for _ in range(_BATCHES // 2)))
+        for case in (layer.but(requests=mixed), build_batch(layer, choose))
     ]

@@ -182,7 +182,9 @@ def _flat(name: str, kind: Any, value: Any) -> Iterator[tuple[str, Pointer | flo
 def _passing_on_pointer(tensor: Any) -> Pointer:
     if not hasattr(tensor, "data_ptr"):
         return Pointer(int(tensor or 0))
-    whole = tensor if isinstance(tensor, torch.Tensor) else tensor.base
+    # Triton's wrapper has a `base`, and that of torch's own kernels a `_tensor`.
+    whole = tensor if isinstance(tensor, torch.Tensor) else getattr(tensor, "base", None)
+    whole = tensor._tensor if whole is None else whole
     if not (whole.is_cuda or whole.is_pinned() or not whole.numel()):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
     storage = whole.untyped_storage()
