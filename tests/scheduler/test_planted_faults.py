@@ -96,15 +96,7 @@ OTHER = Run(11, 300)
     ("fault", "trace", "words"),
     [
         ("salt ignored", Trace((add(0, 5), Step(), add(1, 5, salt=1))), "reads the wrong slot"),
-        (
-            "window short",
-            Trace(
-                (add(0, 4, max_tokens=20), add(1, Run(4, 300), max_tokens=20)),
-                (Layer("sliding", 4),),
-                budget=4,
-            ),
-            "slot",
-        ),
+        ("window short", Trace((add(0, 9), Step(), add(1, 9)), (Layer("sliding", 6),)), "needs token 3"),
         (
             "state shared too soon",
             Trace((add(0, 5), add(1, 5)), (Layer("mamba"),), spare=4),

@@ -26,7 +26,9 @@ class CompiledHandler(KernelHandler):
             DEVICE.computes = DEVICE.poisons = True
             run_operators()
         DEVICE.faults, DEVICE.not_computed = [], set()
+        DEVICE.launches.clear()
         outcome = super().run(case)
+        outcome = dataclasses.replace(outcome, facts={**outcome.facts, "launches": dict(DEVICE.launches)})
         torch.cuda.empty_cache()
         if DEVICE.not_computed:
             return Outcome("unsupported", STAGE, f"no reference for {', '.join(sorted(DEVICE.not_computed))}")
