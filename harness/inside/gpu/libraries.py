@@ -68,7 +68,7 @@ def _build_no_tilelang(jit: Any) -> None:
 def _download_no_flashinfer(loader: Any) -> None:
     """Headers and binaries, which only a build reads."""
     replace_present(loader, dict.fromkeys(("get_artifact", "get_cubin"), returning(b"unbuilt")))
-    checks = ("get_meta_hash", "verify_symlinked_headers", "ensure_symlink")
+    checks = ("get_meta_hash", "verify_symlinked_headers", "ensure_symlink", "setup_cubin_loader")
     replace_present(loader, dict.fromkeys(checks, returning("")))
 
 

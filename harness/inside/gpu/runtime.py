@@ -168,9 +168,10 @@ def _device_properties() -> Function:
 
 
 def _function_attributes() -> Function:
+    # CUB wants a version that its library was built for. SM89 may be missing, but never SM80.
     sm = DEVICE.gpu.sm
     known = cuda_headers.structure("cudaFuncAttributes")(
-        maxThreadsPerBlock=1024, numRegs=32, ptxVersion=sm, binaryVersion=sm
+        maxThreadsPerBlock=1024, numRegs=32, ptxVersion=max(sm // 10 * 10, 75), binaryVersion=sm
     )
     return lambda answer: ctypes.memmove(answer, ctypes.byref(known), ctypes.sizeof(known)) and 0
 

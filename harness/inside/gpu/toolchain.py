@@ -13,6 +13,7 @@ from vllm_harness.inside.gpu.patching import replace
 from vllm_harness.inside.handler import Unsupported
 
 _PROGRAMS = ("nvcc", "ninja", "cc", "gcc", "c++", "g++", "clang", "clang++", "numactl", "cuobjdump")
+_QUESTIONS = {"--version", "-V", "-v", "--list-gpu-arch", "-Wl,-t"}  # the last is ctypes's, for a library
 # DeepGEMM's C++ calls nvcc for each kernel. Given a file in return, it goes on to its launch and its checks.
 _WRITE_CUBIN = 'for word; do case "$word" in *.cubin) echo unbuilt > "$word";; esac; done\n'
 _ONE_KERNEL = "STT_FUNC STB_GLOBAL STO_ENTRY kernel"
@@ -34,10 +35,7 @@ def simulate_toolchain() -> None:
 
     def passing_on_start(process: Any, args: Any, *rest: Any, **options: Any) -> None:
         words = [str(word) for word in args] if isinstance(args, list | tuple) else str(args).split()
-        is_a_question = {"--version", "-V", "-v", "-Wl,-t"} & set(
-            words
-        )  # the last is ctypes's, for a library
-        if words and Path(words[0]).name in _PROGRAMS and not is_a_question:
+        if words and Path(words[0]).name in _PROGRAMS and _QUESTIONS.isdisjoint(words):
             raise Unsupported("a library builds an extension")
         start(process, args, *rest, **options)
 
