@@ -49,7 +49,7 @@ def reports_on(tree, release, options, label):
     for command, (sides, parts) in commands.items():
         for suites, _, budget in (part.partition("=") for part in parts):
             limits = ["--only", suites, *(["--budget", budget] if budget else [])]
-            path = options.folder / f"{label}.{command}.{suites}.json"
+            path = options.folder / f"{label}.{command}.{suites}.{budget}.json"
             yield report_of(path, command, *sides, *limits, *shared)
 
 

@@ -109,6 +109,14 @@ def test_a_budget_runs_the_nearest_first_and_says_what_it_cut(gate, checkout):
     assert "the budget left out 3 cases" in run.headline
 
 
+def test_a_budget_is_shared_between_shallow_cases_and_deep_ones(gate, monkeypatch):
+    shallow = [case(size=size, colour=str(shade)).replace(upto="config") for size in range(80) for shade in range(200)]
+    monkeypatch.setattr(ToySuite, "fixed", [*shallow, case(size=95).replace(upto="serve")])
+    run = gate("--budget", "6s")
+    assert 95 in sizes(run)
+    assert "the budget left out" in run.headline
+
+
 def test_the_search_steers_to_a_line_that_no_fixed_case_runs(gate, checkout, monkeypatch):
     """No case has both options: one comes from the cases that got nearest, and one from the condition."""
     noise = [case(size=size, colour="red") for size in range(40)]

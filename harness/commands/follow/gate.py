@@ -9,7 +9,7 @@ import math
 import random
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vllm_harness.commands.follow.accounting import add_coverage
@@ -141,13 +141,21 @@ class Gate:
     def _run_fixed(self, parts: Sequence[_Part]) -> None:
         for part in parts:
             self._replay_known(part)
-        # With a budget, a suite gets its share of each step's time, and then whatever the others left.
+        # With a budget, a lane gets its share of each step's time, and then whatever the others left.
         for nearness, shared in itertools.product(Nearness, (True, False)):
             busy = [part for part in parts if nearness in part.waiting.values()]
             busy.sort(key=lambda part: (not self._claims_a_file(part), len(part.waiting)))
-            for index, part in enumerate(busy):
-                keys = [key for key, value in part.waiting.items() if value == nearness]
-                self._run(part, self._in_order(part, keys), self._share(len(busy) - index if shared else 1))
+            lanes = [(part, keys) for part in busy for keys in self._lanes(part, nearness)]
+            for index, (part, keys) in enumerate(lanes):
+                self._run(part, self._in_order(part, keys), self._share(len(lanes) - index if shared else 1))
+
+    def _lanes(self, part: _Part, nearness: Nearness) -> Iterable[list[str]]:
+        """With a budget, one for each last stage, or thousands of shallow cases would leave no time to serve."""
+        cases, lanes = self._listed(part), collections.defaultdict(list)
+        for key, value in part.waiting.items():
+            if value == nearness:
+                lanes[getattr(cases[key], "upto", "") if self._has_budget else ""].append(key)
+        return lanes.values()
 
     def _replay_known(self, part: _Part) -> None:
         """Only those that the change can reach, and with no budget. The rest wait until one is met."""
