@@ -79,6 +79,13 @@ def history(session):
 
 
 @nox.session(default=False)
+def undo(session):
+    """What the gate makes of real fixes that are undone. Takes a folder for its reports."""
+    install(session)
+    session.run("python", "benchmarks/history/run.py", *(session.posargs or [session.create_tmp()]))
+
+
+@nox.session(default=False)
 def bench(session):
     """The speed goals."""
     install(session, "test")

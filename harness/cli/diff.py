@@ -77,6 +77,6 @@ def command(
                 add_coverage(diff.report, pair.watched, diff.left_out, require_coverage)
     if left_out:
         diff.report.remarks.append(
-            f"{' and '.join(left_out)} were not compared, as only validation differs; --only runs them"
+            f"not compared, as only validation differs: {', '.join(left_out)}; --only runs them"
         )
     return shared.finish(diff.report)
