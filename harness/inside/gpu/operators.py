@@ -53,6 +53,8 @@ _READING_BACK: tuple[str, ...] = (
     "histc",
 )
 _READING_BACK += ("_fft", "linalg_inv", "_linalg", "linalg_solve", "masked_scatter")
+# Without its result the experts' programs all return at once, and an offset that wraps is never seen.
+_SORTS_TOKENS, _MANY_ROUTES = "_moe_C::moe_align_block_size", 1 << 17
 _INDEXING = ("index", "index_put_", "index_put", "_index_put_impl_")
 
 
@@ -109,8 +111,8 @@ def _route_of(func: Any) -> Route:
         return (
             functools.partial(passing_on_inside, _KEYS.CompositeImplicitAutograd) if composite else passing_on
         )
-    if func.namespace != "aten":
-        return passing_on_to_extension
+    if func.namespace != "aten":  # vLLM's weak reference is a view that its schema does not declare
+        return passing_on if name == "weak_ref_tensor" else passing_on_to_extension
     if name in _WITHOUT_KERNELS or name == "pin_memory":
         return passing_on
     if name in _ALLOCATING | _ZEROING:
@@ -183,7 +185,7 @@ def passing_on_to_extension(func: Any, args: Arguments, kwargs: Keywords) -> Any
         DEVICE.operators.add(name := func.name())
         for tensor in made:
             blank(tensor)
-        if DEVICE.values:
+        if DEVICE.values or (name == _SORTS_TOKENS and given[0].numel() >= _MANY_ROUTES):
             named = dict(zip((item.name for item in func._schema.arguments), args, strict=False)) | kwargs
             named = {
                 item.name: on_host(named.get(item.name, item.default_value))
