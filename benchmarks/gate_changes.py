@@ -1,7 +1,7 @@
 """`check --since` on changes to vLLM that do no harm: that it finds nothing, and how long it takes.
 
-    python benchmarks/gate_changes.py harmless [OPTIONS OF CHECK]
-    python benchmarks/gate_changes.py times [OPTIONS OF CHECK]
+python benchmarks/gate_changes.py harmless [OPTIONS OF CHECK]
+python benchmarks/gate_changes.py times [OPTIONS OF CHECK]
 """
 
 import json
@@ -24,16 +24,23 @@ ISL = "scheduler_reserve_full_isl"
 # An edit is a file, a text, and what takes its place everywhere. Those marked touch a known finding.
 HARMLESS = {
     "a comment": [(HELPERS, "# Note(arpera):", "# Note:")],
-    "another layout": [(GEMMA, "x = self.act_fn(gate_up)", "x = self.act_fn(\n            gate_up,\n        )")],
+    "another layout": [
+        (GEMMA, "x = self.act_fn(gate_up)", "x = self.act_fn(\n            gate_up,\n        )")
+    ],
     "a renamed variable in a kernel": [(MERGE, "out_se", "total")],
     "a renamed method and its override": [
-        (file, "_update_after_schedule", "_advance") for file in (SCHEDULER, "vllm/v1/core/sched/async_scheduler.py")
+        (file, "_update_after_schedule", "_advance")
+        for file in (SCHEDULER, "vllm/v1/core/sched/async_scheduler.py")
     ],
     "a renamed method (known)": [(CONFIG, "_set_cudagraph_sizes", "_choose_cudagraph_sizes")],
     "a function moved to another file": [
         (HELPERS, "def remove_all(", "def _unused("),
         (SCHEDULER, "import check_stop, remove_all\n", "import check_stop\n"),
-        (SCHEDULER, "\nclass Scheduler(", "\ndef remove_all(a, b):\n    return [x for x in a if x not in b]\n\n\nclass Scheduler("),
+        (
+            SCHEDULER,
+            "\nclass Scheduler(",
+            "\ndef remove_all(a, b):\n    return [x for x in a if x not in b]\n\n\nclass Scheduler(",
+        ),
     ],
     "a new option": [
         (LIMITS, f"    {ISL}: bool", f'    log_waits: bool = False\n    """Log waits."""\n\n    {ISL}: bool'),
@@ -47,20 +54,37 @@ HARMLESS = {
         ),
     ],
     "a reworded refusal": [(LIMITS, "be greater than or equal to max_num_seqs", "not be below max_num_seqs")],
-    "a reworded assert (known)": [(CONFIG, "Microbatching currently only supports", "Microbatches need one of")],
+    "a reworded assert (known)": [
+        (CONFIG, "Microbatching currently only supports", "Microbatches need one of")
+    ],
     "a new line in the log": [
-        (LIMITS, "        if self.long_prefill_token_threshold > max_model_len:",
-         '        logger.debug("Checked")\n        if self.long_prefill_token_threshold > max_model_len:'),
+        (
+            LIMITS,
+            "        if self.long_prefill_token_threshold > max_model_len:",
+            '        logger.debug("Checked")\n        if self.long_prefill_token_threshold > max_model_len:',
+        ),
     ],
 }
 TIMED = {
     "one model file": [(GEMMA, "gate_up, _ = self.gate_up_proj(x)", "gate_up = self.gate_up_proj(x)[0]")],
     "one kernel": [(MERGE, "p_se + s_se", "s_se + p_se")],
     "one backend": [
-        ("vllm/v1/attention/backends/triton_attn.py", "= attn_metadata.num_actual_tokens", "= attn_metadata.num_actual_tokens + 0")
+        (
+            "vllm/v1/attention/backends/triton_attn.py",
+            "= attn_metadata.num_actual_tokens",
+            "= attn_metadata.num_actual_tokens + 0",
+        )
     ],
-    "the scheduler": [(HELPERS, "last_token_id == sampling_params.eos_token_id", "sampling_params.eos_token_id == last_token_id")],
-    "one config class": [("vllm/config/lora.py", "self.max_cpu_loras < self.max_loras", "self.max_loras > self.max_cpu_loras")],
+    "the scheduler": [
+        (
+            HELPERS,
+            "last_token_id == sampling_params.eos_token_id",
+            "sampling_params.eos_token_id == last_token_id",
+        )
+    ],
+    "one config class": [
+        ("vllm/config/lora.py", "self.max_cpu_loras < self.max_loras", "self.max_loras > self.max_cpu_loras")
+    ],
 }
 
 

@@ -1,7 +1,7 @@
 """Undoes real fixes to vLLM, and tallies what the gate makes of each. fixes.py has the rule.
 
-No golden runs, so none can be a fix's own. To save time, several fixes may be undone in one tree. A finding or a
-change of behaviour then counts for a fix only if it comes again with that fix alone undone.
+No golden runs, so none can be a fix's own. To save time, several fixes may be undone in one tree. A finding
+or a change of behaviour then counts for a fix only if it comes again with that fix alone undone.
 """
 
 import argparse
@@ -59,7 +59,7 @@ def statements_of(fix, edits):
 
 
 def suspects(items, fixes, edits):
-    """For each fix, the findings and changes whose case runs it. A compiled kernel's statements are not seen."""
+    """For each fix, the findings and changes whose case runs it, or launches a kernel of its file."""
     found = collections.defaultdict(list)
     with WatchedSession(edits, SuiteOptions(), 1, everywhere=False) as session:
         for item in items:
@@ -96,7 +96,10 @@ def judge(fixes, release, options, label):
     for fix in fixes:
         own = ([item for item in items if item in suspected[fix]] for items in (findings, changes))
         lines = [(fix.file, item.line) in ran for item in statements_of(fix, edits)]
-        unnoticed = "ran unnoticed" if any(lines) else "never ran", f"ran {sum(lines)} of {len(lines)} statements"
+        unnoticed = (
+            "ran unnoticed" if any(lines) else "never ran",
+            f"ran {sum(lines)} of {len(lines)} statements",
+        )
         result, detail = (suspected[fix] and noticed(fix, release, *own)) or unnoticed
         yield {"fix": fix.name, "area": fix.area, "result": result, "detail": detail}
 
@@ -116,14 +119,16 @@ def numbers(text):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=lambda text: Path(text).absolute(), help="for the sample and the reports")
+    parser.add_argument(
+        "folder", type=lambda text: Path(text).absolute(), help="for the sample and the reports"
+    )
     parser.add_argument("--old", default="0.30.0")
     parser.add_argument("--new", default="0.35.0")
     parser.add_argument(
         "--trees",
         nargs="+",
         default=list(map(str, range(30))),
-        help="for each tree, the numbers of the fixes to undo in it, such as 0-1,3-29. Default: 30, each alone",
+        help="for each tree, the fixes to undo in it, such as 0-1,3-29. Default: 30, each alone",
     )
     parser.add_argument("--list", action="store_true", help="show all the patches, and run nothing")
     everything = ",".join(SEARCH_SUITES)

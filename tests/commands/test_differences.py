@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from vllm_harness.commands.diff.behaviour import Behaviour, observe
 from vllm_harness.commands.diff.describing import change_of
-from vllm_harness.commands.diff.pair import Comparison
 from vllm_harness.commands.diff.differences import differences
+from vllm_harness.commands.diff.pair import Comparison
 from vllm_harness.commands.diff.source import changed_words
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import ErrorSite, Outcome

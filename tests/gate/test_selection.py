@@ -110,7 +110,11 @@ def test_a_budget_runs_the_nearest_first_and_says_what_it_cut(gate, checkout):
 
 
 def test_a_budget_is_shared_between_shallow_cases_and_deep_ones(gate, monkeypatch):
-    shallow = [case(size=size, colour=str(shade)).replace(upto="config") for size in range(80) for shade in range(200)]
+    shallow = [
+        case(size=size, colour=str(shade)).replace(upto="config")
+        for size in range(80)
+        for shade in range(200)
+    ]
     monkeypatch.setattr(ToySuite, "fixed", [*shallow, case(size=95).replace(upto="serve")])
     run = gate("--budget", "6s")
     assert 95 in sizes(run)

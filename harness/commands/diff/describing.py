@@ -68,5 +68,8 @@ def _summary(difference: Difference, base: Side, head: Side) -> str:
 def _told(name: str, old: Json, new: Json) -> str:
     if isinstance(old, dict) and isinstance(new, dict):
         keys = [key for key in old | new if old.get(key) != new.get(key)]
-        old, new = {key: old[key] for key in keys if key in old}, {key: new[key] for key in keys if key in new}
+        old, new = (
+            {key: old[key] for key in keys if key in old},
+            {key: new[key] for key in keys if key in new},
+        )
     return f"{name} is {new!s:.60}, was {old!s:.60}"

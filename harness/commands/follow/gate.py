@@ -150,7 +150,7 @@ class Gate:
                 self._run(part, self._in_order(part, keys), self._share(len(lanes) - index if shared else 1))
 
     def _lanes(self, part: _Part, nearness: Nearness) -> Iterable[list[str]]:
-        """With a budget, one for each last stage, or thousands of shallow cases would leave no time to serve."""
+        """With a budget, one for each last stage, or the many shallow cases would leave no time to serve."""
         cases, lanes = self._listed(part), collections.defaultdict(list)
         for key, value in part.waiting.items():
             if value == nearness:
