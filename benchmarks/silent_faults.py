@@ -44,7 +44,7 @@ FAULTS = {
     ),
     "flash-scale": Fault(FLASH, FLASH_CALL, "self.scale", "None", "interleaved"),
     "flash-soft-cap": Fault(FLASH, FLASH_CALL, "self.logits_soft_cap", "0.0", "interleaved"),
-    "flash-sees-ahead": Fault(FLASH, "self.scale,\n                causal=", "causal", "False"),
+    "flash-sees-ahead": Fault(FLASH, "self.scale,\n                causal=", "attn_metadata.causal", "False"),
     "flash-misses-a-key": Fault(
         FLASH, "  seqused_k = ", "attn_metadata.seq_lens", "attn_metadata.seq_lens - 1"
     ),
