@@ -41,6 +41,7 @@ class Architecture:
     config_class: str = ""  # none if its checkpoints bring their own
     defaults: Config = field(default_factory=dict)  # of that class
     reads: tuple[str, ...] = ()  # keys that its code takes from a config, with no fallback
+    host: str = ""  # for a draft, the architecture that it serves beside; the fields above are then that one's
     problem: str = ""  # why its config class gave no defaults
 
 
@@ -55,15 +56,19 @@ class ModelCase(EngineCase):
     like_a_checkpoint: bool = False  # someone has compared the config with a published one
 
     @property
+    def is_a_draft(self) -> bool:
+        """Then `model_config` is that of the model that it drafts for."""
+        return self.model not in self.model_config.get("architectures", [self.model])
+
+    @property
     def is_plain(self) -> bool:
         return self == self.plain()
 
     def plain(self) -> Self:
         """With nothing that a user or the search has added."""
         kept = {name: self.options[name] for name in self.needed if name in self.options}
-        return self.replace(
-            options=kept, arguments=(), yaml="", env={}, draft="", draft_config={}, draft_files={}, files={}
-        )
+        case = self.replace(options=kept, arguments=(), yaml="", env={}, files={})
+        return case if self.is_a_draft else case.replace(draft="", draft_config={}, draft_files={})
 
     def features(self) -> frozenset[str]:
         return frozenset({f"model {self.model}", *self.options, *self.env} - set(self.needed))

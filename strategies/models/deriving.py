@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.engine.profiles import Config
+from vllm_harness.strategies.models import drafts
 from vllm_harness.strategies.models.case import Architecture, ModelCase
 from vllm_harness.strategies.models.overrides import DECODER, OVERRIDES, USUAL, Override
 from vllm_harness.strategies.models.sizes import has_towers, shallow
@@ -16,8 +17,8 @@ _CONTEXT, _SHORT_CONTEXT = 4096, 256
 
 def obstacle(architecture: Architecture) -> str | None:
     """Why there is no case for it."""
-    if architecture.kind in ("draft", "backend"):
-        return f"a {architecture.kind} serves only beside another model"
+    if architecture.kind == "draft" and not drafts.method_of(architecture.name):
+        return "its name does not tell by which method it drafts"
     if architecture.problem:
         return f"its config class has no defaults: {architecture.problem}"
     if architecture.kind == "multimodal" and not architecture.defaults and architecture.name not in OVERRIDES:
@@ -27,25 +28,30 @@ def obstacle(architecture: Architecture) -> str | None:
 
 def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int = 1) -> ModelCase:
     """Unless `narrow`, every width is the config class's own, so that options meet a real model's sizes."""
-    override = OVERRIDES.get(architecture.name, Override())
+    name, draft = architecture.host or architecture.name, architecture.name * bool(architecture.host)
+    override, own = (OVERRIDES.get(key, Override()) for key in (name, draft))
     config = _merged(
         _with_towers_that_fit(architecture.defaults) or _without_a_class(architecture), override.config
     )
+    if draft:
+        config = _merged(drafts.with_room_for(draft, config), own.config)
+        stages *= drafts.least_layers(draft) // 2
     config = shallow(config, keeps_token_ids=has_towers(config), narrow=narrow, stages=stages)
-    config = _merged(config, override.exactly) | {"architectures": [architecture.name]}
+    config = _merged(config, override.exactly) | {"architectures": [name]}
     config["dtype"] = config.get("dtype") or "bfloat16"
     options: Options = {"max-num-seqs": 8}
-    if architecture.kind == "text" and min(_contexts(config), default=0) > _CONTEXT:
+    if not has_towers(config) and min(_contexts(config), default=0) > _CONTEXT:
         options["max-model-len"] = _CONTEXT
-    options |= override.options
-    return ModelCase(
-        architecture.name,
+    options |= override.options | own.options
+    case = ModelCase(
+        name,
         config,
         options=options,
         needed=tuple(options),
         upto="serve",
         like_a_checkpoint=override.like_a_checkpoint,
     )
+    return drafts.drafted(case, draft, own.exactly) if draft else case
 
 
 def compared_case(architecture: Architecture) -> ModelCase | None:

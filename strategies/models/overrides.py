@@ -11,6 +11,7 @@ from vllm_harness.strategies.engine.profiles import Config
 @dataclass(frozen=True)
 class Override:
     like: str = ""  # the model type whose config class to start from
+    beside: str = ""  # for a draft, the architecture that it drafts for
     config: Config = field(default_factory=dict)  # changes, before the config is made small
     exactly: Config = field(default_factory=dict)  # and after
     narrow: Config = field(default_factory=dict)  # and after it is made narrow, for the `run` stage
@@ -51,6 +52,7 @@ _MLA: Config = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 12
 _MLA |= {"v_head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 16}
 _EXPERTS: Config = {"num_experts": 16, "moe_intermediate_size": 512, "first_k_dense_replace": 1}
 _GROUPS: Config = {"n_group": 1, "topk_group": 1}
+_BIASED_ROUTER: Config = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _BAILING: Config = _MLA | {"layer_group_size": 2, "head_dim": 128, "hidden_size": 2048}
 _LONGCAT: Config = {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"}
 _MIMO: Config = {
@@ -113,6 +115,7 @@ _TEXT: dict[str, Override] = {
     "DeepseekV2ForCausalLM": Override(
         config=_GROUPS | {"num_experts_per_tok": 6, "first_k_dense_replace": 1}
     ),
+    "DeepseekV3ForCausalLM DeepseekV32ForCausalLM GlmMoeDsaForCausalLM": Override(config=_BIASED_ROUTER),
     "DomynEdgeForCausalLM": Override(
         config={"position_layers": ["rope", "nope"], "window_sizes": [[512, 0], [-1, -1]]}
         | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -195,4 +198,20 @@ _TEXT: dict[str, Override] = {
 _OTHERS: dict[str, Override] = {
     "Gemma3ForConditionalGeneration": Override(config=_siglip(896)),
 }
-OVERRIDES = {name: item for names, item in (_TEXT | _OTHERS).items() for name in names.split()}
+# Each of these serves whichever model of transformers' its config names.
+_BACKENDS: dict[str, Override] = {
+    "TransformersForCausalLM TransformersEmbeddingModel TransformersForSequenceClassification": Override(
+        like="qwen3"
+    ),
+    "TransformersMoEForCausalLM TransformersMoEEmbeddingModel TransformersMoEForSequenceClassification": (
+        Override(like="qwen3_moe")
+    ),
+    "TransformersMultiModalForCausalLM TransformersMultiModalEmbeddingModel": Override(like="llava"),
+    "TransformersMultiModalForSequenceClassification": Override(like="llava"),
+    "TransformersMultiModalMoEForCausalLM": Override(like="qwen3_vl_moe"),
+}
+_DRAFTS: dict[str, Override] = {
+    "DeepSeekMTPModel EagleDeepSeekMTPModel": Override(beside="DeepseekV3ForCausalLM"),
+    "ErnieMTPModel": Override(beside="Ernie4_5_MoeForCausalLM"),
+}
+OVERRIDES = {name: item for names, item in (_TEXT | _OTHERS | _BACKENDS | _DRAFTS).items() for name in names.split()}

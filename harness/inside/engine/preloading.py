@@ -41,6 +41,7 @@ class Preloader:
                 conversions.get_checkpoint_conversion_mapping("llama")
         if case.upto not in ("config", "build"):
             _remember_package_metadata()
+            _hash_the_compilers()
         self._noted = len(sys.modules)
 
     def note_imports(self) -> None:
@@ -61,3 +62,11 @@ def _remember_package_metadata() -> None:
         str(vars(package).get("_path")): package.metadata for package in importlib.metadata.distributions()
     }
     replace(kind, "metadata", property(lambda package: parsed.get(str(package._path)) or parse(package)))
+
+
+@functools.cache
+def _hash_the_compilers() -> None:
+    """vLLM asks for a hash of all of torch's and Triton's files, a fifth of a case's time. Both keep it."""
+    for module, function in (("torch._inductor.codecache", "torch_key"), ("triton.runtime.cache", "triton_key")):
+        with contextlib.suppress(Exception):
+            getattr(importlib.import_module(module), function)()

@@ -12,6 +12,7 @@ from vllm_harness.inside.errors import one_line, vllm_path
 from vllm_harness.inside.models.sources import files_of, module_of, own_files, registered, text_of
 from vllm_harness.strategies.engine.profiles import UNCOMPILED_ARCHITECTURE, Config
 from vllm_harness.strategies.models.case import Architecture, Kind
+from vllm_harness.strategies.models.drafts import host_of
 from vllm_harness.strategies.models.overrides import OVERRIDES, Override
 from vllm_harness.strategies.plain import Table, to_plain
 
@@ -26,7 +27,7 @@ _NOT_OF_A_CHECKPOINT = ("transformers_version", "_name_or_path", "architectures"
 
 
 def survey_registry(names: tuple[str, ...]) -> Table:
-    found = []
+    found = {}
     for name, entry in registered().items():
         if name != UNCOMPILED_ARCHITECTURE:
             module = module_of(entry)
@@ -42,8 +43,20 @@ def survey_registry(names: tuple[str, ...]) -> Table:
                 from_plugin=not module.startswith("vllm."),
                 in_transformers=name in _model_types(),
             )
-            found.append(_with_defaults(plain, module) if name in names else plain)
-    return {"architectures": [to_plain(item) for item in found]}
+            found[name] = plain
+    described = (_described(item, found) if name in names else item for name, item in found.items())
+    return {"architectures": [to_plain(item) for item in described]}
+
+
+def _described(item: Architecture, found: dict[str, Architecture]) -> Architecture:
+    if item.kind != "draft":
+        return _with_defaults(item, module_of(registered()[item.name]))
+    hosts = [name for kind in ("text", "multimodal") for name, other in found.items() if other.kind == kind]
+    named = OVERRIDES.get(item.name, Override()).beside
+    host = _described(found[named if named in found else host_of(item.name, hosts)], found)
+    return dataclasses.replace(
+        host, host=host.name, **{key: getattr(item, key) for key in ("name", "kind", "files", "imports")}
+    )
 
 
 def _kind_of(name: str, entry: Any) -> Kind:

@@ -26,6 +26,10 @@ def established(case: ModelCase, outcome: Outcome, run: Run, run_on_base: Run | 
     if not (failure := _failure(case, outcome, run)):
         if outcome.verdict == "accepted" and (reason := outcome.facts.get("no_reference")):
             return _gap(case, outcome, f"it is not compared, since {reason}")
+        if outcome.verdict == "accepted" and case.is_a_draft:
+            loaded = outcome.facts["settings"].get("speculative_config.draft_model_config.architecture")
+            if loaded != case.model:
+                return _gap(case, outcome, f"vLLM drafts with {loaded} in its place")
         return _gap(case, outcome, outcome.message) if outcome.verdict == "unsupported" else outcome
     if not case.is_plain:
         plain = established(case.plain(), run(case.plain()), run, run_on_base)

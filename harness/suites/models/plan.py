@@ -68,7 +68,7 @@ class ModelsSuite(Suite):
         from vllm_harness.strategies.models.strategies import model_cases
 
         # Options are tried only where the sizes are those of a published model.
-        usable = [item for item in self._derivable(self._searched) if item.config_class]
+        usable = [item for item in self._derivable(self._searched) if item.config_class and not item.host]
         if not usable:
             return ()
         drawn = draw_examples(model_cases(architectures=usable), count=_VARIED, seed=seed)
