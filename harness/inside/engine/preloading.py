@@ -15,6 +15,8 @@ from vllm_harness.strategies.engine.case import EngineCase
 _IMPORTED_BY_CHILDREN = Path("imported")
 _SHARED = ("vllm.", "transformers.", "torch.", "flashinfer", "triton.", "vllm_harness.", "cutlass", "numpy.")
 _FOR_BUILD = ("vllm.v1.engine.core", "vllm.v1.worker.gpu_worker", "vllm.v1.worker.gpu.model_runner")
+# Each reads a whole library, once in a process.
+_SOURCE_DIGESTS = (("torch._inductor.codecache", "torch_key"), ("triton.runtime.cache", "triton_key"))
 
 
 class Preloader:
@@ -41,7 +43,9 @@ class Preloader:
                 conversions.get_checkpoint_conversion_mapping("llama")
         if case.upto not in ("config", "build"):
             _remember_package_metadata()
-            _hash_the_compilers()
+            for module, name in _SOURCE_DIGESTS:
+                with contextlib.suppress(ImportError, AttributeError):
+                    getattr(importlib.import_module(module), name)()
         self._noted = len(sys.modules)
 
     def note_imports(self) -> None:
@@ -62,11 +66,3 @@ def _remember_package_metadata() -> None:
         str(vars(package).get("_path")): package.metadata for package in importlib.metadata.distributions()
     }
     replace(kind, "metadata", property(lambda package: parsed.get(str(package._path)) or parse(package)))
-
-
-@functools.cache
-def _hash_the_compilers() -> None:
-    """vLLM asks for a hash of all of torch's and Triton's files, a fifth of a case's time. Both keep it."""
-    for module, function in (("torch._inductor.codecache", "torch_key"), ("triton.runtime.cache", "triton_key")):
-        with contextlib.suppress(Exception):
-            getattr(importlib.import_module(module), function)()

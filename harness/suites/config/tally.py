@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-from typing import Any
 
 from vllm_harness.records.facts import facts_of
 from vllm_harness.records.facts.engine import ServeFacts
@@ -12,6 +11,7 @@ from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.factors import BACKEND, CACHE_DTYPE
 from vllm_harness.strategies.engine.option_space import OptionSpace
+from vllm_harness.strategies.plain import Table
 
 
 def fired_sites(outcome: Outcome) -> list[tuple[str, int]]:
@@ -27,6 +27,8 @@ class Coverage:
         self._matrix: dict[tuple[str, str, str], collections.Counter[str]] = collections.defaultdict(
             collections.Counter
         )
+        self._compared = 0
+        self._hardware: collections.Counter[str] = collections.Counter()
         self._not_run: set[str] = set()
         self._launched: set[str] = set()
         self.builds: collections.Counter[str] = collections.Counter()  # verdicts past `config`
@@ -37,6 +39,8 @@ class Coverage:
         if outcome.stage == "config":
             return
         self.builds[outcome.verdict] += 1
+        self._compared += "gaps" in outcome.facts and outcome.verdict == "accepted"
+        self._hardware.update(filter(None, [outcome.facts.get("hardware")]))
         if outcome.verdict == "accepted" and outcome.stage in RUNNING_STAGES:
             served = facts_of(ServeFacts, outcome)
             self._not_run.update(served["not_run"])
@@ -46,8 +50,8 @@ class Coverage:
                 outcome.verdict
             ] += 1
 
-    def notes(self) -> dict[str, Any]:
-        guards = [
+    def notes(self) -> Table:
+        guards: list[Table] = [
             {
                 "file": guard.file,
                 "line": guard.line,
@@ -64,6 +68,8 @@ class Coverage:
         lines.append(
             f"{self.builds.total():,} cases reached build, {self.builds['unsupported']:,} of them unsupported"
         )
+        lines.append(f"{self._compared:,} cases had their output compared")
+        lines += [f"{count:,} cases ran on a real {name}" for name, count in self._hardware.items()]
         never = sorted(set(self._space.triton_kernels) - self._launched)
         lines.append(
             f"{len(self._launched)} Triton kernels were launched, and {len(never)} never; --json lists both"
