@@ -29,7 +29,8 @@ def obstacle(architecture: Architecture) -> str | None:
 def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int = 1) -> ModelCase:
     """Unless `narrow`, every width is the config class's own, so that options meet a real model's sizes."""
     name, draft = architecture.host or architecture.name, architecture.name * bool(architecture.host)
-    override, own = (OVERRIDES.get(key, Override()) for key in (name, draft))
+    override = OVERRIDES.get(name) or OVERRIDES.get(architecture.like, Override())
+    own = OVERRIDES.get(draft, Override())
     config = _merged(
         _with_towers_that_fit(architecture.defaults) or _without_a_class(architecture), override.config
     )
@@ -49,7 +50,7 @@ def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int
         options=options,
         needed=tuple(options),
         upto="serve",
-        like_a_checkpoint=override.like_a_checkpoint,
+        like_a_checkpoint=override.like_a_checkpoint and not architecture.like,
     )
     return drafts.drafted(case, draft, own.exactly) if draft else case
 

@@ -54,6 +54,7 @@ _EXPERTS: Config = {"num_experts": 16, "moe_intermediate_size": 512, "first_k_de
 _GROUPS: Config = {"n_group": 1, "topk_group": 1}
 _BIASED_ROUTER: Config = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _BAILING: Config = _MLA | {"layer_group_size": 2, "head_dim": 128, "hidden_size": 2048}
+_BAILING |= {"use_bias": False, "use_qkv_bias": False}
 _LONGCAT: Config = {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"}
 _MIMO: Config = {
     "hybrid_layer_pattern": [0, 1],
@@ -86,7 +87,7 @@ def _siglip(side: int) -> Config:
 
 # Several names may share an entry.
 _TEXT: dict[str, Override] = {
-    "Qwen3ForCausalLM Qwen3MoeForCausalLM BloomForCausalLM Rnj1ForCausalLM": _VOUCHED,
+    "Qwen3ForCausalLM Qwen3MoeForCausalLM BloomForCausalLM": _VOUCHED,
     "AfmoeForCausalLM": Override(config=_GROUPS | {"score_func": "sigmoid", "route_norm": True}),
     "AliceAIForCausalLM": Override(
         like="qwen3_next",
@@ -102,9 +103,9 @@ _TEXT: dict[str, Override] = {
         config=_BAILING, options={"hf-overrides.model_type": "bailing_hybrid"}
     ),
     "BailingMoeV3ForCausalLM": Override(
-        config=_BAILING | {"short_conv_kernel_size": 4}, options={"hf-overrides.model_type": "bailing_hybrid"}
+        config=_BAILING | {"short_conv_kernel_size": 4, "no_kda_lora": True}, options={"hf-overrides.model_type": "bailing_hybrid"}
     ),
-    "ChatGLMModel ChatGLMForConditionalGeneration": Override(config={"original_rope": True}),
+    "ChatGLMModel ChatGLMForConditionalGeneration": Override(config={"original_rope": True, "tie_word_embeddings": False}),
     "DeepseekForCausalLM": Override(
         like="llama",
         config=_GROUPS
@@ -116,6 +117,7 @@ _TEXT: dict[str, Override] = {
         config=_GROUPS | {"num_experts_per_tok": 6, "first_k_dense_replace": 1}
     ),
     "DeepseekV3ForCausalLM DeepseekV32ForCausalLM GlmMoeDsaForCausalLM": Override(config=_BIASED_ROUTER),
+    "DeepseekV4ForCausalLM": Override(config={"topk_method": "noaux_tc"}),
     "DomynEdgeForCausalLM": Override(
         config={"position_layers": ["rope", "nope"], "window_sizes": [[512, 0], [-1, -1]]}
         | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -160,9 +162,9 @@ _TEXT: dict[str, Override] = {
             | {"head_dim": 128, "num_heads": 32}
         },
     ),
-    "Lfm2ForCausalLM Lfm2BidirectionalModel": Override(
+    "Lfm2ForCausalLM Lfm2BidirectionalModel ColBERTLfm2Model": Override(
         like="lfm2",
-        config={"block_dim": 2560, "conv_dim": 2560},
+        config={"block_dim": 2560, "conv_dim": 2560, "dim": 128},
         exactly={"layer_types": ["conv", "full_attention"]},
     ),
     "Lfm2MoeForCausalLM": Override(exactly={"layer_types": ["conv", "full_attention", "conv"]}),
@@ -185,6 +187,12 @@ _TEXT: dict[str, Override] = {
     "Qwen4ExpForCausalLM": Override(
         config={"output_gate_type": "sigmoid", "indexer_budget": 2048, "indexer_compress_ratio": 4}
         | {"indexer_head_dim": 128, "indexer_kv_heads": 1, "indexer_n_heads": 4}
+        | {"rope_parameters": {"partial_rotary_factor": 0.25}}
+    ),
+    "Rnj1ForCausalLM": Override(
+        config={"rope_parameters": {"chunked_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+        exactly={"layer_types": ["chunked_attention", "full_attention"], "num_hidden_layers": 2},
+        options=_ON_TRITON,
     ),
     "SolarForCausalLM": Override(
         config={"bskcn_1": [0], "bskcn_2": [0], "bskcn_3": [1], "bskcn_4": [1], "bskcn_tv": [0.9, 0.8]}
@@ -196,7 +204,14 @@ _TEXT: dict[str, Override] = {
     ),
 }
 _OTHERS: dict[str, Override] = {
-    "Gemma3ForConditionalGeneration": Override(config=_siglip(896)),
+    "Gemma3ForConditionalGeneration ShieldGemma2ForImageClassification": Override(config=_siglip(896)),
+    "XLMRobertaModel ColBERTJinaRobertaModel": Override(
+        like="xlm-roberta", config={"position_embedding_type": "absolute", "dim": 128}
+    ),
+    "HF_ColBERT": Override(like="bert", config={"dim": 128}),
+    "ColBERTModernBertModel": Override(like="modernbert", config={"dim": 128}),
+    "GteNewModel GteNewForSequenceClassification": Override(like="gte"),
+    "LlamaBidirectionalModel LlamaBidirectionalForSequenceClassification": Override(config={"pooling": "avg"}),
 }
 # Each of these serves whichever model of transformers' its config names.
 _BACKENDS: dict[str, Override] = {

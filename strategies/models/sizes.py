@@ -27,7 +27,12 @@ _LAYER_NUMBERS = re.compile(
 
 def has_towers(config: Config) -> bool:
     towers = re.compile(r"(vision|visual|audio|vit|thinker|encoder)\w*_config|num_mel_bins")
-    return any(towers.fullmatch(key) and value for key, value in config.items())
+    return any(towers.fullmatch(key) and value for key, value in whole_model(config).items())
+
+
+def whole_model(config: Config) -> Config:
+    """Some configs only wrap that of the model with the towers."""
+    return config.get("vlm_config") or config
 
 
 def shallow(config: Config, *, keeps_token_ids: bool, narrow: bool = True, stages: int = 1) -> Config:

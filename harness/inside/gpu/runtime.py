@@ -386,6 +386,8 @@ def _driver_functions() -> dict[str, Function]:
         "MemUnmap": memory.clear,
         "LibraryLoadFromFile": _load_unbuilt,
         "ModuleLoad": _load_unbuilt,
+        **dict.fromkeys(("LibraryEnumerateKernels", "LibraryGetKernel", "KernelGetFunction"), _new_handle),
+        "ModuleGetFunction": _new_handle,
         "LibraryGetKernelCount": Native({0: ctypes.c_int(1)}),
         "MemsetD8": _fill,
         "MemsetD8Async": _fill,

@@ -14,7 +14,7 @@ from typing import Any
 from vllm_harness.inside.errors import vllm_folder
 from vllm_harness.inside.models.sources import module_of, own_files, registered, text_of
 from vllm_harness.strategies.engine.profiles import Config
-from vllm_harness.strategies.models.sizes import has_towers
+from vllm_harness.strategies.models.sizes import has_towers, whole_model
 
 _SPECIAL = r"""["'](<[^\s"'<>{}]{1,40}>|\[[A-Z_]{3,20}\])"""
 _NAMED = re.compile(rf"\b(\w+_token)\b(?:(?!_token\w* =)[^\n]|(?<=\()\n){{0,100}}?{_SPECIAL}[\"']")
@@ -31,12 +31,11 @@ _PARTS = {
 
 def made_up_files(config: Config, *, reasons: bool) -> dict[str, Any]:
     """The tokenizer has each special token that the model's code names, under its id in the config."""
-    model_type = str(config.get("model_type")).removesuffix("_thinker")
-    processor = _class_for("processing_auto", "processor", model_type) if has_towers(config) else None
     entry = registered().get(next(iter(config.get("architectures") or ()), ""))
-    source = _processor_source(processor) + "".join(
-        map(text_of, own_files(module_of(entry)) if entry else ())
-    )
+    own = "".join(map(text_of, own_files(module_of(entry)) if entry else ()))
+    kinds = _model_types(config, own) if has_towers(config) else []
+    processor = _class_for("processing_auto", "processor", kinds)
+    source = _processor_source(processor) + own
     folders = (Path(vllm_folder() or "", name) for name in ("reasoning", "parser") if reasons)
     parsers = "".join(text_of(file) for folder in folders for file in sorted(folder.glob("*.py")))
     files = _tokenizer(config, source, parsers)
@@ -45,20 +44,41 @@ def made_up_files(config: Config, *, reasons: bool) -> dict[str, Any]:
             config, processor
         )
         for part, (table, file) in _PARTS.items():
-            if name := _class_for(table, part, model_type):
+            if name := _class_for(table, part, kinds) or _named_in(source, part):
                 settings = {f"{part}_type": name} | _from_towers(config, name)
                 files[file] = files.get(file, {"processor_class": processor}) | settings
                 whole |= {part: settings} if part in _class(processor).get_attributes() else {}
     return files
 
 
-def _class_for(module: str, part: str, model_type: str) -> str | None:
-    table = getattr(
+def _model_types(config: Config, source: str) -> list[str]:
+    """Its own, then its parts', then those that use the same processor, or one that its code names."""
+    parts = [config, whole_model(config), *(part for part in config.values() if isinstance(part, dict))]
+    kinds = [str(part.get("model_type")).removesuffix("_thinker") for part in parts]
+    table = _table("processing_auto", "processor")
+    first = [table.get(kinds[0]) or table.get(kinds[1])]
+    names = first if first[0] else re.findall(r"\b\w+Processor\b", source)
+    return [*kinds[:2], *(kind for name in names for kind in table if table[kind] == name), *kinds[2:]]
+
+
+def _table(module: str, part: str) -> Any:
+    return getattr(
         importlib.import_module(f"transformers.models.auto.{module}"), f"{part.upper()}_MAPPING_NAMES"
     )
-    names = table.get(model_type) or ()
+
+
+def _class_for(module: str, part: str, model_types: list[str]) -> str | None:
+    table = _table(module, part)
+    names = next(filter(None, map(table.get, model_types)), ())
     names = [names] if isinstance(names, str) else names.values() if isinstance(names, dict) else names
     return next((name.removesuffix("Pil") for name in names if name), None)
+
+
+def _named_in(source: str, part: str) -> str | None:
+    """For a part that transformers' tables leave out."""
+    names = re.findall(rf"\b[A-Z]\w+{part.title().replace('_', '')}\b", source)
+    usable = (name for name in names if not name.startswith(("Auto", "Base", "Sequence")))
+    return next((name for name in usable if hasattr(importlib.import_module("transformers"), name)), None)
 
 
 def _class(name: str) -> Any:
@@ -72,6 +92,7 @@ def _processor_source(name: str | None) -> str:
 
 def _from_towers(config: Config, class_name: str) -> Config:
     """The settings that must agree with the model's, of those that the class has."""
+    config = whole_model(config)
     vision, audio = config.get("vision_config") or {}, config.get("audio_config") or config
     side = vision.get("image_size")
     square = {"height": side, "width": side} if isinstance(side, int) else None
@@ -87,6 +108,7 @@ def _from_towers(config: Config, class_name: str) -> Config:
         "num_query_tokens": config.get("num_query_tokens"),
         "vision_feature_select_strategy": config.get("vision_feature_select_strategy"),
         "num_additional_image_tokens": int(vision.get("model_type") == "clip_vision_model"),
+        "max_image_size": square and {"longest_edge": side},
         "crop_size": square if getattr(kind, "crop_size", None) else None,
         "size": square if "height" in (getattr(kind, "size", None) or ()) else None,
     }
@@ -115,7 +137,7 @@ def _tokenizer(config: Config, source: str, more_source: str) -> dict[str, Any]:
     special = dict.fromkeys([*named.values(), *re.findall(_SPECIAL, source + more_source)])
     taken = set(vocabulary.values())
     free = (token for token in itertools.count() if token not in taken)
-    for word in (*special, *string.printable, "\n" * 2, "\n" * 3, "\n" * 4):
+    for word in (*string.printable, *special, "\n" * 2, "\n" * 3, "\n" * 4):
         if word not in vocabulary:
             vocabulary[word] = next(free)
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

@@ -50,13 +50,31 @@ def survey_registry(names: tuple[str, ...]) -> Table:
 
 def _described(item: Architecture, found: dict[str, Architecture]) -> Architecture:
     if item.kind != "draft":
-        return _with_defaults(item, module_of(registered()[item.name]))
+        own = _with_defaults(item, module_of(registered()[item.name]))
+        if own.config_class or own.problem or not (relative := _relative(item, found)):
+            return own
+        like = _with_defaults(relative, module_of(registered()[relative.name]))
+        return dataclasses.replace(own, config_class=like.config_class, defaults=like.defaults, like=like.name)
     hosts = [name for kind in ("text", "multimodal") for name, other in found.items() if other.kind == kind]
     named = OVERRIDES.get(item.name, Override()).beside
     host = _described(found[named if named in found else host_of(item.name, hosts)], found)
     return dataclasses.replace(
         host, host=host.name, **{key: getattr(item, key) for key in ("name", "kind", "files", "imports")}
     )
+
+
+def _relative(item: Architecture, found: dict[str, Architecture]) -> Architecture | None:
+    """The nearest of its kind that transformers has, and whose code it builds on."""
+    if item.kind == "text":  # these borrow single layers from any other
+        return None
+    source = "".join(map(text_of, own_files(module_of(registered()[item.name]))))
+    named = set(re.findall(r"\w+", source))
+    for file in item.files + item.imports:
+        for other in found.values():
+            is_of_its_kind = other.kind == "multimodal" or item.kind == "pooling"
+            if file in other.files and other.in_transformers and is_of_its_kind and other.name in named:
+                return other
+    return None
 
 
 def _kind_of(name: str, entry: Any) -> Kind:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vllm_harness.errors import HarnessError
@@ -13,7 +13,8 @@ from vllm_harness.strategies.models.case import Architecture, RegistrySurvey
 from vllm_harness.strategies.plain import from_plain, suggestion
 from vllm_harness.targets.target import Target
 
-_MOST_IMPORTERS = 8  # of one changed file; some are imported by every model
+_REGISTRY = "vllm/model_executor/models/registry.py"
+_MOST_USERS = 8  # of one changed file; some serve dozens of architectures, or are imported by all
 
 
 class Catalogue:
@@ -39,16 +40,26 @@ class Catalogue:
                 self._described[name] = found[name]
         return [self._described[name] for name in names]
 
+    def added(self, target: Target) -> list[str]:
+        """By a plugin, or since the base."""
+        before = target.base and _content(target.base, _REGISTRY)
+        return [
+            name
+            for name, item in self.all.items()
+            if item.from_plugin or (before and f'"{name}"'.encode() not in before)
+        ]
+
     def changed(self, target: Target) -> list[str]:
-        """Each whose own files differ from the base's, and the nearest few that import one that does."""
+        """For each file that differs from the base's: those that it defines, and the nearest that import it."""
         if not (base := target.base):
             return []
-        items = [item for item in self.all.values() if item.kind != "backend"]
+        items = list(self.all.values())
         names: list[str] = []
         for file in sorted({file for item in items for file in item.files + item.imports}):
             if _content(target, file) != _content(base, file):
-                importers = _nearest((item for item in items if file in item.imports), file)
-                names += [item.name for item in (*(i for i in items if file in i.files), *importers)]
+                owners = _nearest([item for item in items if file in item.files], file)
+                importers = _nearest([item for item in items if file in item.imports], file)
+                names += [item.name for item in (*owners, *importers)]
         return list(dict.fromkeys(names))
 
     def _ask(self, names: tuple[str, ...]) -> dict[str, Architecture]:
@@ -58,12 +69,10 @@ class Catalogue:
         return {item.name: item for item in from_plain(list[Architecture], outcome.facts["architectures"])}
 
 
-def _nearest(importers: Iterable[Architecture], file: str) -> list[Architecture]:
+def _nearest(users: list[Architecture], file: str) -> list[Architecture]:
     """Those that transformers has come first, since they can be compared with it."""
-    usable = (item for item in importers if item.kind != "draft")
-    return sorted(usable, key=lambda item: (not item.in_transformers, item.imports.index(file)))[
-        :_MOST_IMPORTERS
-    ]
+    users.sort(key=lambda item: (not item.in_transformers, (item.files + item.imports).index(file)))
+    return users[:_MOST_USERS]
 
 
 def _content(target: Target, file: str) -> bytes | None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_harness.files.known import ExpectedGap
 from vllm_harness.files.models import is_architecture
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
@@ -54,7 +57,7 @@ class ModelsSuite(Suite):
     def check_cases(self) -> Sequence[Case]:
         if self._named:
             return self._cases(self._named)
-        own = [name for name, item in self.catalogue.all.items() if item.from_plugin]
+        own = self.catalogue.added(self.target) if self.target else []
         changed = self.catalogue.changed(self.target) if self.target else []
         spread = [name for name in SPREAD if name in self.catalogue.all]
         return self._cases(list(dict.fromkeys([*changed, *own, *spread])))
@@ -80,6 +83,14 @@ class ModelsSuite(Suite):
     def observe(self, trial: Trial[Any]) -> None:
         if trial.case.is_plain and (architecture := self.catalogue.all.get(trial.case.model)):
             self._matrix.add(trial, architecture)
+
+    def expected_gaps(self) -> Sequence[ExpectedGap]:
+        """A sweep is expected to have gaps. What was asked for, is new, or stands for many, may have none."""
+        new = self.catalogue.added(self.target) if self.target else []
+        required = "|".join(map(re.escape, (*SPREAD, *self._named, *new)))
+        return [
+            dataclasses.replace(gap, cause=f"(?!({required}) ){gap.cause}") for gap in super().expected_gaps()
+        ]
 
     def gaps(self, *, whole: bool) -> Sequence[str]:
         return sorted(self._left_out)
