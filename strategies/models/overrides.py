@@ -77,6 +77,7 @@ _INKLING: Config = {
     "final_logit_softcapping": None,
     "local_layer_ids": [0, 1, 2, 3, 4],
 }
+_GEMMA4_TOWER: Config = {"model_type": "gemma4_vision", "num_hidden_layers": 2, "default_output_length": 280}
 _ON_TRITON: Options = {"attention-backend": "TRITON_ATTN"}
 _VOUCHED = Override(like_a_checkpoint=True)
 
@@ -136,12 +137,14 @@ _TEXT: dict[str, Override] = {
         config={"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True}
         | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 0}
     ),
+    "HrmTextForCausalLM": Override(exactly={"num_layers_per_stack": 1, "num_hidden_layers": 8}),
     "HYV3ForCausalLM": Override(
         config={"first_k_dense_replace": 1, "route_norm": True, "qk_norm": True},
         exactly={"expert_hidden_dim": 512},
         narrow={"expert_hidden_dim": 256},
     ),
     "InklingForCausalLM": Override(config=_INKLING),
+    "InklingForConditionalGeneration": Override(config={"text_config": _INKLING}),
     "K2HorizonForCausalLM": Override(
         config={
             **dict.fromkeys(("decoder_sparse_step", "layernorm_num_groups"), 1),
@@ -156,7 +159,8 @@ _TEXT: dict[str, Override] = {
         }
     ),
     "KimiLinearForCausalLM": Override(
-        config=_MLA | _EXPERTS | {"q_lora_rank": None, "mla_use_nope": True, "num_experts_per_token": 4},
+        config=_MLA | _EXPERTS | {"q_lora_rank": None, "mla_use_nope": True, "num_experts_per_token": 4}
+        | {"num_shared_experts": 1},
         exactly={
             "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2], "short_conv_kernel_size": 4}
             | {"head_dim": 128, "num_heads": 32}
@@ -177,7 +181,9 @@ _TEXT: dict[str, Override] = {
         config={"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True}
     ),
     "MistralLarge3ForCausalLM": Override(like="deepseek_v3"),
-    "MistralLarge4ForCausalLM": Override(config={"rope_parameters": {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "MistralLarge4ForCausalLM": Override(
+        config=_MLA | {"q_lora_rank": None, "rope_parameters": {"mscale": 1.0, "mscale_all_dim": 1.0}}
+    ),
     "NemotronForCausalLM": Override(config={"num_key_value_heads": 8}),
     "Param2MoEForCausalLM": Override(config={"rope_theta": 1e6, "score_function": "sigmoid"}),
     "Plamo3ForCausalLM": Override(
@@ -205,6 +211,12 @@ _TEXT: dict[str, Override] = {
 }
 _OTHERS: dict[str, Override] = {
     "Gemma3ForConditionalGeneration ShieldGemma2ForImageClassification": Override(config=_siglip(896)),
+    "Gemma4ForConditionalGeneration": Override(
+        config={"vision_config": _GEMMA4_TOWER, "vision_soft_tokens_per_image": 280}
+    ),
+    "Llama4ForConditionalGeneration": Override(
+        config={"vision_config": {"hidden_size": 1408, "image_size": 336, "vision_output_dim": 4096}}
+    ),
     "XLMRobertaModel ColBERTJinaRobertaModel": Override(
         like="xlm-roberta", config={"position_embedding_type": "absolute", "dim": 128}
     ),

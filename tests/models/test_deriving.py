@@ -1,13 +1,19 @@
 """Derived configs keep a model's structure, and their failures prove nothing by themselves."""
 
+import dataclasses
+import re
+
 import hypothesis
 import pytest
 
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.strategies.models.case import Architecture
 from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle
+from vllm_harness.strategies.models.drafts import host_of
 from vllm_harness.strategies.models.strategies import model_cases
 from vllm_harness.suites.models.oracles import established
+from vllm_harness.suites.models.plan import ModelsSuite
+from vllm_harness.suites.base import SuiteOptions
 
 NEW = Architecture(
     "NewForCausalLM",
@@ -88,3 +94,27 @@ def test_a_failure_stands_only_if_the_config_cannot_be_its_cause(outcome, base, 
 def test_an_option_is_blamed_only_if_the_model_serves_without_it(plain, verdict):
     case = CASE.with_options({"enable-lora": True})
     assert established(case, crash(), lambda _: plain, None).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("draft", "host"),
+    [("NewMTPModel", "NewForCausalLM"), ("Eagle3NewMoe", "NewMoeForCausalLM"), ("DFlashDraft", "Qwen3ForCausalLM")],
+)
+def test_a_drafts_name_tells_its_host(draft, host):
+    assert host_of(draft, ["NewMoeForCausalLM", "NewForCausalLM", "OldForCausalLM"]) == host
+
+
+@pytest.mark.parametrize(("loaded", "verdict"), [("Eagle3New", "accepted"), ("Eagle3Old", "unsupported")])
+def test_a_draft_counts_only_if_it_is_the_one_that_vllm_loaded(loaded, verdict):
+    case = derived_case(dataclasses.replace(NEW, name="Eagle3New", kind="draft", host=NEW.name))
+    assert case.is_plain
+    assert (case.target_json["architectures"], case.draft_json["architectures"]) == ([NEW.name], ["Eagle3New"])
+    facts = {"settings": {"speculative_config.draft_model_config.architecture": loaded}}
+    assert established(case, Outcome("accepted", "serve", facts=facts), None, None).verdict == verdict
+
+
+@pytest.mark.parametrize(("name", "expected"), [("Other", True), ("Asked", False), ("Qwen3ForCausalLM", False)])
+def test_a_gap_is_not_excused_in_the_spread_or_in_what_was_asked_for(name, expected):
+    suite = ModelsSuite(SuiteOptions(models=("Asked",)), None)
+    cause = established(CASE.replace(model=name), crash(), None, None).message
+    assert any(re.match(gap.cause, cause) for gap in suite.expected_gaps()) == expected

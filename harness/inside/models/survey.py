@@ -95,7 +95,8 @@ def _with_defaults(architecture: Architecture, module: str) -> Architecture:
     architecture = dataclasses.replace(architecture, reads=reads)
     try:
         if model_type := _model_type(architecture, source):
-            name, defaults = _defaults(model_type, text_only=architecture.kind == "text")
+            text_only = architecture.kind == "text" and not architecture.name.endswith("Generation")
+            name, defaults = _defaults(model_type, text_only=text_only)
             return dataclasses.replace(architecture, config_class=name, defaults=defaults)
     except Exception as error:
         return dataclasses.replace(architecture, problem=one_line(error)[:200])
