@@ -1,8 +1,9 @@
 """Launch commands for large models, on the GPUs that they are meant for: is each verdict the true one?
 
-    python benchmarks/launches/run.py [--traced] [WORD...]
+    python benchmarks/launches/run.py [--traced] [--shallow] [WORD...]
 
 Only the commands that hold one of the words are run. Each model has its config.json, and no other file.
+With --shallow, a model that should be accepted keeps only its first layers, so its memory is not judged.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from checkpoints import CHECKPOINTS
 from vllm_harness import Session, resolve_target
 from vllm_harness.cli.try_command import serve_case
 from vllm_harness.commands.trying import run_try
+from vllm_harness.strategies.models.sizes import first_layers
 from vllm_harness.targets.target import PINNED_RELEASE
 
 MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
@@ -60,20 +62,23 @@ COMMANDS = [
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--traced", action="store_true")
+    parser.add_argument("--shallow", action="store_true")
     parser.add_argument("words", nargs="*")
     options = parser.parse_args()
     chosen = [item for item in COMMANDS if any(word in " ".join(item) for word in options.words or [""])]
     with Session(resolve_target(PINNED_RELEASE), jobs=1) as session:
-        results = [judge(session, *item, traced=options.traced) for item in chosen]
+        results = [judge(session, *item, traced=options.traced, shallow=options.shallow) for item in chosen]
     print({result: results.count(result) for result in ("true", "no verdict", "false")})
     return int("false" in results)
 
 
-def judge(session, gpu, command, refusal, *, traced=False):
+def judge(session, gpu, command, refusal, *, traced=False, shallow=False):
     words, began = shlex.split(command), time.monotonic()
+    config = CHECKPOINTS[words[0]]
+    config = first_layers(config, 1 + ("-pp" in words)) if shallow and not refusal else config
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path(words[0]).mkdir()
-        Path(words[0], "config.json").write_text(json.dumps(CHECKPOINTS[words[0]]))
+        Path(words[0], "config.json").write_text(json.dumps(config))
         case = serve_case(
             words, gpu=gpu, gpus=16 if {"-pp", "16"} & set(words) else 8, upto="serve", traced=traced
         )
