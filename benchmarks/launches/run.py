@@ -37,7 +37,7 @@ COMMANDS = [
     ),
     ("H100", "Qwen3-32B-AWQ --max-model-len 16384", ""),
     ("H100", "Qwen3-30B-A3B --kv-cache-dtype fp8", ""),
-    ("H100", "Qwen3-235B-A22B-FP8 -tp 8", "not divisible"),  # 1536 / 8 is no whole block of 128
+    ("H100", "Qwen3-235B-A22B-FP8 -tp 8", ""),  # 1536 / 8 is no whole block of 128, so vLLM splits the blocks
     ("H100", "Qwen3-235B-A22B-FP8 -tp 8 --enable-expert-parallel", ""),
     ("H100", "Qwen3-Next-80B -tp 4 --max-model-len 65536", ""),
     ("H100", "Qwen3-Embedding-8B --runner pooling", ""),

@@ -139,6 +139,7 @@ class Stages:
         sampled: list[str] = []
         if serves and not DEVICE.is_real:
             start_up.sample_capture_sizes(sampled)
+            start_up.sample_warm_up_sizes(sampled)
         core = self._start(serves)
         self.facts["settings"], self.facts["unreadable"] = read_settings(config)
         self.facts |= built_engine.engine_facts(config, core.model_executor.runner, self._captured)

@@ -97,6 +97,24 @@ def sample_capture_sizes(sampled: list[str]) -> None:
         after_import(module, functools.partial(thin, name, method))
 
 
+def sample_warm_up_sizes(sampled: list[str]) -> None:
+    """DeepGEMM is warmed up at a thousand batch sizes for each shape of weight, which takes minutes."""
+    note = "DeepGEMM's warm-up for a few of its batch sizes"
+
+    def thinned(list_sizes: Any) -> Any:
+        def passing_on_listing(*args: Any, **kwargs: Any) -> list[int]:
+            sampled.extend({note} - set(sampled))
+            return _some_of(list_sizes(*args, **kwargs), ())
+
+        return passing_on_listing
+
+    def thin(module: Any) -> None:
+        for name in [name for name in vars(module) if name.endswith("_m_values")]:
+            replace(module, name, thinned(getattr(module, name)))
+
+    after_import("vllm.model_executor.warmup.deep_gemm_warmup", thin)
+
+
 def _some_of(sizes: list[int], compiled: Iterable[int]) -> list[int]:
     """The smallest, the largest, and some between."""
     if len(sizes) <= _SIZES_CAPTURED:

@@ -48,8 +48,25 @@ def simulate_collectives() -> None:
     after_import("vllm.distributed.parallel_state", _place_ranks_on_nodes)
     after_import("vllm.distributed.utils", _reduce_on_the_host_at_once)
     after_import(f"{_COMMUNICATORS}.shm_broadcast", _share_no_memory)
+    after_import("torch.distributed._symmetric_memory", _map_no_peer_memory)
+    after_import("vllm.v1.attention.ops.cp_common", _exchange_through_nccl)
     for module, name in _SHORTCUTS.items():
         after_import(f"{_COMMUNICATORS}.{module}", functools.partial(_leave_unopened, name))
+
+
+def _map_no_peer_memory(symmetric_memory: Any) -> None:
+    """Its allocator would kill the process, which has no driver to map memory with."""
+
+    def empty(*_: Any, **__: Any) -> None:
+        raise Unsupported("the case needs memory that is mapped between GPUs")
+
+    replace(symmetric_memory, "empty", empty)
+
+
+def _exchange_through_nccl(module: Any) -> None:
+    """As vLLM does on a machine whose GPUs cannot map each other's memory."""
+    if hasattr(module, "direct_cp_enabled"):
+        replace(module, "direct_cp_enabled", returning(False))
 
 
 def _members(group: Any) -> list[int]:

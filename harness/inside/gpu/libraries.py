@@ -15,6 +15,7 @@ _ANSWERS: dict[str, Any] = {"plan": [0] * 16, "workspace_size": 1 << 20, "tactic
 def stand_in_for_compilers() -> None:
     after_import("flashinfer.jit.core", _build_no_flashinfer)
     after_import("flashinfer.jit.cubin_loader", _download_no_flashinfer)
+    after_import("flashinfer.jit.trtllm_gen_metainfo", _read_no_manifest)
     after_import("flashinfer.autotuner", _time_no_tactics)
     after_import("cutlass.cute", lambda cute: replace(cute, "compile", _CuteCompiler()))
     after_import("tilelang.jit", _build_no_tilelang)
@@ -70,6 +71,11 @@ def _download_no_flashinfer(loader: Any) -> None:
     replace_present(loader, dict.fromkeys(("get_artifact", "get_cubin"), returning(b"unbuilt")))
     checks = ("get_meta_hash", "verify_symlinked_headers", "ensure_symlink", "setup_cubin_loader")
     replace_present(loader, dict.fromkeys(checks, returning("")))
+
+
+def _read_no_manifest(manifests: Any) -> None:
+    """It is one of the headers that were not downloaded."""
+    replace(manifests, "filter_metainfo", returning(("unbuilt", 1, 0)))
 
 
 def _time_no_tactics(autotuner: Any) -> None:

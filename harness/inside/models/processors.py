@@ -18,7 +18,7 @@ from vllm_harness.strategies.models.sizes import has_towers, whole_model
 
 _SPECIAL = r"""["'](<[^\s"'<>{}]{1,40}>|\[[A-Z_]{3,20}\])"""
 _NAMED = re.compile(rf"\b(\w+_token)\b(?:(?!_token\w* =)[^\n]|(?<=\()\n){{0,100}}?{_SPECIAL}[\"']")
-_ASKED_FOR = re.compile(r"tokenizer\.(\w+_token)(?:_id)?\b(?!\()")
+_ASKED_FOR = re.compile(r"""tokenizer(?:\.|, ["'])(\w+_token)(?:_id)?\b(?!\()""")
 _ORDINARY = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 _TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 # Each part of a processor: transformers' table of classes, and the file that it has to itself.

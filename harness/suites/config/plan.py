@@ -17,7 +17,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine import corpus
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.option_space import OptionSpace, Survey
-from vllm_harness.strategies.engine.profiles import TARGETS
+from vllm_harness.strategies.engine.profiles import PROFILES, TARGETS
 from vllm_harness.strategies.engine.runs import hardware_obstacle, run_corpus, run_grid
 from vllm_harness.strategies.engine.steering import Steering
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
@@ -57,6 +57,8 @@ class ConfigSuite(Suite):
     def timeout(self, case: Case) -> float:
         if self._is_on_hardware(case):
             return 900.0  # Inductor and nvcc run
+        if getattr(case, "upto", "config") != "config" and getattr(case, "model", "") not in PROFILES:
+            return 900.0  # a user's model may have a hundred layers
         return 60.0 if getattr(case, "upto", "") == "config" else 240.0
 
     def oracles(self, case: Case) -> Sequence[Oracle]:

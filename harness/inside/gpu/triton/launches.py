@@ -21,6 +21,7 @@ from vllm_harness.inside.gpu.triton.compiler import Compiled, compiled
 from vllm_harness.inside.gpu.triton.ir import Untranslatable
 from vllm_harness.inside.gpu.triton.overflow import can_wrap, has_wrapped, wraps_in
 from vllm_harness.inside.gpu.triton.programs import Fault, Pointer, Program, program_of
+from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.statements import without_values
 from vllm_harness.records.facts.engine import KernelFault
 
@@ -182,13 +183,21 @@ def _flat(name: str, kind: Any, value: Any) -> Iterator[tuple[str, Pointer | flo
 def _passing_on_pointer(tensor: Any) -> Pointer:
     if not hasattr(tensor, "data_ptr"):
         return Pointer(int(tensor or 0))
-    # Triton's wrapper has a `base`, and that of torch's own kernels a `_tensor`.
-    whole = tensor if isinstance(tensor, torch.Tensor) else getattr(tensor, "base", None)
-    whole = tensor._tensor if whole is None else whole
+    whole = _unwrapped(tensor)
     if not (whole.is_cuda or whole.is_pinned() or not whole.numel()):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
     storage = whole.untyped_storage()
     return Pointer(tensor.data_ptr(), storage.data_ptr(), storage.nbytes())
+
+
+def _unwrapped(item: Any) -> torch.Tensor:
+    """Triton, torch's own kernels and triton_kernels each have a wrapper for tensors."""
+    if isinstance(item, torch.Tensor):
+        return item
+    for name in ("base", "_tensor", "storage", "data"):
+        if (inner := getattr(item, name, None)) is not None:
+            return _unwrapped(inner)
+    raise Unsupported(f"a Triton kernel is given a {type(item).__name__}, whose memory we cannot find")
 
 
 class _Driver:
