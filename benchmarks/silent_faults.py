@@ -110,7 +110,9 @@ FAULTS = {
         "else attn_metadata.has_initial_states_p & False",
         "mamba",
     ),
-    "greedy-token": Fault("v1/worker/gpu/sample/sampler.py", "sampled = gumbel_sample(", "processed_logits", "-processed_logits"),
+    "greedy-token": Fault(
+        "v1/worker/gpu/sample/sampler.py", "sampled = gumbel_sample(", "processed_logits", "-processed_logits"
+    ),
     "adapter-scale": Fault("lora/lora_weights.py", "self.scaling = ", "scaling\n", "scaling / 2", "lora"),
 }
 
@@ -135,9 +137,7 @@ def is_clean(session, key):
 def first_catch(session, name):
     """A finding counts only if the same case is clean without the fault."""
     words = FAULTS[name].near.split()
-    for case in sorted(
-        CASES.values(), key=lambda case: -sum(word in case.describe() for word in words)
-    ):
+    for case in sorted(CASES.values(), key=lambda case: -sum(word in case.describe() for word in words)):
         found = session.judge("config", case.replace(env=case.env | {SWITCH: name}))
         wrong = [violation for violation in found if violation.severity == "wrong-output"]
         if wrong and is_clean(session, case.key()):

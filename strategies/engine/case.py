@@ -16,7 +16,12 @@ from vllm_harness.strategies.command_line import Options, nested, to_words
 from vllm_harness.strategies.credentials import redacted, redacted_variables, redacted_words
 from vllm_harness.strategies.engine.carried import Files, check_paths, code_among
 from vllm_harness.strategies.engine.profiles import PROFILES, Config
-from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, Request, describe_requests, simpler_requests
+from vllm_harness.strategies.engine.requests import (
+    USUAL_REQUESTS,
+    Request,
+    describe_requests,
+    simpler_requests,
+)
 from vllm_harness.strategies.gpus import DEFAULT_GPU, find_gpu
 from vllm_harness.strategies.plain import suggestion, to_plain
 

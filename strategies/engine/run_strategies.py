@@ -53,7 +53,9 @@ def run_cases(
                 runs.run_case(base or EngineCase(), model, dtype, *levels), runs.serving(*requests)
             ),
             st.sampled_from([Change()] if model == "interleaved" else [Change(), runs.HALF]),
-            st.lists(st.one_of(*map(st.sampled_from, runs.run_factors(model).values())), max_size=max_factors),
+            st.lists(
+                st.one_of(*map(st.sampled_from, runs.run_factors(model).values())), max_size=max_factors
+            ),
             traffic,
         )
 

@@ -74,7 +74,8 @@ _CROWD = tuple(Request(prompt=2 * BLOCK - 2 + at, new=6, shared=BLOCK * (at % 2)
 _REPETITIVE = tuple(Request(prompt=10 + 3 * at, new=20, alphabet=2) for at in range(4))  # drafts come and go
 # The second comes when the first has left two blocks in the prefix cache: a drafter may give up the last.
 _PAST_A_STATE_BLOCK = tuple(
-    Request(prompt=2 * STATE_BLOCKS[-1] + 90, new=3, shared=2 * STATE_BLOCKS[-1] + 80, arrives=at) for at in (0, 8)
+    Request(prompt=2 * STATE_BLOCKS[-1] + 90, new=3, shared=2 * STATE_BLOCKS[-1] + 80, arrives=at)
+    for at in (0, 8)
 )
 
 
@@ -124,7 +125,9 @@ def _speculations(model: str) -> list[Change]:
     if model == "mamba":
         return list(map(speculation, methods))
     local_argmax = Change({"speculative-config.use_local_argmax_reduction": True})
-    other_words = Change({"speculative-config.use_heterogeneous_vocab": True}, draft_config={"vocab_size": 2048})
+    other_words = Change(
+        {"speculative-config.use_heterogeneous_vocab": True}, draft_config={"vocab_size": 2048}
+    )
     return [
         *map(speculation, (*methods, "draft_model", "eagle", "dflash")),
         *(
@@ -141,7 +144,11 @@ def run_factors(model: str) -> dict[str, list[Change]]:
     factors = {
         "graphs": [*graphs, EAGER, *_each("compilation-config.mode", 0)],
         "runner": [FIRST_RUNNER, SECOND_RUNNER],
-        "chunks": [CHUNKED, *_each("enable-chunked-prefill", False), *_each("long-prefill-token-threshold", 8)],
+        "chunks": [
+            CHUNKED,
+            *_each("enable-chunked-prefill", False),
+            *_each("long-prefill-token-threshold", 8),
+        ],
         "scheduling": [*_each("async-scheduling", False), *_each("enable-prefix-caching", False, True)],
         "ranks": [Change({TP: 2}), Change({PP: 2})],
     }

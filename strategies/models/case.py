@@ -42,7 +42,9 @@ class Architecture:
     defaults: Config = field(default_factory=dict)  # of that class
     reads: tuple[str, ...] = ()  # keys that its code takes from a config, with no fallback
     like: str = ""  # with no config class of its own, the architecture whose class stands in
-    host: str = ""  # for a draft, the architecture that it serves beside; the fields above are then that one's
+    host: str = (
+        ""  # for a draft, the architecture that it serves beside; the fields above are then that one's
+    )
     problem: str = ""  # why its config class gave no defaults
 
 

@@ -22,7 +22,7 @@ def method_of(draft: str) -> str | None:
 def host_of(draft: str, others: Iterable[str]) -> str:
     """The first whose name starts as the draft's does, and has the least beyond that."""
     stem = _stem(draft)
-    named = [name for name in others if len(stem) > 3 and _stem(name).startswith(stem)]
+    named = [name for name in others if len(stem) > 2 and _stem(name).startswith(stem)]
     return min(named, key=lambda name: len(_stem(name)), default=_USUAL_HOST)
 
 

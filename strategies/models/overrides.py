@@ -104,9 +104,12 @@ _TEXT: dict[str, Override] = {
         config=_BAILING, options={"hf-overrides.model_type": "bailing_hybrid"}
     ),
     "BailingMoeV3ForCausalLM": Override(
-        config=_BAILING | {"short_conv_kernel_size": 4, "no_kda_lora": True}, options={"hf-overrides.model_type": "bailing_hybrid"}
+        config=_BAILING | {"short_conv_kernel_size": 4, "no_kda_lora": True},
+        options={"hf-overrides.model_type": "bailing_hybrid"},
     ),
-    "ChatGLMModel ChatGLMForConditionalGeneration": Override(config={"original_rope": True, "tie_word_embeddings": False}),
+    "ChatGLMModel ChatGLMForConditionalGeneration": Override(
+        config={"original_rope": True, "tie_word_embeddings": False}
+    ),
     "DeepseekForCausalLM": Override(
         like="llama",
         config=_GROUPS
@@ -159,7 +162,9 @@ _TEXT: dict[str, Override] = {
         }
     ),
     "KimiLinearForCausalLM": Override(
-        config=_MLA | _EXPERTS | {"q_lora_rank": None, "mla_use_nope": True, "num_experts_per_token": 4}
+        config=_MLA
+        | _EXPERTS
+        | {"q_lora_rank": None, "mla_use_nope": True, "num_experts_per_token": 4}
         | {"num_shared_experts": 1},
         exactly={
             "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2], "short_conv_kernel_size": 4}
@@ -223,7 +228,9 @@ _OTHERS: dict[str, Override] = {
     "HF_ColBERT": Override(like="bert", config={"dim": 128}),
     "ColBERTModernBertModel": Override(like="modernbert", config={"dim": 128}),
     "GteNewModel GteNewForSequenceClassification": Override(like="gte"),
-    "LlamaBidirectionalModel LlamaBidirectionalForSequenceClassification": Override(config={"pooling": "avg"}),
+    "LlamaBidirectionalModel LlamaBidirectionalForSequenceClassification": Override(
+        config={"pooling": "avg"}
+    ),
 }
 # Each of these serves whichever model of transformers' its config names.
 _BACKENDS: dict[str, Override] = {
@@ -241,4 +248,6 @@ _DRAFTS: dict[str, Override] = {
     "DeepSeekMTPModel EagleDeepSeekMTPModel": Override(beside="DeepseekV3ForCausalLM"),
     "ErnieMTPModel": Override(beside="Ernie4_5_MoeForCausalLM"),
 }
-OVERRIDES = {name: item for names, item in (_TEXT | _OTHERS | _BACKENDS | _DRAFTS).items() for name in names.split()}
+OVERRIDES = {
+    name: item for names, item in (_TEXT | _OTHERS | _BACKENDS | _DRAFTS).items() for name in names.split()
+}

@@ -48,7 +48,5 @@ def fixed_cases(spec: OperatorSpec) -> list[OperatorCase]:
     rich = plain.but(sizes={name: values[1] for name, values in spec.sizes.items()}, switches=spec.switches)
     mixed = (Rows(129, 5, 2, 2), Rows(2, 0, 0, 4), Rows(1, 64), Rows(64, 0, 4, 3))
     return [
-        case
-        for layer in (plain, rich)
-        for case in (layer.but(requests=mixed), build_batch(layer, choose))
+        case for layer in (plain, rich) for case in (layer.but(requests=mixed), build_batch(layer, choose))
     ]

@@ -11,9 +11,9 @@ from vllm_harness.strategies.models.case import Architecture
 from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle
 from vllm_harness.strategies.models.drafts import host_of
 from vllm_harness.strategies.models.strategies import model_cases
+from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.models.oracles import established
 from vllm_harness.suites.models.plan import ModelsSuite
-from vllm_harness.suites.base import SuiteOptions
 
 NEW = Architecture(
     "NewForCausalLM",
@@ -98,7 +98,11 @@ def test_an_option_is_blamed_only_if_the_model_serves_without_it(plain, verdict)
 
 @pytest.mark.parametrize(
     ("draft", "host"),
-    [("NewMTPModel", "NewForCausalLM"), ("Eagle3NewMoe", "NewMoeForCausalLM"), ("DFlashDraft", "Qwen3ForCausalLM")],
+    [
+        ("NewMTPModel", "NewForCausalLM"),
+        ("Eagle3NewMoe", "NewMoeForCausalLM"),
+        ("DFlashDraft", "Qwen3ForCausalLM"),
+    ],
 )
 def test_a_drafts_name_tells_its_host(draft, host):
     assert host_of(draft, ["NewMoeForCausalLM", "NewForCausalLM", "OldForCausalLM"]) == host
@@ -108,12 +112,17 @@ def test_a_drafts_name_tells_its_host(draft, host):
 def test_a_draft_counts_only_if_it_is_the_one_that_vllm_loaded(loaded, verdict):
     case = derived_case(dataclasses.replace(NEW, name="Eagle3New", kind="draft", host=NEW.name))
     assert case.is_plain
-    assert (case.target_json["architectures"], case.draft_json["architectures"]) == ([NEW.name], ["Eagle3New"])
+    assert (case.target_json["architectures"], case.draft_json["architectures"]) == (
+        [NEW.name],
+        ["Eagle3New"],
+    )
     facts = {"settings": {"speculative_config.draft_model_config.architecture": loaded}}
     assert established(case, Outcome("accepted", "serve", facts=facts), None, None).verdict == verdict
 
 
-@pytest.mark.parametrize(("name", "expected"), [("Other", True), ("Asked", False), ("Qwen3ForCausalLM", False)])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("Other", True), ("Asked", False), ("Qwen3ForCausalLM", False)]
+)
 def test_a_gap_is_not_excused_in_the_spread_or_in_what_was_asked_for(name, expected):
     suite = ModelsSuite(SuiteOptions(models=("Asked",)), None)
     cause = established(CASE.replace(model=name), crash(), None, None).message

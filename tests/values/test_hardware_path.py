@@ -63,7 +63,9 @@ def test_a_record_holds_what_the_gpu_did(as_if_real, tmp_path):
     assert read_hardware_rows(tmp_path / "rows.jsonl") == rows
 
 
-@pytest.mark.parametrize(("flags", "words"), [("--device cuda", "never overwritten"), ("--cases x", "--device cuda")])
+@pytest.mark.parametrize(
+    ("flags", "words"), [("--device cuda", "never overwritten"), ("--cases x", "--device cuda")]
+)
 def test_fidelity_keeps_an_earlier_record(tmp_path, flags, words):
     (file := tmp_path / "rows.jsonl").write_text("kept")
     result = CliRunner().invoke(cli, ["fidelity", str(file), *flags.split()])

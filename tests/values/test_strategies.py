@@ -28,7 +28,11 @@ def test_traffic_reaches(edge):
 
 def test_the_simplest_case_is_one_short_request():
     case = find(run_cases(), lambda _case: True)
-    assert (case.model, case.options, case.requests) == ("dense", runs.FEW_SEQUENCES.options, (Request(new=2),))
+    assert (case.model, case.options, case.requests) == (
+        "dense",
+        runs.FEW_SEQUENCES.options,
+        (Request(new=2),),
+    )
 
 
 def test_every_fixed_case_is_judged():

@@ -108,7 +108,7 @@ def _from_towers(config: Config, class_name: str) -> Config:
         "num_query_tokens": config.get("num_query_tokens"),
         "vision_feature_select_strategy": config.get("vision_feature_select_strategy"),
         "num_additional_image_tokens": int(vision.get("model_type") == "clip_vision_model"),
-        "max_image_size": square and {"longest_edge": side},
+        "max_image_size": {"longest_edge": side} if square else None,
         "crop_size": square if getattr(kind, "crop_size", None) else None,
         "size": square if "height" in (getattr(kind, "size", None) or ()) else None,
     }

@@ -54,7 +54,9 @@ def _described(item: Architecture, found: dict[str, Architecture]) -> Architectu
         if own.config_class or own.problem or not (relative := _relative(item, found)):
             return own
         like = _with_defaults(relative, module_of(registered()[relative.name]))
-        return dataclasses.replace(own, config_class=like.config_class, defaults=like.defaults, like=like.name)
+        return dataclasses.replace(
+            own, config_class=like.config_class, defaults=like.defaults, like=like.name
+        )
     hosts = [name for kind in ("text", "multimodal") for name, other in found.items() if other.kind == kind]
     named = OVERRIDES.get(item.name, Override()).beside
     host = _described(found[named if named in found else host_of(item.name, hosts)], found)

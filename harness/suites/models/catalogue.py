@@ -50,7 +50,7 @@ class Catalogue:
         ]
 
     def changed(self, target: Target) -> list[str]:
-        """For each file that differs from the base's: those that it defines, and the nearest that import it."""
+        """For each file that differs from the base's: those that it defines, and some that import it."""
         if not (base := target.base):
             return []
         items = list(self.all.values())

@@ -68,7 +68,9 @@ def never_filled(trial: Trial[ModelCase]) -> Iterator[Violation]:
             else ""
         )
         message = f"the checkpoint never filled {kinds}"
-        yield Violation("mismatch", where or "worker", message, message, by_features=True, severity="wrong-output")
+        yield Violation(
+            "mismatch", where or "worker", message, message, by_features=True, severity="wrong-output"
+        )
 
 
 def differs(trial: Trial[ModelCase]) -> Iterator[Violation]:
