@@ -153,13 +153,13 @@ def factors_of(space: OptionSpace, models: tuple[Change, ...] = ()) -> dict[str,
     levels = {name: list(factor.values()) for name, factor in FACTORS.items()}
     for name, option in (("cache", CACHE_DTYPE), ("backend", BACKEND), ("graphs", GRAPH_MODE)):
         levels[name] += [
-            Change({option: value}) for value in space.values(option) if value not in FACTORS[name]
+            Change({option: value}) for value in space.words(option) if value not in FACTORS[name]
         ]
     levels["speculation"] += [
-        speculation(method) for method in space.values(METHOD) if method not in FACTORS["speculation"]
+        speculation(method) for method in space.words(METHOD) if method not in FACTORS["speculation"]
     ]
     switch = "VLLM_USE_V2_MODEL_RUNNER"
-    levels["runner"] = [Change(), *(Change(env={switch: value}) for value in space.values(switch))]
+    levels["runner"] = [Change(), *(Change(env={switch: value}) for value in space.words(switch))]
     return levels | ({"model": list(models)} if models else {})
 
 

@@ -76,6 +76,8 @@ class OptionSpace:
     architectures: tuple[str, ...] = ()
     triton_kernels: tuple[str, ...] = ()  # "vllm/file.py:name", for each that some code launches
 
-    def values(self, name: str) -> tuple[str, ...]:
-        """Of an option that chooses among words."""
-        return next((tuple(map(str, option.values)) for option in self.options if option.name == name), ())
+    def values(self, name: str) -> tuple[Json, ...]:
+        return next((option.values for option in self.options if option.name == name), ())
+
+    def words(self, name: str) -> tuple[str, ...]:
+        return tuple(map(str, self.values(name)))

@@ -28,7 +28,7 @@ class _Attempt(NamedTuple):
 class Steering:
     def __init__(self, space: OptionSpace, plain_settings: Mapping[str, object]) -> None:
         self._space, self._levers = space, Levers(space, plain_settings)
-        self._methods = space.values(METHOD)
+        self._methods = space.words(METHOD)
         self._neighbours = {
             (guard.file, guard.line): [
                 (other.file, other.line)

@@ -142,4 +142,4 @@ def test_a_dspark_check_put_back_anywhere_fails_its_golden(planted):
     golden = [golden for golden in read_goldens() if golden.name == "dspark-short-draft"]
     report = run_check(planted, ["golden"], golden)
     assert report.exit_status == 1
-    assert "refused at build: too few" in report.findings[0].summary
+    assert "at build: RuntimeError: too few" in report.findings[0].summary

@@ -77,3 +77,15 @@ def test_nccl_is_there_for_the_communicator_that_asks_for_it(pinned):
 def test_the_extensible_cache_is_not_left_off(pinned):
     outcome = pinned.run(serve_case(["dense"]))
     assert outcome.facts["settings"]["cache_config.enable_extensible_kv_cache"] is True
+
+
+@pytest.mark.parametrize("gpu", ["L40S", "B200"])
+def test_a_gpu_with_kernels_of_its_own_serves(pinned, gpu):
+    assert served(pinned, "dense --enforce-eager", gpu=gpu)["traffic"]["decodes"] > 0
+
+
+def test_a_connector_is_refused_a_layout_that_the_extensible_cache_cannot_give_it(pinned):
+    connector = '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'
+    case = serve_case(["dense", "--kv-transfer-config", connector], ["VLLM_KV_CACHE_LAYOUT=LHBNC"])
+    without = case.with_options({"enable-extensible-kv-cache": False})
+    assert [pinned.run(item).verdict for item in (case, without)] == ["refused", "accepted"]
