@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 
 from vllm_harness.strategies.scheduler.actions import Add, Run, Step
-from vllm_harness.strategies.scheduler.builder import LAYOUTS, build_engine, build_trace
+from vllm_harness.strategies.scheduler.builder import LAYOUTS, Choose, build_engine, build_trace
 from vllm_harness.strategies.scheduler.case import Trace
 
 _TRACES_AN_ENGINE = 5  # an engine's config costs as much as a few traces
@@ -20,9 +20,18 @@ def edge_trace(engine: Trace) -> Trace:
 
 def seeded_traces(seed: int, engines: int) -> list[Trace]:
     """The layouts take turns."""
-    traces = []
+    traces: list[Trace] = []
     for number in range(engines):
         choose = random.Random(f"{seed} {number}").choice
         engine = build_engine(choose, [LAYOUTS[(seed + number) % len(LAYOUTS)]])
-        traces += [edge_trace(engine), *(build_trace(choose, engine) for _ in range(_TRACES_AN_ENGINE))]
+        traces += _traces_on(engine, choose)
     return traces
+
+
+def plain_traces() -> list[Trace]:
+    """On the engine with no option, in the smallest pool: what most users have, and few drawn engines are."""
+    return _traces_on(Trace(), random.Random(0).choice)
+
+
+def _traces_on(engine: Trace, choose: Choose) -> list[Trace]:
+    return [edge_trace(engine), *(build_trace(choose, engine) for _ in range(_TRACES_AN_ENGINE))]

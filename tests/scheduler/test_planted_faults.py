@@ -62,7 +62,7 @@ FAULTS = {
         "if ON: self._free_request_blocks(request)\n        if not delay_free_blocks:",
     ),
     "no fence": (SCHEDULER, "self.defer_block_free = True", "self.defer_block_free = not ON"),
-    "image freed early": (SCHEDULER, "start_pos + num_tokens\n", "start_pos + num_tokens * (not ON)\n"),
+    "image kept": (SCHEDULER, "free_encoder_mm_hashes=self.", "free_encoder_mm_hashes=[] if ON else self."),
 }
 SWITCH = ("engine/core.py", "        load_general_plugins()\n")
 
@@ -138,15 +138,9 @@ OTHER = Run(11, 300)
             "races",
         ),
         (
-            "image freed early",
-            Trace(
-                (add(0, Run(16, image=1)), add(1, Run(16, image=2))),
-                images=True,
-                budget=4,
-                spare=8,
-                options={"long-prefill-token-threshold": 2},
-            ),
-            "never ends",
+            "image kept",
+            Trace((add(0, Run(16, image=1)), add(1, Run(16, image=2))), images=True, budget=16),
+            "too many image tokens in the encoder's cache",
         ),
     ],
     ids=lambda value: value if value in list(FAULTS) else "",

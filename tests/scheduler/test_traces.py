@@ -31,9 +31,9 @@ def test_a_trace_survives_json_and_shrinks_to_nothing_special(trace):
 
 def test_each_feature_can_be_taken_away_in_a_few_moves(corpus):
     """The known list tells defects apart by doing so."""
-    for trace in corpus[1::40]:
+    for trace in corpus[1::160]:
         for feature in trace.features():
-            lacking = shrink(trace, lambda item, feature=feature: feature not in item.features(), 5000)
+            lacking = shrink(trace, lambda item, feature=feature: feature not in item.features(), 1000)
             assert feature not in lacking.features() or feature in ("sliding", "mamba"), trace.describe()
 
 

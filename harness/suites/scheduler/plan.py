@@ -11,7 +11,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
 from vllm_harness.strategies.plain import Table
 from vllm_harness.strategies.scheduler.case import Trace
-from vllm_harness.strategies.scheduler.corpus import seeded_traces
+from vllm_harness.strategies.scheduler.corpus import plain_traces, seeded_traces
 from vllm_harness.strategies.scheduler.strategies import traces
 from vllm_harness.suites.base import Suite, SuiteOptions
 from vllm_harness.suites.scheduler.oracles import ORACLES
@@ -25,6 +25,7 @@ _DRAWN_A_ROUND = 10
 
 class SchedulerSuite(Suite):
     NAME = "scheduler"
+    FIRST_ROUNDS = 1
     SHRINK_STEPS = 600
     SOURCE = r"v1/(core/|request|kv_cache|engine/core)"
 
@@ -43,7 +44,10 @@ class SchedulerSuite(Suite):
         return ORACLES if isinstance(case, Trace) else ()
 
     def check_cases(self) -> Sequence[Case]:
-        return seeded_traces(0, _ENGINES_OF_CHECK)
+        return [*plain_traces(), *seeded_traces(0, _ENGINES_OF_CHECK)]
+
+    def first_round(self, number: int) -> Sequence[Case]:
+        return plain_traces()
 
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         """Most come from the seed alone, since Hypothesis draws a trace more slowly than vLLM runs one."""
