@@ -22,9 +22,15 @@ class Lacks(Exception):
 def find(name: str, *modules: str) -> Any:
     """The function, from the first of the modules that has it. A module that fails to import is an error."""
     for module in modules:
-        if importlib.util.find_spec(module) and hasattr(importlib.import_module(module), name):
+        if _exists(module) and hasattr(importlib.import_module(module), name):
             return getattr(importlib.import_module(module), name)
     raise Lacks(f"the target has no {name}")
+
+
+@functools.cache
+def _exists(module: str) -> bool:
+    package = module.rpartition(".")[0]
+    return (not package or _exists(package)) and importlib.util.find_spec(module) is not None
 
 
 def need(function: Callable[..., object], *parameters: str) -> None:

@@ -148,6 +148,7 @@ def test_on_triton_3_6_what_a_release_lacks_is_unsupported_and_the_rest_runs():
             "unsupported",
             "the target's decode_attention_fwd takes no sliding_window",
         )
+        assert Gaps(session, "kernels").objection(simplest("decode", window=4), outcome.message) is None
 
 
 def test_a_kernel_that_never_ran_is_a_problem():
