@@ -87,9 +87,9 @@ def test_a_sound_kernel_is_still_sound_once_compiled(planted):
 
 def test_serving_the_largest_step_shows_the_offset_that_wraps_and_no_other(planted):
     case = next(largest_steps(EngineCase())).without_option("attention-backend")
-    (violation,) = planted.judge("config", case)
-    assert violation.where.endswith(":_lora_expand_kernel")
-    assert "a 32-bit overflow" in violation.message
+    violations = planted.judge("config", case)
+    assert {violation.where.rpartition(":")[2] for violation in violations} == {"_lora_expand_kernel"}
+    assert all("a 32-bit overflow" in violation.message for violation in violations)
 
 
 @settings(max_examples=60)

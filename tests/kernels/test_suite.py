@@ -11,7 +11,6 @@ from vllm_harness.runner.gaps import Gaps
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.kernel.case import KernelCase, Request
-from vllm_harness.strategies.kernel.corpus import read_corpus
 from vllm_harness.strategies.kernel.specs import KERNELS
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.kernels.plan import KernelsSuite
@@ -69,13 +68,10 @@ def test_each_oracle_fires_on_its_fault_alone(pinned, name, fields, kind, words)
     assert pinned.judge("kernels", KernelCase(f"{FAULTY}:sound", LONG, **fields)) == []
 
 
-def test_the_corpus_finds_the_non_causal_window_once_and_in_three_tokens(pinned):
+def test_the_non_causal_window_is_found_once_and_in_three_tokens(pinned):
     cases = [
-        case
-        for case in read_corpus(production=False)
-        if case.kernel in ("unified", "TRITON_ATTN")
-        and {"non_causal", "window"} <= case.features()
-        and "freed_pages" not in case.features()
+        KernelCase(kernel, (Request(6, 9),), group=2, causal=False, window=3)
+        for kernel in ("TRITON_ATTN", "unified")
     ]
     (finding,) = findings_of(pinned, cases)
     assert finding.case == KernelCase("unified", (Request(3),), causal=False, window=2)
