@@ -91,8 +91,12 @@ def test_the_libraries_adapters_fit_their_real_signatures(pinned_target, monkeyp
 
 def test_a_script_fails_on_each_known_finding_and_passes_on_sound_cases(pinned, pinned_target):
     known = [entry.case for entry in read_known(built_in_list()).finding if entry.suite == "kernels"]
-    rich = [case for case in read_corpus(production=False) if not case.high_pages][::40]
-    sound = [case for case in rich if case.scores == "ordinary" and not pinned.judge("kernels", case)]
+    rich = [
+        case for case in read_corpus(production=False) if not case.high_pages and case.scores == "ordinary"
+    ]
+    rich.sort(key=lambda case: -case.heads * sum(request.length + 32 for request in case.requests))
+    cheapest = {case.kernel: case for case in rich}.values()
+    sound = [case for case in cheapest if not pinned.judge("kernels", case)]
     assert len(known) > 5 < len({case.kernel for case in sound})
     environment = (("TRITON_INTERPRET", "1"), ("PYTHONPATH", str(Path(__file__).parent)))
     spec = WorkerSpec("script_handler:ScriptHandler", (("device", "cpu"),), environment)
