@@ -19,7 +19,7 @@ from vllm_harness.commands.follow.edits import Edits
 from vllm_harness.commands.follow.reach import key_of
 from vllm_harness.commands.follow.watching import WatchedSession, probe_of
 from vllm_harness.files.reports import read_report
-from vllm_harness.records.change import changes_of
+from vllm_harness.records.change import Change, changes_of
 from vllm_harness.records.changed import coverage_of
 from vllm_harness.records.suite_names import SEARCH_SUITES
 from vllm_harness.runner.recognising import recognise
@@ -36,7 +36,7 @@ def report_of(path, *words):
         subprocess.run([sys.executable, "-m", "vllm_harness.cli", *words, "--json", path], cwd=path.parent)
     report = read_report(path)
     for problem in report.problems:
-        print(f"{path.name}: {problem}")
+        print(f"{path.name}: {problem.splitlines()[0]}")
     return report
 
 
@@ -72,15 +72,18 @@ def suspects(items, fixes, edits):
     return found
 
 
-def noticed(fix, release, findings, changes):
+def repeated(fix, release, items):
+    """The findings and changes that come again with only this fix undone."""
+
+    def comes_again(item):
+        if isinstance(item, Change):
+            return any(found.kind == item.kind for found in pair.compare(item.case).differences)
+        return recognise(item.id, item.case, pair.head.judge(item.suite, item.case), release)
+
+    if not items:
+        return []
     with Pair(release, edited_target(release, without([fix], release.package)), SuiteOptions(), 1) as pair:
-        for finding in findings:
-            if recognise(finding.id, finding.case, pair.head.judge(finding.suite, finding.case), release):
-                return "caught", finding.summary
-        for change in changes:
-            if any(item.kind == change.kind for item in pair.compare(change.case).differences):
-                return "behaviour changed", change.summary
-    return None
+        return list(filter(comes_again, items))
 
 
 def judge(fixes, release, options, label):
@@ -92,15 +95,14 @@ def judge(fixes, release, options, label):
     for coverage in map(coverage_of, reports):
         ran |= {(own.file, line) for own in coverage.changed for line in {*own.lines} - {*own.not_run}}
         ran |= {(item.file, item.line) for item in coverage.launched}
-    suspected = suspects([*findings, *changes], fixes, edits)
+    items = [*findings, *changes]
+    suspected = suspects(items, fixes, edits) if len(fixes) > 1 else {fixes[0]: items}
     for fix in fixes:
-        own = ([item for item in items if item in suspected[fix]] for items in (findings, changes))
         lines = [(fix.file, item.line) in ran for item in statements_of(fix, edits)]
-        unnoticed = (
-            "ran unnoticed" if any(lines) else "never ran",
-            f"ran {sum(lines)} of {len(lines)} statements",
-        )
-        result, detail = (suspected[fix] and noticed(fix, release, *own)) or unnoticed
+        result = "ran unnoticed" if any(lines) else "never ran"
+        detail = f"ran {sum(lines)} of {len(lines)} statements"
+        if own := (repeated(fix, release, suspected[fix]) if len(fixes) > 1 else items):
+            result, detail = "caught" if own[0] in findings else "behaviour changed", own[0].summary
         yield {"fix": fix.name, "area": fix.area, "result": result, "detail": detail}
 
 
