@@ -35,6 +35,7 @@ _LONGEST_LOG = 4 << 20
 _seen: set[int] = set()
 _log = -1  # a file, so that it has what ran in other ranks, and in a child that died
 _taken = 0
+_instrumenter: _Instrumenter | None = None
 
 
 def _probe(number: int) -> None:
@@ -51,14 +52,21 @@ def begin_case() -> None:
     _seen.clear()
 
 
+def parsed(path: str) -> ast.Module:
+    """For whoever compiles a file again: without its probes, cases would seem never to enter it."""
+    source = Path(path).read_bytes()
+    return _instrumenter.tree(path, source) if _instrumenter else ast.parse(source, path)
+
+
 class Recorder:
     """In the worker itself. A case is also charged with what it may have found ready in its process."""
 
     def __init__(self, launch: dict[str, Any]) -> None:
-        global _log
+        global _log, _instrumenter
         _log = os.open("probes", os.O_RDWR | os.O_CREAT | os.O_APPEND)
         vars(builtins)[_NAME] = _probe
-        _Instrumenter(launch).install()
+        _instrumenter = _Instrumenter(launch)
+        _instrumenter.install()
         self._in_worker: set[int] = set()
         self._in_child: set[int] = set()
         self._is_first = True
@@ -114,6 +122,11 @@ class _Instrumenter:
         SourceFileLoader.get_code = passing_on_code  # type: ignore[method-assign, assignment]
         REWRITES.append(self._add_to_kernel)
 
+    def tree(self, path: str, source: bytes) -> ast.Module:
+        if file := self._probed_file(path):
+            return _with_probes(Outline(file, source), self._lines.get(file, frozenset()))
+        return ast.parse(source, path)
+
     def _probed_file(self, path: str) -> str | None:
         file = f"vllm/{path.removeprefix(self._root)}"
         return file if path.startswith(self._root) and (self._everywhere or file in self._lines) else None
@@ -125,7 +138,7 @@ class _Instrumenter:
         try:
             code: CodeType = marshal.loads(stored.read_bytes())
         except (OSError, EOFError, ValueError, TypeError):
-            code = compile(_with_probes(Outline(file, source), lines), path, "exec", dont_inherit=True)
+            code = compile(self.tree(path, source), path, "exec", dont_inherit=True)
             with contextlib.suppress(OSError):
                 (partial := stored.with_suffix(f".{os.getpid()}")).write_bytes(marshal.dumps(code))
                 partial.replace(stored)

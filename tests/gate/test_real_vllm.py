@@ -9,7 +9,12 @@ import pytest
 from vllm_harness.cli import check
 from vllm_harness.cli.main import main
 from vllm_harness.commands.follow import reach
+from vllm_harness.commands.follow.edits import Edits
+from vllm_harness.commands.follow.watching import WatchedSession
 from vllm_harness.commands.golden.proving import reverted_target
+from vllm_harness.strategies.scheduler.actions import Add, Run
+from vllm_harness.strategies.scheduler.case import Trace
+from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.golden.format import built_in_folder, read_golden
 from vllm_harness.targets.overlay import edited_target
 
@@ -56,3 +61,15 @@ def test_a_regression_lands_on_its_line_and_a_change_that_never_runs_is_called_u
     assert (status, report["findings"]) == (1, [])
     assert report["left_out"] == [{"suite": "golden", "cases": 1, "may_reach": False}]
     assert "the change was not tested" in out.splitlines()[-1]
+
+
+def test_a_trace_is_seen_in_the_files_that_its_suite_compiles_again(pinned_target):
+    file = "vllm/v1/core/sched/scheduler.py"
+    text = (pinned_target.package.parent / file).read_text()
+    head = edited_target(
+        pinned_target, {file: text.replace("_tokens = len(new_token_ids)", "_tokens = +len(new_token_ids)")}
+    )
+    with WatchedSession(Edits(pinned_target, head), SuiteOptions(), 1, everywhere=False) as session:
+        assert len(session.not_run()) == 1
+        assert session.run(Trace(steps=(Add(0, (Run(3),)),))).verdict == "accepted"
+        assert session.not_run() == []

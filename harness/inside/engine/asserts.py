@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+from vllm_harness.inside.probes import parsed
 
 # Where decorators keep the function that they wrap.
 _WRAPPED = ("__func__", "__wrapped__", "fget", "func")
@@ -23,7 +24,7 @@ def drop_asserts(files: Iterable[str]) -> None:
 
 def _recompile(module: ModuleType) -> None:
     path = str(module.__file__)
-    swap_code(module, compile(Path(path).read_bytes(), path, "exec", dont_inherit=True, optimize=1))
+    swap_code(module, compile(parsed(path), path, "exec", dont_inherit=True, optimize=1))
 
 
 def swap_code(module: ModuleType, whole: CodeType) -> None:

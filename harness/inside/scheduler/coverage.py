@@ -7,6 +7,7 @@ import importlib
 from pathlib import Path
 
 from vllm_harness.inside.engine.asserts import swap_code
+from vllm_harness.inside.probes import parsed
 from vllm_harness.inside.statements import blocks_of
 from vllm_harness.records.facts.scheduler import Lines
 
@@ -29,7 +30,7 @@ class Coverage:
         for name in (f"vllm.v1.core.{module}" for module in modules):
             module = importlib.import_module(name)
             source = Path(path := str(module.__file__)).read_bytes()
-            tree, statements = ast.parse(source), bytearray(source.count(b"\n") + 2)
+            tree, statements = parsed(path), bytearray(source.count(b"\n") + 2)
             _mark(tree.body, statements, in_function=False)
             vars(module)[_MARKS] = marks = bytearray(len(statements))
             swap_code(module, compile(tree, path, "exec", dont_inherit=True))
