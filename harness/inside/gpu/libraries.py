@@ -18,6 +18,7 @@ def stand_in_for_compilers() -> None:
     after_import("flashinfer.jit.trtllm_gen_metainfo", _read_no_manifest)
     after_import("flashinfer.autotuner", _time_no_tactics)
     after_import("cutlass.cute", lambda cute: replace(cute, "compile", _CuteCompiler()))
+    after_import("humming.kernel.humming", _build_no_humming)
     after_import("tilelang.jit", _build_no_tilelang)
 
 
@@ -64,6 +65,15 @@ def _build_no_flashinfer(core: Any) -> None:
 def _build_no_tilelang(jit: Any) -> None:
     """Each kernel's Python is still traced, with its asserts."""
     replace(jit, "compile", lambda traced, **_: _Unbuilt("TileLang", str(traced.attrs["global_symbol"])))
+
+
+def _build_no_humming(kernels: Any) -> None:
+    """Its launcher reads each kernel's binary. Compiling them takes so long that it would pass for a hang."""
+
+    def prepare(_kernel: Any) -> NoReturn:
+        raise Unsupported("the case needs the result of compiling Humming's kernels")
+
+    replace(kernels.HummingKernel, "prepare", prepare)
 
 
 def _download_no_flashinfer(loader: Any) -> None:
