@@ -1,4 +1,4 @@
-"""The order of a search: the suite's first rounds, then random ones in turn with the rest of `check`."""
+"""The order of a search: the suite's first rounds, then random ones in turn with its other fixed cases."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from collections.abc import Sequence
 
 from vllm_harness.strategies.case import Case
 from vllm_harness.suites.base import Suite
-
-_SLICES = 4
 
 
 class Rounds:
@@ -19,19 +17,19 @@ class Rounds:
         """None for a round that is drawn."""
         if (later := number - self._suite.FIRST_ROUNDS) < 0:
             return self._suite.first_round(number)
-        if later % 2 == 0 or later >= 2 * _SLICES:
+        if later % 2 == 0 or later >= 2 * self._suite.SLICES:
             return None
-        size = -(-len(self._rest_of_check) // _SLICES)
-        return self._rest_of_check[later // 2 * size :][:size]
+        size = -(-len(self._later) // self._suite.SLICES)
+        return self._later[later // 2 * size :][:size]
 
     def drawn(self, number: int, seed: int) -> Sequence[Case]:
         later = number - self._suite.FIRST_ROUNDS
-        return self._suite.fuzz_cases(seed, later - min(later // 2, _SLICES))
+        return self._suite.fuzz_cases(seed, later - min(later // 2, self._suite.SLICES))
 
     def covers_check(self, rounds_done: int) -> bool:
-        return rounds_done >= self._suite.FIRST_ROUNDS + 2 * _SLICES
+        return rounds_done >= self._suite.FIRST_ROUNDS + 2 * self._suite.SLICES
 
     @functools.cached_property
-    def _rest_of_check(self) -> list[Case]:
+    def _later(self) -> list[Case]:
         first = {case.key() for n in range(self._suite.FIRST_ROUNDS) for case in self._suite.first_round(n)}
-        return [case for case in self._suite.check_cases() if case.key() not in first]
+        return [case for case in self._suite.later_cases() if case.key() not in first]

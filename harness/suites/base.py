@@ -39,6 +39,7 @@ class Suite(ABC):
     NAME: ClassVar[str]
     SHRINK_STEPS: ClassVar[int] = 150  # cases tried for each finding
     FIRST_ROUNDS: ClassVar[int] = 0  # of `first_round`
+    SLICES: ClassVar[int] = 4  # of `later_cases`
     SOURCE: ClassVar[str] = ""  # a pattern for the files of vLLM whose change makes it run first, and longer
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:
@@ -73,8 +74,12 @@ class Suite(ABC):
         """One round of search, some seconds' worth. Called with a new seed until the budget is spent."""
 
     def first_round(self, number: int) -> Sequence[Case]:
-        """Cases that no seed changes, with which a search opens. The rest of `check_cases` follows them."""
+        """Cases that no seed changes, with which a search opens."""
         return ()
+
+    def later_cases(self) -> Sequence[Case]:
+        """Those that a search runs in slices between its random rounds. All of `check_cases` are among them."""
+        return self.check_cases()
 
     def expected_gaps(self) -> Sequence[ExpectedGap]:
         """The committed account of what may be unsupported."""

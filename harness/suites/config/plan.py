@@ -33,14 +33,13 @@ from vllm_harness.suites.config.oracles.values import wrong_output
 from vllm_harness.suites.config.tally import Coverage, fired_sites
 
 _HANDLER = "vllm_harness.inside.engine.handler:EngineHandler"
-# Cases in one round of search. A build costs as much as fifty configs.
-_STEERED, _RANDOM, _BUILT = 1500, 300, 40
-_RUN = 16
+# Cases in one round of search. One that is served costs as much as two hundred configs.
+_STEERED, _RANDOM, _BUILT, _RUN = 3000, 300, 12, 6
 
 
 class ConfigSuite(Suite):
     NAME = "config"
-    FIRST_ROUNDS = 4
+    FIRST_ROUNDS, SLICES = 1, 10
     SHRINK_STEPS = 60
 
     def worker(self, case: EngineCase | Survey) -> WorkerSpec:
@@ -98,7 +97,10 @@ class ConfigSuite(Suite):
         return _distinct(cases)
 
     def first_round(self, number: int) -> Sequence[Case]:
-        return _distinct(self._fixed_round(number))
+        return _distinct(self.first_configs())
+
+    def later_cases(self) -> Sequence[Case]:
+        return _distinct([*self._likeliest_first(), *self.check_cases()])
 
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         rng = random.Random(seed)
@@ -126,23 +128,18 @@ class ConfigSuite(Suite):
     def steering(self) -> Steering:
         return Steering(self.space, self.run(self.bases[0].replace(upto="config")).facts.get("settings", {}))
 
-    def _fixed_round(self, number: int) -> Iterable[EngineCase]:
-        """Each GPU costs a worker, so only the one that can do least comes before the cheap cases."""
-        if number == 1:
-            yield from self.first_configs()
-            yield from () if self.options.models else run_grid(self.bases[0])
+    def _likeliest_first(self) -> Iterable[EngineCase]:
+        """Each GPU costs a worker, so only the one that can do least comes early."""
         oldest = min(GPUS.values(), key=lambda gpu: gpu.sm).name
         for base in self.bases:
-            if number == 0:
-                yield from (
-                    case for case in corpus.single_changes(base, self.space) if case.gpu == DEFAULT_GPU
-                )
-                yield from itertools.chain(corpus.own_heads(base, self.space), corpus.largest_steps(base))
-                yield from (case for case in corpus.triton_grid(base) if case.gpu == oldest)
-            elif number == 2:
-                yield from (case for case in corpus.triton_grid(base) if case.gpu != oldest)
-            elif number == 3:
-                yield from itertools.chain(corpus.target_levels(base, self.space), corpus.other_drafts(base))
+            yield from corpus.own_heads(base, self.space)
+            yield from (case for case in corpus.single_changes(base, self.space) if case.gpu == DEFAULT_GPU)
+            yield from corpus.largest_steps(base)
+            yield from (case for case in corpus.triton_grid(base) if case.gpu == oldest)
+        yield from () if self.options.models else run_grid(self.bases[0])
+        for base in self.bases:
+            yield from corpus.triton_grid(base)
+            yield from itertools.chain(corpus.target_levels(base, self.space), corpus.other_drafts(base))
 
     def _first_builds(self) -> Iterable[EngineCase]:
         for base in self.bases:
@@ -173,14 +170,14 @@ class ConfigSuite(Suite):
             yield case.replace(via=rng.choices(("flags", "yaml", "python"), (8, 1, 1))[0])
         builds = engine_cases(models=models, space=self.space)
         # Hypothesis begins with small examples and varies them, so a sample of a longer run is more diverse.
-        drawn = draw_examples(builds, count=8 * _BUILT, seed=rng.getrandbits(32))
+        drawn = draw_examples(builds, count=25 * _BUILT, seed=rng.getrandbits(32))
         yield from (case.replace(upto="serve") for case in rng.sample(drawn, min(len(drawn), _BUILT)))
 
     def _random_runs(self, rng: random.Random) -> Iterable[EngineCase]:
         from vllm_harness.strategies.draw import draw_examples
         from vllm_harness.strategies.engine.run_strategies import run_cases
 
-        drawn = draw_examples(run_cases(base=self.bases[0]), count=20 * _RUN, seed=rng.getrandbits(32))
+        drawn = draw_examples(run_cases(base=self.bases[0]), count=50 * _RUN, seed=rng.getrandbits(32))
         return () if self.options.models else rng.sample(drawn, min(len(drawn), _RUN))
 
 
