@@ -44,7 +44,7 @@ FAULTS = {
     ),
     "flash-scale": Fault(FLASH, FLASH_CALL, "self.scale", "None", "interleaved"),
     "flash-soft-cap": Fault(FLASH, FLASH_CALL, "self.logits_soft_cap", "0.0", "interleaved"),
-    "flash-sees-ahead": Fault(FLASH, "self.scale,\n                causal=", "attn_metadata.causal", "False"),
+    "flash-sees-ahead": Fault(FLASH, "            causal = ", "attn_metadata.causal", "False"),
     "flash-misses-a-key": Fault(
         FLASH, "  seqused_k = ", "attn_metadata.seq_lens", "attn_metadata.seq_lens - 1"
     ),
@@ -70,13 +70,13 @@ FAULTS = {
         "model_executor/layers/mla.py", "k_pe = self.rotary_emb(", "positions", "positions // 2", "mla"
     ),
     "decode-position-by-one": Fault(
-        "model_executor/models/llama.py",
-        "q, k = self.rotary_emb(",
-        "positions",
-        "positions + (len(positions) < 9)",
+        RUNNER, "  seq_lens = ", SEQ_LENS, f"({POSITIONS}.add_(int(num_tokens_after_padding < 9)), {SEQ_LENS})[1]"
     ),
     "stale-graph-lengths": Fault(
-        RUNNER, "  seq_lens = ", SEQ_LENS, "self.input_buffers.seq_lens.clone()[:num_reqs_padded]"
+        RUNNER,
+        "  prepare_pos_seq_lens(\n",
+        "self.input_buffers.seq_lens",
+        "setattr(self.input_buffers, 'seq_lens', new := self.input_buffers.seq_lens.clone()) or new",
     ),
     "stale-graph-positions": Fault(
         RUNNER, "  positions=", POSITIONS, f"({POSITIONS}.clone(), {POSITIONS}.zero_())[0]"

@@ -12,6 +12,7 @@ import pytest
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
+from vllm_harness.strategies.engine.runs import run_case
 from vllm_harness.workers.environment import worker_environment
 
 CASES, TURNS = 100, 15
@@ -102,6 +103,12 @@ def test_warm_serve(benchmark, pinned):
     outcome = benchmark.pedantic(pinned.run, (EngineCase(upto="serve"),), rounds=10, warmup_rounds=3)
     assert outcome.verdict == "accepted"
     report(benchmark, f"{benchmark.stats['median']:.2f} s to start and serve, without Dynamo; goal: 1.5 s")
+
+
+def test_warm_run(benchmark, pinned):
+    case = run_case(EngineCase(), "dense")
+    assert benchmark.pedantic(pinned.judge, ("config", case), rounds=5, warmup_rounds=3) == []
+    report(benchmark, f"{benchmark.stats['median']:.2f} s to start, serve and compare; goal: 2 s")
 
 
 def test_try_against_a_fresh_process(benchmark, pinned_target, start_bare):

@@ -124,7 +124,7 @@ def _speculations(model: str) -> list[Change]:
     if model == "mamba":
         return list(map(speculation, methods))
     local_argmax = Change({"speculative-config.use_local_argmax_reduction": True})
-    other_words = Change({"speculative-config.use_heterogeneous_vocab": True}, draft_config={"vocab_size": 2048})
+    other_words = Change({"speculative-config.use_heterogeneous_vocab": True}, draft_config={"vocab_size": 16384})
     return [
         *map(speculation, (*methods, "draft_model", "eagle", "dflash")),
         *(

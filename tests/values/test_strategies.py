@@ -1,7 +1,7 @@
 """The `run` stage's cases reach their edges, and its measure of distance is sound."""
 
 import pytest
-from hypothesis import find, settings
+from hypothesis import Phase, find, settings
 
 from vllm_harness.records.facts.values import NOT_FINITE, distance, distances
 from vllm_harness.strategies import EngineCase
@@ -23,7 +23,7 @@ from vllm_harness.suites.config.oracles.errors import has_plausible_models
     ids=["decodes across the window", "fills a block", "shares a block", "one late token", "aborts"],
 )
 def test_traffic_reaches(edge):
-    assert edge(find(request_lists(), edge, settings=settings(max_examples=2000)))
+    assert edge(find(request_lists(), edge, settings=settings(max_examples=2000, phases=[Phase.generate])))
 
 
 def test_the_simplest_case_is_one_short_request():
