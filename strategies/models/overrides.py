@@ -11,6 +11,7 @@ from vllm_harness.strategies.engine.profiles import Config
 @dataclass(frozen=True)
 class Override:
     like: str = ""  # the model type whose config class to start from
+    beside: str = ""  # for a draft, the architecture that it drafts for
     config: Config = field(default_factory=dict)  # changes, before the config is made small
     exactly: Config = field(default_factory=dict)  # and after
     narrow: Config = field(default_factory=dict)  # and after it is made narrow, for the `run` stage
@@ -51,7 +52,9 @@ _MLA: Config = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 12
 _MLA |= {"v_head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 16}
 _EXPERTS: Config = {"num_experts": 16, "moe_intermediate_size": 512, "first_k_dense_replace": 1}
 _GROUPS: Config = {"n_group": 1, "topk_group": 1}
+_BIASED_ROUTER: Config = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _BAILING: Config = _MLA | {"layer_group_size": 2, "head_dim": 128, "hidden_size": 2048}
+_BAILING |= {"use_bias": False, "use_qkv_bias": False}
 _LONGCAT: Config = {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"}
 _MIMO: Config = {
     "hybrid_layer_pattern": [0, 1],
@@ -74,6 +77,7 @@ _INKLING: Config = {
     "final_logit_softcapping": None,
     "local_layer_ids": [0, 1, 2, 3, 4],
 }
+_GEMMA4_TOWER: Config = {"model_type": "gemma4_vision", "num_hidden_layers": 2, "default_output_length": 280}
 _ON_TRITON: Options = {"attention-backend": "TRITON_ATTN"}
 _VOUCHED = Override(like_a_checkpoint=True)
 
@@ -84,7 +88,7 @@ def _siglip(side: int) -> Config:
 
 # Several names may share an entry.
 _TEXT: dict[str, Override] = {
-    "Qwen3ForCausalLM Qwen3MoeForCausalLM BloomForCausalLM Rnj1ForCausalLM": _VOUCHED,
+    "Qwen3ForCausalLM Qwen3MoeForCausalLM BloomForCausalLM": _VOUCHED,
     "AfmoeForCausalLM": Override(config=_GROUPS | {"score_func": "sigmoid", "route_norm": True}),
     "AliceAIForCausalLM": Override(
         like="qwen3_next",
@@ -100,9 +104,12 @@ _TEXT: dict[str, Override] = {
         config=_BAILING, options={"hf-overrides.model_type": "bailing_hybrid"}
     ),
     "BailingMoeV3ForCausalLM": Override(
-        config=_BAILING | {"short_conv_kernel_size": 4}, options={"hf-overrides.model_type": "bailing_hybrid"}
+        config=_BAILING | {"short_conv_kernel_size": 4, "no_kda_lora": True},
+        options={"hf-overrides.model_type": "bailing_hybrid"},
     ),
-    "ChatGLMModel ChatGLMForConditionalGeneration": Override(config={"original_rope": True}),
+    "ChatGLMModel ChatGLMForConditionalGeneration": Override(
+        config={"original_rope": True, "tie_word_embeddings": False}
+    ),
     "DeepseekForCausalLM": Override(
         like="llama",
         config=_GROUPS
@@ -113,6 +120,8 @@ _TEXT: dict[str, Override] = {
     "DeepseekV2ForCausalLM": Override(
         config=_GROUPS | {"num_experts_per_tok": 6, "first_k_dense_replace": 1}
     ),
+    "DeepseekV3ForCausalLM DeepseekV32ForCausalLM GlmMoeDsaForCausalLM": Override(config=_BIASED_ROUTER),
+    "DeepseekV4ForCausalLM": Override(config={"topk_method": "noaux_tc"}),
     "DomynEdgeForCausalLM": Override(
         config={"position_layers": ["rope", "nope"], "window_sizes": [[512, 0], [-1, -1]]}
         | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -131,12 +140,14 @@ _TEXT: dict[str, Override] = {
         config={"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True}
         | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 0}
     ),
+    "HrmTextForCausalLM": Override(exactly={"num_layers_per_stack": 1, "num_hidden_layers": 8}),
     "HYV3ForCausalLM": Override(
         config={"first_k_dense_replace": 1, "route_norm": True, "qk_norm": True},
         exactly={"expert_hidden_dim": 512},
         narrow={"expert_hidden_dim": 256},
     ),
     "InklingForCausalLM": Override(config=_INKLING),
+    "InklingForConditionalGeneration": Override(config={"text_config": _INKLING}),
     "K2HorizonForCausalLM": Override(
         config={
             **dict.fromkeys(("decoder_sparse_step", "layernorm_num_groups"), 1),
@@ -151,15 +162,18 @@ _TEXT: dict[str, Override] = {
         }
     ),
     "KimiLinearForCausalLM": Override(
-        config=_MLA | _EXPERTS | {"q_lora_rank": None, "mla_use_nope": True, "num_experts_per_token": 4},
+        config=_MLA
+        | _EXPERTS
+        | {"q_lora_rank": None, "mla_use_nope": True, "num_experts_per_token": 4}
+        | {"num_shared_experts": 1},
         exactly={
             "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2], "short_conv_kernel_size": 4}
             | {"head_dim": 128, "num_heads": 32}
         },
     ),
-    "Lfm2ForCausalLM Lfm2BidirectionalModel": Override(
+    "Lfm2ForCausalLM Lfm2BidirectionalModel ColBERTLfm2Model": Override(
         like="lfm2",
-        config={"block_dim": 2560, "conv_dim": 2560},
+        config={"block_dim": 2560, "conv_dim": 2560, "dim": 128},
         exactly={"layer_types": ["conv", "full_attention"]},
     ),
     "Lfm2MoeForCausalLM": Override(exactly={"layer_types": ["conv", "full_attention", "conv"]}),
@@ -172,7 +186,9 @@ _TEXT: dict[str, Override] = {
         config={"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True}
     ),
     "MistralLarge3ForCausalLM": Override(like="deepseek_v3"),
-    "MistralLarge4ForCausalLM": Override(config={"rope_parameters": {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "MistralLarge4ForCausalLM": Override(
+        config=_MLA | {"q_lora_rank": None, "rope_parameters": {"mscale": 1.0, "mscale_all_dim": 1.0}}
+    ),
     "NemotronForCausalLM": Override(config={"num_key_value_heads": 8}),
     "Param2MoEForCausalLM": Override(config={"rope_theta": 1e6, "score_function": "sigmoid"}),
     "Plamo3ForCausalLM": Override(
@@ -182,6 +198,12 @@ _TEXT: dict[str, Override] = {
     "Qwen4ExpForCausalLM": Override(
         config={"output_gate_type": "sigmoid", "indexer_budget": 2048, "indexer_compress_ratio": 4}
         | {"indexer_head_dim": 128, "indexer_kv_heads": 1, "indexer_n_heads": 4}
+        | {"rope_parameters": {"partial_rotary_factor": 0.25}}
+    ),
+    "Rnj1ForCausalLM": Override(
+        config={"rope_parameters": {"chunked_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+        exactly={"layer_types": ["chunked_attention", "full_attention"], "num_hidden_layers": 2},
+        options=_ON_TRITON,
     ),
     "SolarForCausalLM": Override(
         config={"bskcn_1": [0], "bskcn_2": [0], "bskcn_3": [1], "bskcn_4": [1], "bskcn_tv": [0.9, 0.8]}
@@ -193,6 +215,39 @@ _TEXT: dict[str, Override] = {
     ),
 }
 _OTHERS: dict[str, Override] = {
-    "Gemma3ForConditionalGeneration": Override(config=_siglip(896)),
+    "Gemma3ForConditionalGeneration ShieldGemma2ForImageClassification": Override(config=_siglip(896)),
+    "Gemma4ForConditionalGeneration": Override(
+        config={"vision_config": _GEMMA4_TOWER, "vision_soft_tokens_per_image": 280}
+    ),
+    "Llama4ForConditionalGeneration": Override(
+        config={"vision_config": {"hidden_size": 1408, "image_size": 336, "vision_output_dim": 4096}}
+    ),
+    "XLMRobertaModel ColBERTJinaRobertaModel": Override(
+        like="xlm-roberta", config={"position_embedding_type": "absolute", "dim": 128}
+    ),
+    "HF_ColBERT": Override(like="bert", config={"dim": 128}),
+    "ColBERTModernBertModel": Override(like="modernbert", config={"dim": 128}),
+    "GteNewModel GteNewForSequenceClassification": Override(like="gte"),
+    "LlamaBidirectionalModel LlamaBidirectionalForSequenceClassification": Override(
+        config={"pooling": "avg"}
+    ),
 }
-OVERRIDES = {name: item for names, item in (_TEXT | _OTHERS).items() for name in names.split()}
+# Each of these serves whichever model of transformers' its config names.
+_BACKENDS: dict[str, Override] = {
+    "TransformersForCausalLM TransformersEmbeddingModel TransformersForSequenceClassification": Override(
+        like="qwen3"
+    ),
+    "TransformersMoEForCausalLM TransformersMoEEmbeddingModel TransformersMoEForSequenceClassification": (
+        Override(like="qwen3_moe")
+    ),
+    "TransformersMultiModalForCausalLM TransformersMultiModalEmbeddingModel": Override(like="llava"),
+    "TransformersMultiModalForSequenceClassification": Override(like="llava"),
+    "TransformersMultiModalMoEForCausalLM": Override(like="qwen3_vl_moe"),
+}
+_DRAFTS: dict[str, Override] = {
+    "DeepSeekMTPModel EagleDeepSeekMTPModel": Override(beside="DeepseekV3ForCausalLM"),
+    "ErnieMTPModel": Override(beside="Ernie4_5_MoeForCausalLM"),
+}
+OVERRIDES = {
+    name: item for names, item in (_TEXT | _OTHERS | _BACKENDS | _DRAFTS).items() for name in names.split()
+}
