@@ -70,7 +70,10 @@ FAULTS = {
         "model_executor/layers/mla.py", "k_pe = self.rotary_emb(", "positions", "positions // 2", "mla"
     ),
     "decode-position-by-one": Fault(
-        RUNNER, "  seq_lens = ", SEQ_LENS, f"({POSITIONS}.add_(int(num_tokens_after_padding < 9)), {SEQ_LENS})[1]"
+        RUNNER,
+        "  seq_lens = ",
+        SEQ_LENS,
+        f"({POSITIONS}.add_(int(num_tokens_after_padding < 9)), {SEQ_LENS})[1]",
     ),
     "stale-graph-lengths": Fault(
         RUNNER,
