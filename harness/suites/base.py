@@ -78,7 +78,7 @@ class Suite(ABC):
         return ()
 
     def later_cases(self) -> Sequence[Case]:
-        """Those that a search runs in slices between its random rounds. All of `check_cases` are among them."""
+        """What a search runs in slices between its random rounds. It includes all of `check_cases`."""
         return self.check_cases()
 
     def expected_gaps(self) -> Sequence[ExpectedGap]:

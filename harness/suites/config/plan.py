@@ -89,7 +89,7 @@ class ConfigSuite(Suite):
     def _documentation(self, name: str) -> str:
         return next((option.documentation for option in self.space.options if option.name == name), "")
 
-    def check_cases(self) -> Sequence[Case]:
+    def check_cases(self) -> Sequence[EngineCase]:
         cases = [*self._first_builds(), *self.first_configs()]
         if not self.options.models:
             cases += corpus.covering_cases(self.bases[0])
