@@ -1,14 +1,17 @@
 """The scheduler suite's steps, with the shadow and the count of lines, against a bare loop's."""
 
+import os
 from pathlib import Path
 
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.scheduler.corpus import seeded_traces
 from vllm_harness.workers.pool import Pool
 
+ENGINES = int(os.environ.get("SCHEDULER_ENGINES", "66"))
+
 
 def test_at_least_half_the_rate_of_a_bare_loop(benchmark, pinned_target):
-    pool, traces = Pool(pinned_target, jobs=1), seeded_traces(0, 66)
+    pool, traces = Pool(pinned_target, jobs=1), seeded_traces(0, ENGINES)
 
     def run(loop, trace):
         setup = (("platform", "cuda"), ("plugins", "[]"), ("loop", loop))
