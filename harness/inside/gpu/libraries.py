@@ -9,7 +9,8 @@ from vllm_harness.inside.gpu.patching import after_import, replace, replace_pres
 from vllm_harness.inside.handler import Unsupported
 
 # What a call gives back, by a word of its name, where the caller only hands that on or sizes a buffer by it.
-_ANSWERS: dict[str, Any] = {"plan": [0] * 16, "workspace_size": 1 << 20, "tactic_count": 1, "_num": 1}
+_ANSWERS: dict[str, Any] = {"plan_with_staged": ([0] * 16, 0)}
+_ANSWERS |= {"plan": [0] * 16, "workspace_size": 1 << 20, "tactic_count": 1, "_num": 1}
 
 
 def stand_in_for_compilers() -> None:
