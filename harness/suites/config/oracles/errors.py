@@ -34,6 +34,8 @@ def holds_at_real_depth(trial: Trial[EngineCase]) -> bool:
     ):
         return True
     again = trial.run(case.replace(model_config=case.model_config | changes))
+    if trial.outcome.stage in RUNNING_STAGES:  # a deeper model that no longer fits is no evidence against it
+        return again.verdict != "accepted"
     return again.verdict == "unsupported" or (again.error and again.error.where) == (error and error.where)
 
 
