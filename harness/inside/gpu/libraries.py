@@ -9,8 +9,7 @@ from vllm_harness.inside.gpu.patching import after_import, replace, replace_pres
 from vllm_harness.inside.handler import Unsupported
 
 # What a call gives back, by a word of its name, where the caller only hands that on or sizes a buffer by it.
-_ANSWERS: dict[str, Any] = {"plan_with_staged": ([0] * 16, 0)}
-_ANSWERS |= {"plan": [0] * 16, "workspace_size": 1 << 20, "tactic_count": 1, "_num": 1}
+_ANSWERS: dict[str, Any] = {"plan": [0] * 16, "workspace_size": 1 << 20, "tactic_count": 1, "_num": 1}
 
 
 def stand_in_for_compilers() -> None:
@@ -36,6 +35,8 @@ class _Unbuilt:
 
     def __call__(self, *_: Any, **__: Any) -> Any:
         DEVICE.lacks(f"{self._library} {self._function}")
+        if "plan_with_staged" in self._function:  # vLLM may read this plan, so it cannot be made up
+            return self, 0
         return next((answer for word, answer in _ANSWERS.items() if word in self._function), self)
 
     def __getitem__(self, _key: Any) -> Any:
