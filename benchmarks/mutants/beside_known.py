@@ -1,9 +1,11 @@
 """Plants a fault in the function of each known config finding, and checks that it is not excused as known.
 
 Each fault is met by the known finding's own case, and is of the same exception class where there is one.
+An argument, such as H100, keeps to the findings of that GPU.
 """
 
 import ast
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -58,9 +60,10 @@ def site_of(session, entry, known):
     raise SystemExit(f"{EVERY_CASE} is gone")
 
 
-def main():
+def main(pattern=""):
     target, known = resolve_target(None), read_known(built_in_list()).finding
-    entries, failures = [entry for entry in known if entry.suite == "config"], 0
+    entries = [entry for entry in known if entry.suite == "config" and re.search(pattern, entry.case.gpu)]
+    failures = 0
     with Session(target, jobs=1) as session:
         sites = {entry.id: site_of(session, entry, known) for entry in entries}
     with tempfile.TemporaryDirectory() as folder:
@@ -90,4 +93,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))

@@ -24,6 +24,7 @@ class Explanation:
 
     needs: frozenset[str]
     known: KnownFinding | None = None
+    is_coarse: bool = False  # a wrong value looks like any other, so its needs alone do not tell it
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Matcher:
             if needless and not is_named(own, entry.case, entry.id):
                 own = None  # a wider defect, which the case meets first
             elif entry.shrunk or entry.needs is not None or own.by_features:
-                self.explain(own.cause, Explanation(needs, entry))
+                self.explain(own.cause, Explanation(needs, entry, own.by_features))
             else:
                 self.explain(own.cause, Explanation(needs - needless or needs, entry))
         self._replayed.add(id(entry))
@@ -93,12 +94,23 @@ class Matcher:
     def _account_for(self, case: Case, cause: Cause) -> Explanation | Case:
         simpler = None
         for explanation in self._explanations.get(cause, ()):
-            if has_all(case, explanation.needs):
+            if has_all(case, explanation.needs) and not self._is_spared_by_base(case, cause, explanation):
                 stays = (self._without_need(case, need, cause) for need in sorted(explanation.needs))
                 if (lacking := next(filter(None, stays), None)) is None:
                     return explanation
                 simpler = simpler or lacking
         return self._account_for(simpler, cause) if simpler else case
+
+    def _is_spared_by_base(self, case: Case, cause: Cause, explanation: Explanation) -> bool:
+        """The release under a source tree has the known defect too, and yet passes this case."""
+        if not (explanation.is_coarse and explanation.known and self._on_base):
+            return False
+        shown = self._on_base._shown
+        return shown(explanation.known.case.key(), cause) and not shown(case.key(), cause)
+
+    @functools.cached_property
+    def _on_base(self) -> Matcher | None:
+        return Matcher(lender, self._suite) if (lender := self._session.lender()) else None
 
     def _without_need(self, case: Case, need: str, cause: Cause) -> Case | None:
         """The case with a need taken away, if the failure stays."""

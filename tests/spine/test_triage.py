@@ -6,6 +6,11 @@ from pathlib import Path
 import pytest
 import tomli_w
 
+from vllm_harness.files.known import KnownFinding
+from vllm_harness.runner.matching import Matcher
+from vllm_harness.runner.session import Session
+from vllm_harness.targets.overlay import edited_target
+
 from .toy.fixtures import make_tree
 from .toy.suite import ToySuite, case
 
@@ -274,3 +279,17 @@ def test_an_import_that_vllm_swallows_is_a_finding_unless_a_library_is_optional(
     assert ["vllm.backend cannot be imported" in item["summary"] for item in report["findings"]] == [
         True
     ] * status
+
+
+def test_a_known_wrong_value_does_not_excuse_a_case_that_the_base_gets_right(session, toy):
+    pinned, beside = case(wide=True, deep=True), case(wide=True, spare=1)
+    (seen,) = session.judge("config", pinned)
+    entry = KnownFinding(seen.id_for(pinned), "config", "planted", pinned, needs=("wide=true",))
+    source, line = (toy.package / "engine.py").read_text(), "    cases_seen += 1\n"
+    planted = source.replace(
+        line, f"{line}    options.setdefault('deep', options.get('spare'))\n"
+    )
+    with Session(edited_target(toy, {"vllm/engine.py": planted}), jobs=1) as edited:
+        matcher = Matcher(edited, "config", [entry])
+        excuses = [matcher.excuse(item, *edited.judge("config", item)) for item in (pinned, beside)]
+    assert excuses == [entry, None]
