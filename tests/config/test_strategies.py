@@ -85,7 +85,7 @@ def test_steering_learns_which_case_moves_a_setting():
     assert steering.cases(EngineCase(), random.Random(0), 40) == []
 
 
-def test_a_backend_that_only_the_target_has_is_built_on_both_kinds_of_model():
+def test_a_backend_that_only_the_target_has_is_served_on_both_kinds_of_model():
     space = OptionSpace(options=(Option("attention-backend", ("TRITON_ATTN", "TOMORROW")),))
     built = [(case.model, case.options, case.upto) for case in target_levels(EngineCase(), space)]
-    assert built == [(model, {"attention-backend": "TOMORROW"}, "build") for model in ("dense", "mla")]
+    assert built == [(model, {"attention-backend": "TOMORROW"}, "serve") for model in ("dense", "mla")]

@@ -93,6 +93,6 @@ def test_a_connector_is_refused_a_layout_that_the_extensible_cache_cannot_give_i
 
 def test_an_outage_stands_though_a_deeper_model_would_be_refused_first(pinned):
     heads = {"linear_num_key_heads": 16, "linear_num_value_heads": 64}
-    case = serve_case(["hybrid", "--gdn-prefill-backend=triton", "--enforce-eager"], upto="compile")
+    case = serve_case(["hybrid", "--gdn-prefill-backend=triton"], upto="compile")
     (violation,) = pinned.judge("config", case.replace(model_config=heads))
     assert (violation.kind, "(4, 65536, 1)" in violation.message) == ("fail-open", True)
