@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -56,13 +55,11 @@ def acceptance(session):
     dspark = str(Path("golden/dspark-short-draft.toml").absolute())
     session.chdir(folder)
     session.run("vllm-harness", "check", *session.posargs)
-    with ThreadPoolExecutor() as beside:  # each of these two keeps only one core busy
-        reverts = beside.submit(session.run, "vllm-harness", "golden", "prove", "--by", "reverts")
-        replay = ["replay", dspark, "--vllm", "0.26.0", "--json", "old.json"]
-        session.run("vllm-harness", *replay, success_codes=[1])
-        reverts.result()
+    session.run("vllm-harness", "replay", dspark, "--vllm", "0.26.0", "--json", "old.json", success_codes=[1])
     if "num_speculative_tokens >= dspark_block_size" not in Path("old.json").read_text():
         session.error("the DSpark golden failed on 0.26.0 for another reason than its own")
+    if not session.posargs:
+        session.run("vllm-harness", "golden", "prove", "--by", "reverts")
 
 
 @nox.session(default=False)

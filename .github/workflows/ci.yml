@@ -46,6 +46,7 @@ jobs:
           key: triton-${{ github.run_id }}
           restore-keys: triton-
       - run: vllm-harness check --markdown "$GITHUB_STEP_SUMMARY"
+      - run: vllm-harness golden prove --by reverts
 
   fuzz:
     if: github.event_name == 'schedule'

@@ -22,7 +22,7 @@ from types import SimpleNamespace
 Unsupported = RuntimeError"""
 
 _VERIFY = """\
-for row, result in zip(case.rows, verify_batch(case, DEVICE)["rows"]):
+for row, result in zip(case.rows, verify_batch(case)["rows"]):
     print(result)
     emitted, drafts = result["emitted"], result["drafts"]
     assert 1 <= len(emitted) <= len(row.drafts) + 1, "a round emits its accepted drafts and one more token"
@@ -34,7 +34,7 @@ for row, result in zip(case.rows, verify_batch(case, DEVICE)["rows"]):
 """
 
 _DISTRIBUTION = """\
-result = sample_sequences(case, DEVICE)
+result = sample_sequences(case)
 print(result)
 assert not result["strays"], "a token that the target cannot give was emitted"
 for previous, counts in enumerate(result["transitions"]):
@@ -47,7 +47,7 @@ for previous, counts in enumerate(result["transitions"]):
 
 def sampler_script(case: VerifyCase | DistributionCase) -> str:
     modules = [_standalone(name) for name in ("sampler_kernels.py", "sampler.py")]
-    setting = f'DEVICE = "cuda"\ncase = {_literal(case)}'
+    setting = f"case = {_literal(case)}"
     check = _VERIFY if isinstance(case, VerifyCase) else _DISTRIBUTION
     return "\n\n\n".join([_HEADER, *modules, inspect.getsource(next_token_odds).strip(), setting, check])
 

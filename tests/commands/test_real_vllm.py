@@ -28,6 +28,10 @@ pytestmark = pytest.mark.vllm
 
 DSPARK = read_golden(built_in_folder() / "dspark-short-draft.toml")
 RUN_SCRIPTS = """
+from vllm_harness.inside.speculative.handler import use_the_gpu
+use_the_gpu()
+import vllm
+vllm.ModelRegistry.register_model("SinceAnIdlePluginIsAnError", "plugin:Model")
 for script in {scripts!r}:
     with open({log!r}, "a") as log:
         try:
@@ -82,12 +86,12 @@ def test_an_export_catches_its_bug_with_nothing_of_ours(tmp_path, release, summa
 
 
 def test_sampler_scripts_run_on_vllm_alone(pinned_target, tmp_path):
-    """Triton's interpreter stands in for the GPU, and is all that they are lent."""
+    """The software GPU is all that they are lent."""
     cases = [
         VerifyCase(rows=(DraftRow(("best", "other")),)),
         DistributionCase(samples=60, probabilistic=True),
     ]
-    scripts = [reproducer(case).script.replace('DEVICE = "cuda"', 'DEVICE = "cpu"') for case in cases]
+    scripts = [reproducer(case).script for case in cases]
     assert not any("vllm_harness" in script for script in scripts)
     wrong = scripts[1].replace("next_token_odds(case.target,", "next_token_odds(case.draft,")
     (tmp_path / "plugin.py").write_text(

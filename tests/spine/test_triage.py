@@ -286,9 +286,7 @@ def test_a_known_wrong_value_does_not_excuse_a_case_that_the_base_gets_right(ses
     (seen,) = session.judge("config", pinned)
     entry = KnownFinding(seen.id_for(pinned), "config", "planted", pinned, needs=("wide=true",))
     source, line = (toy.package / "engine.py").read_text(), "    cases_seen += 1\n"
-    planted = source.replace(
-        line, f"{line}    options.setdefault('deep', options.get('spare'))\n"
-    )
+    planted = source.replace(line, f"{line}    options.setdefault('deep', options.get('spare'))\n")
     with Session(edited_target(toy, {"vllm/engine.py": planted}), jobs=1) as edited:
         matcher = Matcher(edited, "config", [entry])
         excuses = [matcher.excuse(item, *edited.judge("config", item)) for item in (pinned, beside)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import re
 from collections.abc import Callable, Mapping
@@ -58,9 +59,11 @@ class SpeculativeHandler(EngineHandler):
 
         enter_stage("run")
         if isinstance(case, VerifyCase | DistributionCase):
-            sampler.use_the_gpu()
+            use_the_gpu()
             DEVICE.faults.clear()
-            return _within_bounds(_attempt("run", lambda: sampler.facts_of(case)))
+            if isinstance(case, VerifyCase):
+                return _within_bounds(_attempt("run", lambda: sampler.verify_batch(case)))
+            return _within_bounds(_attempt("run", lambda: sampler.sample_sequences(case)))
         self._spent = True
         for name in case.plugins:
             load_plugin(name)
@@ -92,6 +95,15 @@ class SpeculativeHandler(EngineHandler):
         outcome = None if DEVICE.is_real else run_on_copy(serve, _SECONDS_ON_A_COPY)
         self._spent = outcome is None
         return outcome or serve()
+
+
+@functools.cache
+def use_the_gpu() -> None:
+    from vllm_harness.inside.gpu.operators import run_operators
+
+    if not DEVICE.is_real:
+        DEVICE.computes = DEVICE.poisons = True
+        run_operators()
 
 
 def _purpose(case: Any) -> str:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import random
 
 import torch
 
-from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.operators import run_operators
 from vllm_harness.inside.speculative.sampler_kernels import SamplerKernels
 from vllm_harness.records.facts.speculative import DistributionFacts, VerifiedRow, VerifyFacts
 from vllm_harness.strategies.speculative.sampler_cases import (
@@ -21,17 +18,6 @@ from vllm_harness.strategies.speculative.sampler_cases import (
 
 _BATCH = 256
 _FIRST_POSITION = 5
-
-
-@functools.cache
-def use_the_gpu() -> None:
-    if not DEVICE.is_real:
-        DEVICE.computes = DEVICE.poisons = True
-        run_operators()
-
-
-def facts_of(case: VerifyCase | DistributionCase) -> VerifyFacts | DistributionFacts:
-    return _verify_batch(case) if isinstance(case, VerifyCase) else _sample_sequences(case)
 
 
 def _edge_tokens(vocab: int, count: int, chance: random.Random) -> list[int]:
@@ -71,7 +57,7 @@ def _draft_token(kind: DraftKind, logits: torch.Tensor, chance: random.Random) -
     return chance.choice(fitting.nonzero().flatten().tolist() or range(len(logits)))
 
 
-def _verify_batch(case: VerifyCase) -> VerifyFacts:
+def verify_batch(case: VerifyCase) -> VerifyFacts:
     torch.manual_seed(case.seed)
     chance, dtype = random.Random(case.seed), getattr(torch, case.dtype)
     kernels = _kernels(case, [row.temperature for row in case.rows], case.steps, dtype)
@@ -150,7 +136,7 @@ class _Chains:
         return table.log()
 
 
-def _sample_sequences(case: DistributionCase) -> DistributionFacts:
+def sample_sequences(case: DistributionCase) -> DistributionFacts:
     torch.manual_seed(case.seed)
     chains = _Chains(case)
     for start in range(0, case.samples, _BATCH):
