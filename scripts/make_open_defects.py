@@ -18,7 +18,8 @@ INTRODUCTION = f"""\
 # Open defects of vLLM
 
 Each of these reproduces on vLLM {PINNED_RELEASE}, on the simulated GPU or Triton's interpreter.
-Only the kernel findings have [run on a real GPU](gpu.md#what-has-run-on-a-gpu).
+Most have never run on a real GPU: see [what has](gpu.md#what-has-run-on-a-gpu),
+and the [record of an H100](simulation.md#against-hardware).
 `vllm-harness check` replays them all, and says which no longer reproduce.
 `python scripts/make_open_defects.py` makes this page from [golden/known.toml](../golden/known.toml).
 """
