@@ -6,6 +6,7 @@ import hypothesis
 import pytest
 
 from vllm_harness.runner.session import Session
+from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.targets.target import PINNED_RELEASE
 
@@ -36,4 +37,15 @@ def pinned_target():
 @pytest.fixture(scope="session")
 def pinned(pinned_target):
     with Session(pinned_target, jobs=1) as session:
+        yield session
+
+
+@pytest.fixture(scope="module")
+def planted(pinned_target, request):
+    """The pinned release with the test module's `EDITS`: by file, a text to find and its replacement."""
+    edits = request.module.EDITS
+    texts = {file: (pinned_target.package.parent / file).read_text() for file in edits}
+    assert [file for file, (old, _) in edits.items() if old not in texts[file]] == []
+    edited = {file: texts[file].replace(old, new) for file, (old, new) in edits.items()}
+    with Session(edited_target(pinned_target, edited), jobs=1) as session:
         yield session

@@ -10,7 +10,6 @@ from vllm_harness.records.report import Report
 from vllm_harness.runner.search import Search
 from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.kernel.case import KernelCase
-from vllm_harness.targets.overlay import edited_target
 
 KNOWN = read_known(built_in_list())
 EDITS = {
@@ -25,15 +24,6 @@ EDITS = {
     "vllm/v1/attention/backends/triton_attn.py": ("= attn_metadata.seq_lens\n", "= attn_metadata.seq_lenz\n"),
     "vllm/v1/attention/ops/triton_unified_attention.py": ("    sinks=None,\n", "    sink_scores=None,\n"),
 }
-
-
-@pytest.fixture(scope="module")
-def planted(pinned_target):
-    texts = {file: (pinned_target.package.parent / file).read_text() for file in EDITS}
-    assert all(old in texts[file] for file, (old, _) in EDITS.items())
-    edited = {file: texts[file].replace(old, new) for file, (old, new) in EDITS.items()}
-    with Session(edited_target(pinned_target, edited), jobs=1) as session:
-        yield session
 
 
 def findings_of(session, command, upto="compile", **fields):

@@ -4,9 +4,7 @@ import shlex
 
 import pytest
 
-from vllm_harness import Session
 from vllm_harness.cli.try_command import serve_case
-from vllm_harness.targets.overlay import edited_target
 
 TRITON = "--attention-backend TRITON_ATTN"
 EDITS = {
@@ -25,15 +23,6 @@ EDITS = {
         "        token_budget = self.max_num_scheduled_tokens * (self.max_model_len != 333)\n",
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def planted(pinned_target):
-    texts = {file: (pinned_target.package.parent / file).read_text() for file in EDITS}
-    assert [file for file, (old, _) in EDITS.items() if old not in texts[file]] == []
-    edited = {file: texts[file].replace(old, new) for file, (old, new) in EDITS.items()}
-    with Session(edited_target(pinned_target, edited), jobs=1) as session:
-        yield session
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_harness.runner.session import Session
 from vllm_harness.runner.shrinking import shrink
 from vllm_harness.strategies import EngineCase, KernelCase, OperatorCase, operator_cases
 from vllm_harness.strategies.case import Case
@@ -16,7 +15,6 @@ from vllm_harness.strategies.operator.specs import OPERATORS
 from vllm_harness.strategies.plain import DataError
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.kernels.plan import KernelsSuite
-from vllm_harness.targets.overlay import edited_target
 
 FAULTY = Path(__file__).with_name("faulty_kernels.py")
 MAMBA, DELTA = "vllm/model_executor/layers/mamba/ops", "vllm/third_party/flash_linear_attention/ops"
@@ -33,15 +31,6 @@ EDITS = {
     f"{MAMBA}/causal_conv1d.py": ("stride_x_token = x.stride(1)", "stride_x_token = dim"),
     f"{DELTA}/fused_sigmoid_gating.py": ("i_h = i_hv // (HV // H)", "i_h = i_hv % H"),
 }
-
-
-@pytest.fixture(scope="module")
-def planted(pinned_target):
-    texts = {file: (pinned_target.package.parent / file).read_text() for file in EDITS}
-    assert [file for file, (old, _) in EDITS.items() if old not in texts[file]] == []
-    edited = {file: texts[file].replace(*edit) for file, edit in EDITS.items()}
-    with Session(edited_target(pinned_target, edited), jobs=1) as session:
-        yield session
 
 
 @pytest.mark.parametrize(

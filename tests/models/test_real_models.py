@@ -4,13 +4,11 @@ import json
 
 import pytest
 
-from vllm_harness import Session
 from vllm_harness.cli.try_command import serve_case
 from vllm_harness.commands.trying import run_try
 from vllm_harness.reports.memory import memory_notes
 from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.strategies.models.deriving import compared_case, derived_case
-from vllm_harness.targets.overlay import edited_target
 
 MODELS = "vllm/model_executor/models"
 EDITS = {
@@ -57,15 +55,6 @@ def test_weights_as_large_as_a_70b_llamas_fit_four_gpus_and_not_one(pinned, tmp_
     assert (outcome.verdict, report.findings) == (verdict, [])
     assert report.extra["memory"]["weights"] == pytest.approx(131 * GIB / gpus, rel=0.02)
     assert "as an estimate" in next(memory_notes(case, outcome))
-
-
-@pytest.fixture(scope="module")
-def planted(pinned_target):
-    texts = {file: (pinned_target.package.parent / file).read_text() for file in EDITS}
-    assert [file for file, (old, _) in EDITS.items() if old not in texts[file]] == []
-    edited = {file: texts[file].replace(old, new) for file, (old, new) in EDITS.items()}
-    with Session(edited_target(pinned_target, edited), jobs=1) as session:
-        yield session
 
 
 @pytest.mark.parametrize(
