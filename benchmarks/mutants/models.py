@@ -10,7 +10,7 @@ import collections
 import random
 import sys
 
-from mutation import Mutant
+from mutation import Mutant, spans_in
 
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle
@@ -22,16 +22,12 @@ OPERATORS = {ast.Add: "-", ast.Sub: "+", ast.Mult: "/", ast.Div: "*"}
 
 
 def mutants_of(file, source):
-    starts = [0]
-    for line in source.encode().splitlines(keepends=True):
-        starts.append(starts[-1] + len(line))
+    span = spans_in(source)
     for function in ast.walk(ast.parse(source)):
         if isinstance(function, ast.FunctionDef) and function.name == "forward":
             for node in (node for statement in unguarded(function.body) for node in ast.walk(statement)):
                 for kind, target, replacement in changes(node):
-                    start = starts[target.lineno - 1] + target.col_offset
-                    end = starts[target.end_lineno - 1] + target.end_col_offset
-                    yield Mutant(file, kind, target.lineno, start, end, replacement)
+                    yield Mutant(file, kind, target.lineno, *span(target), replacement)
 
 
 def unguarded(statements):

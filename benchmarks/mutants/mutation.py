@@ -1,6 +1,7 @@
 """Mechanical one-token changes to the Triton functions of a file."""
 
 import ast
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -30,10 +31,18 @@ class Mutant:
         return f"{self.file.rpartition('/')[2]}:{self.line} {self.kind}: `{before}` to `{self.replacement}`"
 
 
+def spans_in(source):
+    """Gives a node's start and end in the file's UTF-8."""
+    starts = [0, *itertools.accumulate(map(len, source.encode().splitlines(keepends=True)))]
+
+    def span(node):
+        return starts[node.lineno - 1] + node.col_offset, starts[node.end_lineno - 1] + node.end_col_offset
+
+    return span
+
+
 def mutants_of(file, source):
-    starts = [0]
-    for line in source.encode().splitlines(keepends=True):
-        starts.append(starts[-1] + len(line))
+    span = spans_in(source)
     for function in ast.walk(ast.parse(source)):
         is_kernel = isinstance(function, ast.FunctionDef) and "triton.jit" in str(
             [ast.unparse(decorator) for decorator in function.decorator_list]
@@ -42,9 +51,7 @@ def mutants_of(file, source):
             strides = [argument.arg for argument in function.args.args if "stride" in argument.arg]
             for node in _live_nodes(function.body):
                 for kind, target, replacement in _changes(node, strides):
-                    start = starts[target.lineno - 1] + target.col_offset
-                    end = starts[target.end_lineno - 1] + target.end_col_offset
-                    yield Mutant(file, kind, target.lineno, start, end, replacement)
+                    yield Mutant(file, kind, target.lineno, *span(target), replacement)
 
 
 def _live_nodes(nodes):

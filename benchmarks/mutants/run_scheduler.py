@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mutation import COMPARISONS, Mutant
+from mutation import COMPARISONS, Mutant, spans_in
 
 from vllm_harness.files.known import KnownList, built_in_list, read_known
 from vllm_harness.records.report import Report
@@ -50,9 +50,7 @@ def changes(node):
 
 def mutants_of(file, source, lines):
     """With each, the line of its statement. Asserts and messages decide nothing."""
-    starts = [0]
-    for line in source.encode().splitlines(keepends=True):
-        starts.append(starts[-1] + len(line))
+    span = spans_in(source)
 
     def visit(node, statement):
         statement = node.lineno if isinstance(node, ast.stmt) else statement
@@ -60,13 +58,9 @@ def mutants_of(file, source, lines):
         if is_log or isinstance(node, ast.Assert | ast.Raise | ast.JoinedStr):
             return
         for kind, old, new in changes(node) if lines >> statement & 1 else ():
-            start, end = (
-                starts[old.lineno - 1] + old.col_offset,
-                starts[old.end_lineno - 1] + old.end_col_offset,
-            )
             padding = "\n" * (old.end_lineno - old.lineno)  # so that the lines after it stay where they are
             padded = new[:-1] + padding + ")" if new.startswith("(") else new + padding
-            yield Mutant(file, kind, old.lineno, start, end, padded), statement
+            yield Mutant(file, kind, old.lineno, *span(old), padded), statement
         for child in ast.iter_child_nodes(node):
             yield from visit(child, statement)
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mutation import Mutant
+from mutation import Mutant, spans_in
 from switches import Switches
 
 from vllm_harness.files.known import built_in_list, read_known
@@ -81,18 +81,14 @@ def changes(node):
 
 
 def mutants_of(file, source, ran):
-    starts = [0]
-    for line in source.encode().splitlines(keepends=True):
-        starts.append(starts[-1] + len(line))
+    span = spans_in(source)
     functions = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef))
     for statement in {node for function in functions for node in ast.walk(function)}:
         if isinstance(statement, ast.Assign | ast.AugAssign | ast.Return | ast.Expr) and statement.value:
             for node in evaluated(statement.value):
                 for kind, replacement in changes(node):
                     if (file, node.lineno) in ran:
-                        start = starts[node.lineno - 1] + node.col_offset
-                        end = starts[node.end_lineno - 1] + node.end_col_offset
-                        yield Mutant(file, kind, node.lineno, start, end, replacement)
+                        yield Mutant(file, kind, node.lineno, *span(node), replacement)
 
 
 def sample(sources, ran, count, seed):
