@@ -24,6 +24,7 @@ from vllm_harness.commands.follow.watching import WatchedSession
 from vllm_harness.errors import HarnessError
 from vllm_harness.records.suite_names import ALL_SUITES
 from vllm_harness.reports.progress import Progress
+from vllm_harness.runner.campaign.shard import Shard
 from vllm_harness.runner.session import Session
 from vllm_harness.targets.resolve import resolve_target
 
@@ -42,6 +43,7 @@ from vllm_harness.targets.resolve import resolve_target
     metavar="TIME",
     help="With --since: start no case after this long. Default: all that may reach the change, and a search.",
 )
+@click.option("--shard", metavar="I/N", default="1/1", help="Do part I of N; `report` merges the parts.")
 @coverage_option
 @shared_options(*SEARCH_OPTIONS)
 def command(
@@ -51,6 +53,7 @@ def command(
     seed: int | None,
     since: str | None,
     budget: str | None,
+    shard: str,
     require_coverage: float | None,
 ) -> int:
     """The gate: goldens and fixed cases, with the same result every time."""
@@ -60,10 +63,12 @@ def command(
     follows = "--budget" if seconds else "--require-coverage" if require_coverage is not None else ""
     if follows and not since:
         raise HarnessError(f"{follows} needs --since BASE")
+    if (part := Shard.parse(shard)).count > 1 and since:
+        raise HarnessError("--shard divides the whole check; to shorten one with --since, use --budget")
     loaded = trusted_goldens(shared, goldens) if "golden" in suites else []
     if not since:
         with shared.session() as (session, progress):
-            report = run_check(session, suites, loaded, known, progress)
+            report = run_check(session, suites, loaded, known, progress, shard=part)
         return shared.finish(report)
     with Progress() as progress:
         head, base = (resolve_target(spec, shared.base, progress.say) for spec in (shared.vllm, since))

@@ -62,7 +62,13 @@ class Matcher:
         return Replayed(trial.outcome, own, violations)
 
     def excuse(self, case: Case, violation: Violation) -> KnownFinding | None:
-        """The known finding that this is. Only the entries that could be it are replayed."""
+        """The known finding that this is."""
+        self.replay_related(case, violation)
+        verdict = self._account_for(case, violation.cause)
+        return verdict.known if isinstance(verdict, Explanation) else None
+
+    def replay_related(self, case: Case, violation: Violation) -> None:
+        """The entries that could be this, unless they have been replayed."""
         seen = violation.identity(case)
         for entry in self.known:
             stored = FindingId.parse(entry.id)
@@ -70,8 +76,6 @@ class Matcher:
             related = stored.place == seen.place or stored.cause == seen.cause or violation.by_features
             if stored.kind == seen.kind and related and id(entry) not in self._replayed:
                 self.replay(entry)
-        verdict = self._account_for(case, violation.cause)
-        return verdict.known if isinstance(verdict, Explanation) else None
 
     def explain(self, cause: Cause, explanation: Explanation) -> None:
         self._explanations.setdefault(cause, []).append(explanation)

@@ -69,6 +69,12 @@ class Triage:
                 self._report.fixed.append(entry.id)
         return sightings
 
+    def still_open(self, sightings: Sequence[Sighting]) -> list[Sighting]:
+        """Without those of known findings that had not been replayed."""
+        for case, violation in {violation.cause: (case, violation) for case, violation in sightings}.values():
+            self.matcher.replay_related(case, violation)
+        return [item for item in sightings if self.matcher.unexplained(item[0], item[1].cause)]
+
     def retry(self, findings: Sequence[Finding]) -> list[tuple[Outcome, Violation | None]]:
         """The outcome of each one's case, and its defect if that is still there, though moved or reworded."""
 

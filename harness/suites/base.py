@@ -41,6 +41,8 @@ class Suite(ABC):
     FIRST_ROUNDS: ClassVar[int] = 0  # of `first_round`
     SLICES: ClassVar[int] = 4  # of `later_cases`
     SOURCE: ClassVar[str] = ""  # a pattern for the files of vLLM whose change makes it run first, and longer
+    CHECK_MINUTES: ClassVar[float] = 2  # of CPU, roughly: it only balances shards
+    IS_DIVISIBLE: ClassVar[bool] = False  # among shards; not if `gaps` or `problems` must see every case
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:
         """Keep this cheap: it also happens when a suite only routes one case. `run` is thread-safe."""
@@ -88,6 +90,10 @@ class Suite(ABC):
     def gaps(self, *, whole: bool) -> Sequence[str]:
         """What it could not even try. `whole` says that all of `check_cases` has run."""
         return ()
+
+    def kin(self, case: Any) -> str:
+        """Cases with the same answer go to the same shard."""
+        return str(case.key())
 
     def bears_on_run(self, case: Any) -> bool:
         """Whether a known finding with this case is about what the user asked to test."""

@@ -28,7 +28,6 @@ from vllm_harness.records.trial import Trial
 from vllm_harness.runner.goldens import run_goldens
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
-from vllm_harness.runner.triage import Sighting
 from vllm_harness.strategies.case import Case
 from vllm_harness.suites.golden.format import Golden
 
@@ -207,7 +206,7 @@ class Gate:
             return
         with search.on_the_clock():
             self._listener(PhaseStarted(part.name, title or "running cases", None if title else len(cases)))
-            sightings = self._still_open(search, search.run(cases, stop, witness))
+            sightings = search.triage.still_open(search.run(cases, stop, witness))
             failed = {key_of(part.name, case) for case, _ in sightings}
             has_lost_cases = any(unclear.values()) and search.has_lost_cases()
             for key, is_unsupported in unclear.items():
@@ -215,15 +214,6 @@ class Gate:
             if sightings:
                 self._listener(PhaseStarted(part.name, "shrinking and confirming"))
                 search.triage.process(sightings)
-
-    def _still_open(self, search: Search, sightings: list[Sighting]) -> list[Sighting]:
-        """Without those of known findings that had not been replayed."""
-        matcher = search.triage.matcher
-        for case, violation in {violation.cause: (case, violation) for case, violation in sightings}.values():
-            matcher.excuse(case, violation)
-        return [
-            (case, violation) for case, violation in sightings if matcher.unexplained(case, violation.cause)
-        ]
 
     def _finish(self, part: _Part) -> None:
         search, report = part.search, self._report

@@ -41,6 +41,7 @@ class ConfigSuite(Suite):
     NAME = "config"
     FIRST_ROUNDS, SLICES = 1, 10
     SHRINK_STEPS = 60
+    CHECK_MINUTES, IS_DIVISIBLE = 32, True
 
     def worker(self, case: EngineCase | Survey) -> WorkerSpec:
         setup = {"gpu": case.gpu, "platform": case.platform, "plugins": json.dumps(case.plugins)}
@@ -49,6 +50,10 @@ class ConfigSuite(Suite):
         # A worker watches when vLLM reads its own switches; other libraries may read theirs on import.
         foreign = sorted(item for item in getattr(case, "env", {}).items() if not item[0].startswith("VLLM_"))
         return WorkerSpec(_HANDLER, tuple(setup.items()), tuple(foreign), real_gpu=real_gpu)
+
+    def kin(self, case: EngineCase) -> str:
+        """Each GPU costs a worker."""
+        return case.key() if case.gpu == DEFAULT_GPU else case.gpu
 
     def _is_on_hardware(self, case: Case) -> bool:
         return self.options.device == "cuda" and isinstance(case, EngineCase) and not hardware_obstacle(case)

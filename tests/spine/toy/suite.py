@@ -33,6 +33,7 @@ def mismatch(trial):
 
 class ToySuite(Suite):
     FIRST_ROUNDS = 1
+    IS_DIVISIBLE = True
     fixed: ClassVar = [
         case(size=size, seconds=float(os.environ.get("TOY_SECONDS", 0.002))) for size in range(70, 100)
     ]
