@@ -141,6 +141,8 @@ class Triage:
         if all(finding.id != other.id for other in self._report.findings):
             finding = save_finding(self._session, finding, self._folder)
             self._report.findings.append(finding)
+            if finding.id in self._report.fixed:  # its pinned case passes here, but another fails
+                self._report.fixed.remove(finding.id)
             self._listener(FindingConfirmed(finding))
         return finding
 

@@ -160,7 +160,8 @@ TARGETS: dict[str, Config] = {
         "head_dim",
     )
     | {"max_position_embeddings": 512, "type_vocab_size": 2},
-    "classifier": _model("Qwen2ForSequenceClassification", "qwen2", num_labels=2),
+    # Every published Qwen2 is as wide as its heads together, and vLLM's own class counts on that.
+    "classifier": _model("Qwen2ForSequenceClassification", "qwen2", num_labels=2, hidden_size=1024),
 }
 
 _BLOCK_DRAFT: Config = {"mask_token_id": 3, "target_layer_ids": [0, 1]}

@@ -129,6 +129,12 @@ def test_another_defect_on_a_known_case_is_new(check, known, toy, tmp_path):
     assert (report["exit_status"], report["fixed"]) == (1, [known])
 
 
+def test_an_id_that_another_case_still_shows_is_not_called_fixed(check, known):
+    Path("known.toml").write_text(Path("known.toml").read_text().replace("size = 8", "size = 7"))
+    report = check(CRASHES, "--known", "known.toml")
+    assert ([finding["id"] for finding in report["findings"]], report["fixed"]) == ([known], [])
+
+
 def test_a_known_finding_that_is_gone_is_reported_as_fixed(check, known, toy, tmp_path):
     tree = make_tree(tmp_path / "tree", mend=("None + 1", "1"))
     report = check(CRASHES, "--known", "known.toml", "--vllm", tree, "--base", toy.name)

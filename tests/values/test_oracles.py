@@ -15,6 +15,12 @@ DENSE, TWO_RANKS = (run_case(EngineCase(), "dense", HALF, change) for change in 
 INTERLEAVED = run_case(EngineCase(), "interleaved", CHUNKED)
 REFERENCE, PREFILL = "vLLM and transformers differ", "decoding and a prefill of the same text differ"
 OPTIONS = "options that should change only speed"
+UNGROUPED_NORM = """
+import torch
+from transformers.models.mamba2 import modeling_mamba2
+
+modeling_mamba2.Mamba2RMSNormGated = lambda size, *_, **__: torch.nn.RMSNorm(size)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -52,3 +58,11 @@ def test_what_has_no_reference_is_not_judged(planted):
     trial, violations = planted.examine("config", run_case(EngineCase(), "dense").replace(model="gptq"))
     assert (trial.outcome.verdict, violations) == ("unsupported", [])
     assert "no reference for" in trial.outcome.message
+
+
+def test_a_reference_that_norms_across_groups_is_not_trusted(pinned, tmp_path):
+    (old := tmp_path / "old_transformers.py").write_text(UNGROUPED_NORM)
+    mamba = run_case(EngineCase(), "mamba", HALF, CHUNKED)
+    assert pinned.run(mamba).facts["no_reference"] == ""
+    trial, violations = pinned.examine("config", mamba.replace(plugins=(str(old),)))
+    assert ("across its groups" in trial.outcome.facts["no_reference"], violations) == (True, [])

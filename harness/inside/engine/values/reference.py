@@ -99,8 +99,12 @@ def _build(config: Config) -> Any:
     make = kind._from_config if kind else transformers.AutoModelForCausalLM.from_config
     options = {"dtype": torch.float32, "attn_implementation": "eager"}  # the others leave out soft caps
     with torch.device("meta"):
-        size = sum(weight.numel() for weight in make(copy.deepcopy(settings), **options).parameters())
-    if size > _MOST_WEIGHTS:
+        outline = make(copy.deepcopy(settings), **options)
+    if any(map(_norms_across_groups, outline.modules())):
+        raise NoReference(
+            "this transformers norms a Mamba layer across its groups, unlike the published models"
+        )
+    if sum(weight.numel() for weight in outline.parameters()) > _MOST_WEIGHTS:
         raise Unsupported(f"the run stage takes models of up to {_MOST_WEIGHTS:,} weights")
     torch.manual_seed(0)
     with _matrices_left_blank():
@@ -109,6 +113,12 @@ def _build(config: Config) -> Any:
         model.set_experts_implementation("eager")
     seed_model(model)
     return model
+
+
+def _norms_across_groups(module: Any) -> bool:
+    norm = getattr(module, "norm", None)
+    is_grouped = hasattr(norm, "group_size") or hasattr(norm, "n_groups")
+    return getattr(module, "n_groups", 1) > 1 and norm is not None and not is_grouped
 
 
 class _matrices_left_blank(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
