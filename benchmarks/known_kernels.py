@@ -18,7 +18,7 @@ WINDOWED = "SLIDING_WINDOW > 0"
 PLANTS = {
     "unified": ("triton_unified_attention.py", "acc / L[:, None]", WINDOWED),
     "unified_diffkv": ("triton_unified_attention_diffkv.py", "acc / L[:, None]", "USE_SINKS"),
-    "decode": ("triton_decode_attention.py", "result = acc / e_sum", "o.dtype.element_ty == tl.float16"),
+    "decode": ("triton_decode_attention.py", "result = acc / e_sum", "o.dtype.element_ty != tl.float32"),
     "prefill": ("triton_prefill_attention.py", "acc / l_i[:, None]", "SLIDING_WINDOW_Q > 0"),
     "prefix_prefill": ("prefix_prefill.py", "acc / (l_i[:, None] + 1e-10)", WINDOWED),
     "chunked_prefill": ("chunked_prefill_paged_decode.py", "acc / (L[:, None] + 1e-10)", WINDOWED),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -115,7 +116,16 @@ class KernelCase(KernelFields):
 
     def traits(self) -> frozenset[str]:
         """With what this kernel cannot do without, which a defect of one that it calls may need."""
-        return self.features() | self.own_features
+        window = self.window or math.inf
+        # vLLM's callers stay within the window, so a defect beyond it must not excuse one of theirs.
+        beyond = {
+            "a block beyond the window": any(
+                item.query > window and not self.is_causal(item) for item in self.requests
+            ),
+            "a span beyond the window": not self.clamp_spans
+            and any(last - first >= window for item in self.requests for first, last in item.spans),
+        }
+        return self.features() | self.own_features | {name for name, holds in beyond.items() if holds}
 
     def describe(self) -> str:
         fields = to_plain(self)

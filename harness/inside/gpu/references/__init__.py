@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from vllm_harness.inside.gpu.references.registry import compute
 __all__ = ["attention", "caches", "compute", "experts", "layers", "quantized", "recurrent"]
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "convolution"}
+_WIDENING = {"_softmax", "_log_softmax"}  # only on a GPU can they turn float16 into float32 as they go
+_ASSERTED_BY_KERNELS = r"out of (bounds|range)|probability|[Cc]lass values"
 
 
 def passing_on_to_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -22,10 +25,13 @@ def passing_on_to_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _product(func.overloadpacket, args, kwargs)
     if name == "_scaled_mm":
         return quantized.torch_scaled_mm(*args, **kwargs)
+    if name in _WIDENING and args[2]:
+        return func(args[0].float(), args[1], False, **kwargs)
     try:
         return func(*args, **kwargs)
-    except (NotImplementedError, RuntimeError) as error:
-        if "not implemented for" not in str(error) and "'CPU' backend" not in str(error):
+    except RuntimeError as error:
+        # CUDA's host code has accepted the call, so only what its kernel would assert is vLLM's doing.
+        if re.search(_ASSERTED_BY_KERNELS, str(error)):
             raise
     DEVICE.not_computed.add(func.name())
     return None
