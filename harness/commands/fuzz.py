@@ -22,6 +22,7 @@ from vllm_harness.strategies.case import Case
 _LONGEST_TURN_SECONDS = 60.0
 _CHECKPOINT_SECONDS = 3.0
 _CORPUS_SHARE = 0.2  # of the budget, at most
+_REPLAY_SHARE, _LEAST_REPLAY_SECONDS = 0.05, 30.0  # for known findings
 
 
 def matches(pattern: re.Pattern[str], finding: Finding) -> bool:
@@ -88,7 +89,7 @@ class _Run:
         self._checkpoint()
         for track in self._tracks:
             with self._timing(track):
-                track.search.replay_known()
+                track.search.replay_known(seconds=max(_LEAST_REPLAY_SECONDS, _REPLAY_SHARE * share))
                 track.retry_failures(self._sighted)
         for track in self._tracks:
             if not self._sighted():

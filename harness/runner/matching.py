@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from vllm_harness.files.known import KnownFinding
@@ -63,19 +63,24 @@ class Matcher:
 
     def excuse(self, case: Case, violation: Violation) -> KnownFinding | None:
         """The known finding that this is."""
-        self.replay_related(case, violation)
+        for entry in self.related(case, violation):
+            self.replay(entry)
         verdict = self._account_for(case, violation.cause)
         return verdict.known if isinstance(verdict, Explanation) else None
 
-    def replay_related(self, case: Case, violation: Violation) -> None:
-        """The entries that could be this, unless they have been replayed."""
+    def waiting(self) -> list[KnownFinding]:
+        """The entries that have not been replayed."""
+        return [entry for entry in self.known if id(entry) not in self._replayed]
+
+    def related(self, case: Case, violation: Violation) -> Iterator[KnownFinding]:
+        """The waiting entries that could be this."""
         seen = violation.identity(case)
-        for entry in self.known:
+        for entry in self.waiting():
             stored = FindingId.parse(entry.id)
             assert stored
-            related = stored.place == seen.place or stored.cause == seen.cause or violation.by_features
-            if stored.kind == seen.kind and related and id(entry) not in self._replayed:
-                self.replay(entry)
+            is_near = stored.place == seen.place or stored.cause == seen.cause or violation.by_features
+            if stored.kind == seen.kind and is_near:
+                yield entry
 
     def explain(self, cause: Cause, explanation: Explanation) -> None:
         self._explanations.setdefault(cause, []).append(explanation)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -68,10 +69,15 @@ class Search:
                 self._read_clock()
                 self._clock = None
 
-    def replay_known(self, wanted: Callable[[KnownFinding], bool] = lambda entry: True) -> None:
+    def replay_known(
+        self, wanted: Callable[[KnownFinding], bool] = lambda entry: True, seconds: float = math.inf
+    ) -> None:
+        """Those that there is no time for wait until a case meets them."""
         if count := sum(map(wanted, self.triage.matcher.known)):
             self._listener(PhaseStarted(self.suite.NAME, f"replaying {count} known findings"))
-            self.triage.process(self.triage.replay_known(wanted))
+            end = time.monotonic() + seconds
+            sightings = self.triage.replay_known(wanted, lambda: time.monotonic() >= end)
+            self.triage.process(self.triage.still_open(sightings))
 
     def run(
         self, cases: Sequence[Case], stop: Callable[[], bool] = lambda: False, witness: Witness | None = None

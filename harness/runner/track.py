@@ -11,6 +11,7 @@ from vllm_harness.records.events import Listener, PhaseStarted
 from vllm_harness.records.finding import Cause, Violation
 from vllm_harness.records.report import SuiteResult
 from vllm_harness.records.trial import Trial
+from vllm_harness.reports.text import plural
 from vllm_harness.runner.campaign.corpus import Corpus
 from vllm_harness.runner.campaign.folder import Campaign, Position
 from vllm_harness.runner.campaign.shard import Shard, case_digest
@@ -119,6 +120,9 @@ class Track:
         if not covered:
             remark = f"the {self.name} search ended before it had run every case of `check`"
             self.search.report.remarks.append(remark)
+        if waiting := len(self.search.triage.matcher.waiting()):
+            remark = f"the {self.name} search had no time to replay {plural(waiting, 'known finding')}"
+            self.search.report.remarks.append(remark)
         # A shard, or a run that carries on, has seen only some of those cases itself.
         self.search.finish(whole=covered and self._shard.count == 1 and not self._carries_on)
 
@@ -144,7 +148,7 @@ class Track:
     def _settle(self, sightings: Sequence[Sighting], stop: Stop) -> None:
         if sightings:
             self._listener(PhaseStarted(self.name, "shrinking and confirming"))
-            self.search.triage.process(sightings, stop)
+            self.search.triage.process(self.search.triage.still_open(sightings), stop)
         if self._campaign and not stop():
             while self._kept:
                 self._campaign.drop_sighting(self.name, self._kept.pop())

@@ -53,12 +53,19 @@ class Triage:
         trial, violations = self._session.examine(self._suite, case, wanted=is_open)
         return trial, list(filter(is_open, violations))
 
-    def replay_known(self, wanted: Callable[[KnownFinding], bool] = lambda entry: True) -> list[Sighting]:
+    def replay_known(
+        self,
+        wanted: Callable[[KnownFinding], bool] = lambda entry: True,
+        stop: Callable[[], bool] = lambda: False,
+    ) -> list[Sighting]:
         """Learn what each pinned case gives on this target. Whatever else those cases show is returned."""
         entries = list(filter(wanted, self.matcher.known))
-        replays = self._session.map(lambda at: self.matcher.replay(entries[at]), [e.case for e in entries])
+        cases = [entry.case for entry in entries]
         sightings: list[Sighting] = []
-        for entry, replayed in zip(entries, replays.values(), strict=True):
+        for at, replayed in self._session.map(
+            lambda at: self.matcher.replay(entries[at]), cases, stop
+        ).items():
+            entry = entries[at]
             sightings += [(entry.case, violation) for violation in replayed.violations]
             if replayed.own:
                 self._add(self._finding(entry.case, replayed.own, entry))
@@ -70,10 +77,10 @@ class Triage:
         return sightings
 
     def still_open(self, sightings: Sequence[Sighting]) -> list[Sighting]:
-        """Without those of known findings that had not been replayed."""
-        for case, violation in {violation.cause: (case, violation) for case, violation in sightings}.values():
-            self.matcher.replay_related(case, violation)
-        return [item for item in sightings if self.matcher.unexplained(item[0], item[1].cause)]
+        """Without those of known findings that had not been replayed, which now are."""
+        related = [entry for sighting in sightings for entry in self.matcher.related(*sighting)]
+        more = self.replay_known(lambda entry: entry in related)
+        return [item for item in (*sightings, *more) if self.matcher.unexplained(item[0], item[1].cause)]
 
     def retry(self, findings: Sequence[Finding]) -> list[tuple[Outcome, Violation | None]]:
         """The outcome of each one's case, and its defect if that is still there, though moved or reworded."""

@@ -58,4 +58,4 @@ def test_a_known_finding_is_known_in_every_shard(check, monkeypatch):
     Path("known.toml").write_text(tomli_w.dumps({"format": 2, "finding": [entry]}))
     parts = [check(f"{n}.json", "--shard", f"{n}/2", "--known", "known.toml", only="config") for n in (1, 2)]
     assert all(part["counts"]["crashed"] and part["exit_status"] == 0 for part in parts)
-    assert [item["id"] for part in parts for item in part["findings"]] == [finding["id"]]
+    assert [item["id"] for part in parts for item in part["findings"]] == [finding["id"]] * 2

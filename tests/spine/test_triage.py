@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 
+from vllm_harness.commands import fuzz
 from vllm_harness.files.known import KnownFinding
 from vllm_harness.runner.matching import Matcher
 from vllm_harness.runner.session import Session
@@ -127,6 +128,27 @@ def test_another_defect_on_a_known_case_is_new(check, known, toy, tmp_path):
     tree = make_tree(tmp_path / "tree", mend=("None + 1", "(lambda: 1 / 0)()"))
     report = check(CRASHES, "--known", "known.toml", "--vllm", tree, "--base", toy.name)
     assert (report["exit_status"], report["fixed"]) == (1, [known])
+
+
+def test_a_search_with_no_time_for_known_findings_replays_those_that_it_meets(cli, toy, known, monkeypatch):
+    monkeypatch.setattr(fuzz, "_LEAST_REPLAY_SECONDS", 0)
+    monkeypatch.setattr(fuzz, "_REPLAY_SHARE", 0)
+    search = [
+        "fuzz",
+        "config",
+        "--vllm",
+        toy.name,
+        "--budget",
+        "2s",
+        "--known",
+        "none",
+        "--known",
+        "known.toml",
+    ]
+    met = cli(*search)
+    assert (met.status, known in met.out, "no time to replay" in met.out) == (0, True, False)
+    monkeypatch.setattr(ToySuite, "fixed", [case()])
+    assert "no time to replay 1 known finding" in cli(*search).out
 
 
 def test_an_id_that_another_case_still_shows_is_not_called_fixed(check, known):
