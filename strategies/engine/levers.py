@@ -116,7 +116,8 @@ class Levers:
             edits["model_type"] = rng.choice(keys)
         keys += [key for key in keys if key in guard.template] * 3
         for key in rng.sample(keys, min(len(keys), rng.choice((0, 1, 1, 2)))):
-            edits[key] = rng.choice(_CHECKPOINT_VALUES)
+            # The mark tells the oracles that no checkpoint is like this, even where the key is a usual one.
+            edits |= {key: rng.choice(_CHECKPOINT_VALUES), "made_up": True}
         on_draft = "spec" in guard.file and rng.random() < 0.7
         return [Change(draft_config=edits) if on_draft else Change(model_config=edits)]
 

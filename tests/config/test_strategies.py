@@ -12,6 +12,7 @@ from vllm_harness.strategies.engine.corpus import target_levels
 from vllm_harness.strategies.engine.factors import CACHE_DTYPE, DCP, FACTORS, METHOD, TP
 from vllm_harness.strategies.engine.option_space import GuardSite, Option, OptionSpace
 from vllm_harness.strategies.engine.steering import Steering
+from vllm_harness.suites.config.oracles.errors import has_plausible_models
 
 SPACE = OptionSpace(
     options=(Option("depth", values=(2, 4), edges=(0,), default=1), Option("wide", values=(True,)))
@@ -72,6 +73,15 @@ def test_a_planted_bug_shrinks_to_what_it_needs():
 def test_impossible_bounds_raise_at_once(bounds):
     with pytest.raises(ValueError):
         engine_cases(**bounds)
+
+
+def test_a_value_that_steering_makes_up_for_a_usual_key_is_not_taken_for_a_real_model():
+    guard = GuardSite("vllm/config/model.py", 1, "f", "bad head_dim", ("hf_config",), constants=("head_dim",))
+    aimed = Steering(OptionSpace(guards=(guard,)), {}).cases(EngineCase(), random.Random(0), 40)
+    bent = [case for case in aimed if "head_dim" in case.model_config]
+    assert bent
+    assert not any(map(has_plausible_models, bent))
+    assert has_plausible_models(EngineCase(model_config={"head_dim": 48}))
 
 
 def test_steering_learns_which_case_moves_a_setting():
