@@ -20,7 +20,11 @@ class MutatedScheduler(SchedulerHandler):
         from vllm_harness.inside.scheduler.engines import engine_key
 
         self.folder, self.mutated = Path(setup["folder"]), False
-        names = (module.name for module in pkgutil.walk_packages(core.__path__, "vllm.v1.core."))
+        names = (
+            module.name
+            for module in pkgutil.walk_packages(core.__path__, "vllm.v1.core.")
+            if not module.ispkg
+        )
         self.coverage = Coverage(tuple(name.removeprefix("vllm.v1.core.") for name in names))
         for data in json.loads((self.folder / "engines.json").read_text()):
             with contextlib.suppress(Exception):  # no config depends on the mutated files

@@ -8,7 +8,10 @@ from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.engine.profiles import Config
 from vllm_harness.strategies.models import drafts
 from vllm_harness.strategies.models.case import Architecture, ModelCase
-from vllm_harness.strategies.models.overrides import DECODER, OVERRIDES, USUAL, Override
+from vllm_harness.strategies.models.overrides import OVERRIDES, override_of
+from vllm_harness.strategies.models.overrides.override import merged
+from vllm_harness.strategies.models.overrides.text import DECODER, USUAL
+from vllm_harness.strategies.models.own_class import with_own_class
 from vllm_harness.strategies.models.sizes import has_towers, shallow
 from vllm_harness.strategies.models.widths import narrowed
 
@@ -29,20 +32,21 @@ def obstacle(architecture: Architecture) -> str | None:
 def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int = 1) -> ModelCase:
     """Unless `narrow`, every width is the config class's own, so that options meet a real model's sizes."""
     name, draft = architecture.host or architecture.name, architecture.name * bool(architecture.host)
-    override = OVERRIDES.get(name) or OVERRIDES.get(architecture.like, Override())
-    own = OVERRIDES.get(draft, Override())
-    config = _merged(
+    override, own = override_of(name, architecture.like), override_of(draft)
+    config = merged(
         _with_towers_that_fit(architecture.defaults) or _without_a_class(architecture), override.config
     )
     if draft:
-        config = _merged(drafts.with_room_for(draft, config), own.config)
+        config = merged(drafts.with_room_for(draft, config), own.config)
         stages *= drafts.least_layers(draft) // 2
     config = shallow(config, keeps_token_ids=has_towers(config), narrow=narrow, stages=stages)
-    config = _merged(config, override.exactly) | {"architectures": [name]}
+    config = merged(config, override.exactly) | {"architectures": [name]}
     config["dtype"] = config.get("dtype") or "bfloat16"
     options: Options = {"max-num-seqs": 8}
     if not has_towers(config) and min(_contexts(config), default=0) > _CONTEXT:
         options["max-model-len"] = _CONTEXT
+    if override.own_class:
+        config, options["trust-remote-code"] = with_own_class(config, override.own_class), True
     options |= override.options | own.options
     case = ModelCase(
         name,
@@ -52,7 +56,7 @@ def derived_case(architecture: Architecture, *, narrow: bool = True, stages: int
         upto="serve",
         like_a_checkpoint=override.like_a_checkpoint and not architecture.like,
     )
-    return drafts.drafted(case, draft, own.exactly) if draft else case
+    return drafts.drafted(case, draft) if draft else case
 
 
 def compared_case(architecture: Architecture) -> ModelCase | None:
@@ -60,8 +64,8 @@ def compared_case(architecture: Architecture) -> ModelCase | None:
     case = derived_case(architecture)
     if not (architecture.in_transformers and architecture.kind == "text") or has_towers(case.model_config):
         return None
-    override = OVERRIDES.get(architecture.name, Override())
-    config = _merged(narrowed(case.model_config), override.narrow)
+    override = override_of(architecture.name)
+    config = merged(narrowed(case.model_config), override.narrow)
     options = case.options | {"max-model-len": _SHORT_CONTEXT}
     return case.replace(model_config=config, options=options, needed=tuple(options), upto="run")
 
@@ -88,14 +92,3 @@ def _contexts(config: Config) -> Iterator[int]:
             yield from _contexts(value)
         elif key in ("max_position_embeddings", "model_max_length", "seq_length") and value:
             yield value
-
-
-def _merged(config: Config, changes: Config) -> Config:
-    """`...` takes a key away, so that the config class works it out again."""
-    merged = config | {
-        key: _merged(config[key], value)
-        for key, value in changes.items()
-        if isinstance(value, dict) and isinstance(config.get(key), dict)
-    }
-    merged |= {key: value for key, value in changes.items() if merged.get(key) is config.get(key)}
-    return {key: value for key, value in merged.items() if value is not ...}

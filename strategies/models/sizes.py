@@ -26,7 +26,9 @@ _LAYER_NUMBERS = re.compile(
 
 
 def has_towers(config: Config) -> bool:
-    towers = re.compile(r"(vision|visual|audio|vit|thinker|encoder)\w*_config|num_mel_bins")
+    towers = re.compile(
+        r"(vision|visual|audio|vit|thinker|encoder)\w*_conf(ig)?|num_mel_bins|vision_n_layers"
+    )
     return any(towers.fullmatch(key) and value for key, value in whole_model(config).items())
 
 
@@ -59,6 +61,15 @@ def first_layers(config: Config, stages: int) -> Config:
         if key.endswith("_config") and isinstance(value, dict)
     }
     return _with_few_layers(config, stages) | inner
+
+
+def last_layer(config: Config) -> Config:
+    """The config of a model that has only that one."""
+    depth = depth_of(config)
+    kinds = {key: value[-1:] for key, value in config.items() if _is_for_each_layer(key, value, depth)}
+    kinds = {key: value for key, value in kinds.items() if "layer" in key or key.endswith("types")}
+    special = {"per_layer_config": {}} if "per_layer_config" in config else {}
+    return config | kinds | special | {"num_hidden_layers": 1}
 
 
 def depth_of(config: Config) -> int:

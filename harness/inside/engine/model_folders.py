@@ -10,6 +10,7 @@ from pathlib import Path
 from vllm_harness.strategies.engine.carried import CARRIED_FOLDER, Files, unpacked
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES, Config
+from vllm_harness.strategies.models.own_class import class_files
 from vllm_harness.strategies.models.parts import TOKENIZER, missing_parts, reasons, tokenizer_files
 
 MODELS_FOLDER = "models"
@@ -27,7 +28,9 @@ def write_folders(case: EngineCase) -> tuple[str, str]:
             for file, content in made_up_files(case.target_json, reasons=reasons(case)).items()
             if ("tokenizer" if file.startswith("tokenizer") else "processor") in missing
         }
-    model = model_folder(case.model, case.target_json, made_up | case.model_files)
+    model = model_folder(
+        case.model, case.target_json, made_up | class_files(case.target_json) | case.model_files
+    )
     return model, model_folder(case.draft, case.draft_json, case.draft_files) if case.draft else ""
 
 

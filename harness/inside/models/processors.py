@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from vllm_harness.inside.errors import vllm_folder
-from vllm_harness.inside.models.sources import module_of, own_files, registered, text_of
+from vllm_harness.inside.models.sources import module_of, own_files, registered, text_handling, text_of
 from vllm_harness.strategies.engine.profiles import Config
+from vllm_harness.strategies.models.overrides import override_of
+from vllm_harness.strategies.models.overrides.override import merged
 from vllm_harness.strategies.models.sizes import has_towers, whole_model
 
 _SPECIAL = r"""["'](<[^\s"'<>{}]{1,40}>|\[[A-Z_]{3,20}\])"""
 _NAMED = re.compile(rf"\b(\w+_token)\b(?:(?!_token\w* =)[^\n]|(?<=\()\n){{0,100}}?{_SPECIAL}[\"']")
-_ASKED_FOR = re.compile(r"""tokenizer(?:\.|, ["'])(\w+_token)(?:_id)?\b(?!\()""")
+_ASKED_FOR = re.compile(r"""tokenizer(?:\.|, ["'])(?!add_)(\w+_token)(?:_id)?\b(?!\()""")
 _ORDINARY = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 _TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 # Each part of a processor: transformers' table of classes, and the file that it has to itself.
@@ -31,24 +33,33 @@ _PARTS = {
 
 def made_up_files(config: Config, *, reasons: bool) -> dict[str, Any]:
     """The tokenizer has each special token that the model's code names, under its id in the config."""
-    entry = registered().get(next(iter(config.get("architectures") or ()), ""))
+    architecture = next(iter(config.get("architectures") or ()), "")
+    entry, override = registered().get(architecture), override_of(architecture, *_named_for(config))
     own = "".join(map(text_of, own_files(module_of(entry)) if entry else ()))
     kinds = _model_types(config, own) if has_towers(config) else []
+    kinds = [override.processed_like] if override.processed_like else kinds
     processor = _class_for("processing_auto", "processor", kinds)
     source = _processor_source(processor) + own
+    source += "".join(map(text_of, text_handling(module_of(entry)) if entry else ()))
     folders = (Path(vllm_folder() or "", name) for name in ("reasoning", "parser") if reasons)
     parsers = "".join(text_of(file) for folder in folders for file in sorted(folder.glob("*.py")))
-    files = _tokenizer(config, source, parsers)
+    files = _tokenizer(config, source, parsers, override.tokens)
     if processor:
         whole = files["processor_config.json"] = {"processor_class": processor} | _from_towers(
             config, processor
         )
         for part, (table, file) in _PARTS.items():
             if name := _class_for(table, part, kinds) or _named_in(source, part):
-                settings = {f"{part}_type": name} | _from_towers(config, name)
+                settings = {f"{part}_type": name} | _from_towers(config, name) | override.files.get(file, {})
                 files[file] = files.get(file, {"processor_class": processor}) | settings
                 whole |= {part: settings} if part in _class(processor).get_attributes() else {}
-    return files
+    return merged(files, override.files)
+
+
+def _named_for(config: Config) -> list[str]:
+    """The architecture of transformers' whose config class this is."""
+    tables = ("model_for_image_text_to_text", "model_for_multimodal_lm")
+    return [_table("modeling_auto", table).get(config.get("model_type"), "") for table in tables]
 
 
 def _model_types(config: Config, source: str) -> list[str]:
@@ -62,9 +73,8 @@ def _model_types(config: Config, source: str) -> list[str]:
 
 
 def _table(module: str, part: str) -> Any:
-    return getattr(
-        importlib.import_module(f"transformers.models.auto.{module}"), f"{part.upper()}_MAPPING_NAMES"
-    )
+    tables = importlib.import_module(f"transformers.models.auto.{module}")
+    return getattr(tables, f"{part.upper()}_MAPPING_NAMES", {})
 
 
 def _class_for(module: str, part: str, model_types: list[str]) -> str | None:
@@ -126,10 +136,10 @@ def _token_ids(config: Config) -> Iterator[tuple[str, int]]:
             yield match[1], value
 
 
-def _tokenizer(config: Config, source: str, more_source: str) -> dict[str, Any]:
+def _tokenizer(config: Config, source: str, more_source: str, given: dict[str, str]) -> dict[str, Any]:
     ids = dict(_token_ids(config))
     named = {name: f"<{name}>" for name in (*ids, *_ASKED_FOR.findall(source))}
-    named |= dict(reversed(_NAMED.findall(source))) | _ORDINARY
+    named |= dict(reversed(_NAMED.findall(source))) | _ORDINARY | given
     vocabulary: dict[str, int] = {}
     for name in sorted(ids, key=_ORDINARY.__contains__):
         if ids[name] not in vocabulary.values():
@@ -147,6 +157,7 @@ def _tokenizer(config: Config, source: str, more_source: str) -> dict[str, Any]:
             "added_tokens": [
                 {"id": vocabulary[word], "content": word, "special": True, **plain} for word in special
             ],
+            "decoder": {"type": "Fuse"},
             "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": "<unk>"},
         },
         "tokenizer_config.json": {

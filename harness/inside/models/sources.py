@@ -10,7 +10,10 @@ from typing import Any
 
 from vllm_harness.inside.errors import vllm_folder
 
-_MODEL_PACKAGES = ("vllm.model_executor.models", "vllm.models", "vllm.transformers_utils.configs")
+_MODEL_PACKAGES = (
+    *("vllm.model_executor.models", "vllm.models"),
+    *("vllm.transformers_utils.configs", "vllm.transformers_utils.processors"),
+)
 _IMPORT = re.compile(r"^ *from (\.*)([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _OTHER_PLATFORMS = {"amd", "xpu", "cpu", "tpu", "rocm"}
 
@@ -36,6 +39,12 @@ def own_files(module: str) -> list[Path]:
     if file is None or file.name != "__init__.py":
         return [file] if file else []
     return [path for path in sorted(file.parent.rglob("*.py")) if not _OTHER_PLATFORMS & set(path.parts[-4:])]
+
+
+def text_handling(module: str) -> list[Path]:
+    """The processors that it imports, and the renderers that are named as it is."""
+    renderers = Path(vllm_folder() or "", "renderers").glob(f"{module.rpartition('.')[2]}*.py")
+    return [file for file in files_of(module) if file.parent.name == "processors"] + sorted(renderers)
 
 
 def files_of(module: str) -> list[Path]:

@@ -13,7 +13,7 @@ from vllm_harness.inside.models.sources import files_of, module_of, own_files, r
 from vllm_harness.strategies.engine.profiles import UNCOMPILED_ARCHITECTURE, Config
 from vllm_harness.strategies.models.case import Architecture, Kind
 from vllm_harness.strategies.models.drafts import host_of
-from vllm_harness.strategies.models.overrides import OVERRIDES, Override
+from vllm_harness.strategies.models.overrides import override_of
 from vllm_harness.strategies.plain import Table, to_plain
 
 _TABLES: dict[str, Kind] = {
@@ -58,7 +58,7 @@ def _described(item: Architecture, found: dict[str, Architecture]) -> Architectu
             own, config_class=like.config_class, defaults=like.defaults, like=like.name
         )
     hosts = [name for kind in ("text", "multimodal") for name, other in found.items() if other.kind == kind]
-    named = OVERRIDES.get(item.name, Override()).beside
+    named = override_of(item.name).beside
     host = _described(found[named if named in found else host_of(item.name, hosts)], found)
     return dataclasses.replace(
         host, host=host.name, **{key: getattr(item, key) for key in ("name", "kind", "files", "imports")}
@@ -135,7 +135,7 @@ def _stem(name: str) -> str:
 def _model_type(architecture: Architecture, source: str) -> str | None:
     """By transformers' word, else by its name, else the class in its source whose name is most like it."""
     classes, stem = _class_names(), _stem(architecture.name)
-    if like := OVERRIDES.get(architecture.name, Override()).like:
+    if like := override_of(architecture.name).like:
         return like if like in classes else None
     named = [key for key, name in classes.items() if stem in (_stem(key), _stem(name))]
     if candidates := _model_types().get(architecture.name) or named:

@@ -17,7 +17,8 @@ Run = Callable[[Case], Outcome]
 
 # Code that cannot be right, whatever the config holds.
 _SLIP = re.compile(
-    r"NameError|SyntaxError|AttributeError: (module 'vllm|'(?!\w*Config|NoneType|[a-z]+')\w+' object has no)"
+    r"NameError|SyntaxError|AttributeError: (module 'vllm|"
+    r"'(?!\w*Config|NoneType|[a-z]+'|\w*(?<!MultiModal)(?<!Logits)Processor|\w*Tokenizer)\w+' object has no)"
 )
 
 
@@ -28,7 +29,7 @@ def established(case: ModelCase, outcome: Outcome, run: Run, run_on_base: Run | 
             return _gap(case, outcome, f"it is not compared, since {reason}")
         if outcome.verdict == "accepted" and case.is_a_draft:
             loaded = outcome.facts["settings"].get("speculative_config.draft_model_config.architecture")
-            if loaded != case.model:
+            if loaded not in (case.model, f"DFlash{case.model}"):  # vLLM adds that to a name that lacks it
                 return _gap(case, outcome, f"vLLM drafts with {loaded} in its place")
         return _gap(case, outcome, outcome.message) if outcome.verdict == "unsupported" else outcome
     if not case.is_plain:

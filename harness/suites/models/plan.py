@@ -34,7 +34,7 @@ class ModelsSuite(Suite):
     NAME = "models"
     FIRST_ROUNDS = 8
     SHRINK_STEPS = 8
-    SOURCE = r"vllm/((model_executor/)?models|transformers_utils/configs)/"
+    SOURCE = r"vllm/((model_executor/)?models|transformers_utils/(configs|processors))/"
 
     def worker(self, case: ModelCase) -> WorkerSpec:
         return ConfigSuite(self.options, self.run).worker(case)

@@ -1,23 +1,10 @@
-"""What a config class cannot tell: the keys that only checkpoints set, and classes that they bring along."""
+"""Overrides for text generation, and for the classes that serve transformers' own models."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.engine.profiles import Config
-
-
-@dataclass(frozen=True)
-class Override:
-    like: str = ""  # the model type whose config class to start from
-    beside: str = ""  # for a draft, the architecture that it drafts for
-    config: Config = field(default_factory=dict)  # changes, before the config is made small
-    exactly: Config = field(default_factory=dict)  # and after
-    narrow: Config = field(default_factory=dict)  # and after it is made narrow, for the `run` stage
-    options: Options = field(default_factory=dict)
-    like_a_checkpoint: bool = False  # in all that bears on its failure, which is then a finding
-
+from vllm_harness.strategies.models.overrides.override import Override
 
 DECODER: Config = {
     "model_type": "llama",
@@ -56,7 +43,7 @@ _BIASED_ROUTER: Config = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _BAILING: Config = _MLA | {"layer_group_size": 2, "head_dim": 128, "hidden_size": 2048}
 _BAILING |= {"use_bias": False, "use_qkv_bias": False}
 _LONGCAT: Config = {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"}
-_MIMO: Config = {
+MIMO: Config = {
     "hybrid_layer_pattern": [0, 1],
     "moe_layer_freq": [0, 1],
     "layernorm_epsilon": 1e-5,
@@ -77,17 +64,15 @@ _INKLING: Config = {
     "final_logit_softcapping": None,
     "local_layer_ids": [0, 1, 2, 3, 4],
 }
-_GEMMA4_TOWER: Config = {"model_type": "gemma4_vision", "num_hidden_layers": 2, "default_output_length": 280}
 _ON_TRITON: Options = {"attention-backend": "TRITON_ATTN"}
 _VOUCHED = Override(like_a_checkpoint=True)
 
 
-def _siglip(side: int) -> Config:
-    return {"vision_config": {"image_size": side, "patch_size": 14, "vision_use_head": False}}
+def siglip(side: int, patch: int = 14) -> Config:
+    return {"vision_config": {"image_size": side, "patch_size": patch, "vision_use_head": False}}
 
 
-# Several names may share an entry.
-_TEXT: dict[str, Override] = {
+TEXT: dict[str, Override] = {
     "Qwen3ForCausalLM Qwen3MoeForCausalLM BloomForCausalLM": _VOUCHED,
     "AfmoeForCausalLM": Override(config=_GROUPS | {"score_func": "sigmoid", "route_norm": True}),
     "AliceAIForCausalLM": Override(
@@ -146,6 +131,13 @@ _TEXT: dict[str, Override] = {
         exactly={"expert_hidden_dim": 512},
         narrow={"expert_hidden_dim": 256},
     ),
+    "HYV4ForCausalLM": Override(
+        config={"num_hidden_layers": 4, "index_n_heads": 32, "layer_types": ["deepseek_sparse_attention"] * 4}
+        | {
+            "indexer_types": ["full", "full", "shared", "shared"],
+            "mlp_layer_types": ["dense", *["sparse"] * 3],
+        }
+    ),
     "InklingForCausalLM": Override(config=_INKLING),
     "InklingForConditionalGeneration": Override(config={"text_config": _INKLING}),
     "K2HorizonForCausalLM": Override(
@@ -181,16 +173,31 @@ _TEXT: dict[str, Override] = {
     "LongcatFlashNgramForCausalLM": Override(
         config=_LONGCAT | {"emb_neighbor_num": 4, "emb_split_num": 4, "ngram_vocab_size_ratio": 2}
     ),
-    "MiMoV2FlashForCausalLM MiMoV2ForCausalLM": Override(like="mimo_v2_flash", exactly=_MIMO),
+    "MiMoV2FlashForCausalLM MiMoV2ForCausalLM": Override(like="mimo_v2_flash", exactly=MIMO),
     "MiniMaxM2ForCausalLM": Override(
         config={"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True}
     ),
     "MistralLarge3ForCausalLM": Override(like="deepseek_v3"),
     "MistralLarge4ForCausalLM": Override(
-        config=_MLA | {"q_lora_rank": None, "rope_parameters": {"mscale": 1.0, "mscale_all_dim": 1.0}}
+        config=_MLA
+        | {"q_lora_rank": None, "rope_parameters": {"mscale": 1.0, "mscale_all_dim": 1.0}}
+        | {"indexer_norm_eps": 1e-5, "indexer_ssmax_scaling": False}
+        | {"scoring_func": "softmax", "topk_method": None, "norm_topk_prob": True}
     ),
     "NemotronForCausalLM": Override(config={"num_key_value_heads": 8}),
-    "Param2MoEForCausalLM": Override(config={"rope_theta": 1e6, "score_function": "sigmoid"}),
+    "Param2MoEForCausalLM": Override(
+        config={"score_function": "sigmoid"}, options={"hf-overrides.rope_theta": 1e6}
+    ),
+    "PanguUltraMoEForCausalLM": Override(
+        own_class="PanguUltraMoEConfig",
+        config={
+            "model_type": "pangu_ultra_moe",
+            "hidden_act": "silu",
+            "rms_norm_eps": 1e-5,
+            "tie_word_embeddings": False,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    ),
     "Plamo3ForCausalLM": Override(
         config={"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 2048}
         | {"interleaved_sliding_window": [2048, None], "rope_local_theta": 1e4}
@@ -206,7 +213,17 @@ _TEXT: dict[str, Override] = {
         options=_ON_TRITON,
     ),
     "SolarForCausalLM": Override(
-        config={"bskcn_1": [0], "bskcn_2": [0], "bskcn_3": [1], "bskcn_4": [1], "bskcn_tv": [0.9, 0.8]}
+        config={"bskcn_1": [1], "bskcn_2": [1], "bskcn_3": [2], "bskcn_4": [2], "bskcn_tv": [0.9, 0.8]}
+    ),
+    "Step5ForCausalLM": Override(
+        config={
+            "head_dim": 192,
+            "num_attention_heads": 64,
+            "num_attention_groups": 4,
+            "share_expert_dim": 512,
+        }
+        | {"sparse_config": {"enabled": True}, "use_head_wise_attn_gate": True}
+        | {"use_moe_router_bias": True, "need_fp32_gate": True}
     ),
     "Step1ForCausalLM": Override(options=_ON_TRITON),
     "Step3TextForCausalLM": Override(exactly={"moe_layers_enum": "1"}),
@@ -214,26 +231,8 @@ _TEXT: dict[str, Override] = {
         config={"use_moe_router_bias": True, "need_fp32_gate": True, "norm_expert_weight": True}
     ),
 }
-_OTHERS: dict[str, Override] = {
-    "Gemma3ForConditionalGeneration ShieldGemma2ForImageClassification": Override(config=_siglip(896)),
-    "Gemma4ForConditionalGeneration": Override(
-        config={"vision_config": _GEMMA4_TOWER, "vision_soft_tokens_per_image": 280}
-    ),
-    "Llama4ForConditionalGeneration": Override(
-        config={"vision_config": {"hidden_size": 1408, "image_size": 336, "vision_output_dim": 4096}}
-    ),
-    "XLMRobertaModel ColBERTJinaRobertaModel": Override(
-        like="xlm-roberta", config={"position_embedding_type": "absolute", "dim": 128}
-    ),
-    "HF_ColBERT": Override(like="bert", config={"dim": 128}),
-    "ColBERTModernBertModel": Override(like="modernbert", config={"dim": 128}),
-    "GteNewModel GteNewForSequenceClassification": Override(like="gte"),
-    "LlamaBidirectionalModel LlamaBidirectionalForSequenceClassification": Override(
-        config={"pooling": "avg"}
-    ),
-}
 # Each of these serves whichever model of transformers' its config names.
-_BACKENDS: dict[str, Override] = {
+BACKENDS: dict[str, Override] = {
     "TransformersForCausalLM TransformersEmbeddingModel TransformersForSequenceClassification": Override(
         like="qwen3"
     ),
@@ -241,13 +240,8 @@ _BACKENDS: dict[str, Override] = {
         Override(like="qwen3_moe")
     ),
     "TransformersMultiModalForCausalLM TransformersMultiModalEmbeddingModel": Override(like="llava"),
-    "TransformersMultiModalForSequenceClassification": Override(like="llava"),
+    "TransformersMultiModalForSequenceClassification": Override(like="gemma3", config=siglip(896)),
+    "TransformersMultiModalForTranscription": Override(like="glmasr"),
+    "HunYuanDenseV1ForCausalLM HunYuanMoEV1ForCausalLM": Override(config={"head_dim": 128}),
     "TransformersMultiModalMoEForCausalLM": Override(like="qwen3_vl_moe"),
-}
-_DRAFTS: dict[str, Override] = {
-    "DeepSeekMTPModel EagleDeepSeekMTPModel": Override(beside="DeepseekV3ForCausalLM"),
-    "ErnieMTPModel": Override(beside="Ernie4_5_MoeForCausalLM"),
-}
-OVERRIDES = {
-    name: item for names, item in (_TEXT | _OTHERS | _BACKENDS | _DRAFTS).items() for name in names.split()
 }
