@@ -20,6 +20,7 @@ from vllm_harness.strategies.kernel.specs import KERNELS, KernelSpec
 
 _CANDIDATES, _PRODUCTION_CANDIDATES = 1000, 100
 _TILE = 32  # a common one
+_TABLE = 128  # the tokens that the narrowest block table holds
 
 
 def _path(production: bool) -> Path:
@@ -91,34 +92,41 @@ def covering_cases(spec: KernelSpec, *, production: bool = False) -> list[Kernel
     return chosen
 
 
+def _towards(spec: KernelSpec, case: KernelCase, *wishes: Changes) -> KernelCase:
+    """With each of them that the kernel takes."""
+    for changes in wishes:
+        nearer = case.but(**changes)
+        case = nearer if nearer and not spec.objection(nearer) and spec.is_reachable(nearer) else case
+    return case
+
+
 def main_cases(spec: KernelSpec) -> list[KernelCase]:
     """To be compiled: a decode and a prefill, as near to a common model's as the kernel takes."""
-    case, found = KernelCase(spec.name, compiled=True, **spec.simplest_fields()), []
     sizes = min(
         spec.head_sizes, key=lambda pair: min(abs(pair[0] - common) for common in (128, 576)) - pair[1] / 1000
     )
-
-    def towards(*wishes: Changes) -> KernelCase:
-        nearest = case
-        for changes in wishes:
-            nearer = nearest.but(**changes)
-            nearest = (
-                nearer if nearer and not spec.objection(nearer) and spec.is_reachable(nearer) else nearest
-            )
-        return nearest
-
-    case = towards(
-        {"dtype": "bfloat16"}, {"head_size": sizes[0], "value_size": sizes[1]}, {"group": 4}, {"kv_heads": 2}
-    )
-    found.append(towards({"requests": (Request(1, 40), Request(1, 3))}, {"splits": 4}))
-    found.append(
-        towards(
-            {"requests": (Request(3, 40),) * 2},
-            {"requests": (Request(70),)},
-            {"requests": (Request(70, 9), Request(1, 40))},
-        )
+    shape: Changes = {"head_size": sizes[0], "value_size": sizes[1]}
+    plain = KernelCase(spec.name, compiled=True, **spec.simplest_fields())
+    case = _towards(spec, plain, {"dtype": "bfloat16"}, shape, {"group": 4}, {"kv_heads": 2})
+    prefills = ((Request(3, 40),) * 2, (Request(70),), (Request(70, 9), Request(1, 40)))
+    found = (
+        _towards(spec, case, {"requests": (Request(1, 40), Request(1, 3))}, {"splits": 4}),
+        _towards(spec, case, *({"requests": requests} for requests in prefills)),
     )
     return [item for item in found if not spec.objection(item)]
+
+
+def edge_cases(spec: KernelSpec) -> list[KernelCase]:
+    """What chance seldom lines up: a window that starts just after a freed page, and a full block table."""
+    plain = KernelCase(spec.name, **spec.simplest_fields())
+    page, window, found = plain.block_size, 8, []
+    stale = _towards(spec, plain, {"nan_filler": True})
+    for query in (1, 3):
+        found.append(_towards(spec, stale, {"requests": (Request(query, _TABLE - query),)}))
+        for causal in (None, True, False):
+            requests = (Request(query, page + window - 1, causal=causal),)
+            found.append(_towards(spec, stale, {"requests": requests, "window": window, "freed_pages": True}))
+    return [item for item in {item.key(): item for item in found}.values() if not spec.objection(item)]
 
 
 def write_corpus(*, production: bool) -> None:

@@ -68,7 +68,7 @@ def last_layer(config: Config) -> Config:
     depth = depth_of(config)
     kinds = {key: value[-1:] for key, value in config.items() if _is_for_each_layer(key, value, depth)}
     kinds = {key: value for key, value in kinds.items() if "layer" in key or key.endswith("types")}
-    special = {"per_layer_config": {}} if "per_layer_config" in config else {}
+    special: Config = {"per_layer_config": {}} if "per_layer_config" in config else {}
     return config | kinds | special | {"num_hidden_layers": 1}
 
 

@@ -16,7 +16,8 @@ _AT_MOST = {
         r"topk_group": 1,
         # So that a short prompt meets them.
         r"sliding_window(_size)?|local_attention": 24,
-        r"attention_chunk_size|(mamba_)?chunk_size": 32,
+        r"attention_chunk_size": 64,  # a multiple of any block size that vLLM chooses
+        r"(mamba_)?chunk_size": 32,
     }.items()
 }
 _WITH_THE_WIDTH = re.compile(r"mamba_(n|num)_heads|n_mamba_heads|num_heads|mamba_d_ssm")

@@ -20,11 +20,14 @@ _SHORT_NGRAMS = {"speculative-config.prompt_lookup_min": 1, "speculative-config.
 _NEEDED_OPTIONS: dict[str, Options] = {
     "ngram": _SHORT_NGRAMS,  # with the default of 5, random prompts would never match
     "ngram_gpu": _SHORT_NGRAMS,
+    # With the cache's size left to a profile, vLLM 0.35.0 refuses graphs beside a fixed number of blocks.
+    "dfly": {"dtype": "bfloat16", "block-size": 64, "kv-cache-memory-bytes": 1 << 26},
     "extract_hidden_states": {
         DRAFT_LENGTH: 1,
         "speculative-config.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids": [1, 2],
     },
 }
+_TARGETS = {"mtp": tiny_models.MTP_TARGET, "dfly": tiny_models.SPARSE_TARGET}  # with the draft inside
 _WAYS_TO_DRAFT = (DRAFT_SAMPLING, DRAFT_SCHEDULE)
 OWN_DRAFT = "own"
 KNOWN_METHODS = frozenset({*METHOD_DRAFTS, *_NEEDED_OPTIONS})
@@ -45,7 +48,7 @@ class MethodSetup:
 
     def run_case(self, scenario: RunCase) -> RunCase:
         """The scenario, served with this method."""
-        model = tiny_models.MTP_TARGET if self.like == "mtp" else tiny_models.TARGET
+        model = _TARGETS.get(self.like, tiny_models.TARGET)
         draft = (
             tiny_models.resized_for(model, self.draft) if self.draft else tiny_models.DRAFTS.get(self.like)
         )
@@ -55,6 +58,9 @@ class MethodSetup:
         )
 
     def engine_case(self, options: Options | None = None) -> EngineCase:
+        if self.like == "dfly":  # no profile is of its family
+            given = self._options(options or {})
+            return EngineCase("target", _TARGETS["dfly"], options=given, env=self.env, plugins=self.plugins)
         model = "dense-mtp" if self.like == "mtp" else "dense"
         return EngineCase(
             model=model,

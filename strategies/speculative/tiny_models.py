@@ -30,6 +30,33 @@ MTP_TARGET = TARGET | {
     "num_nextn_predict_layers": 1,
 }
 
+# Its kernels take only these sizes of head, and only bfloat16.
+SPARSE_TARGET = TARGET | {
+    "model_type": "hy_v4",
+    "architectures": ["HYV4ForCausalLM"],
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 64,
+    "index_n_heads": 32,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+    "layer_types": ["deepseek_sparse_attention"] * _LAYERS,
+    "mlp_layer_types": ["dense"] * _LAYERS,
+    "dfly_num_hidden_layers": 1,
+    "dfly_mask_token_id": 60,
+    "dfly_target_layer_ids": [0, 1],
+    "dfly_target_index_layer": 1,
+    "dfly_target_kv_layers": [1],
+    "dfly_intermediate_size": 128,
+}
+
 # Two layers: in the first, a token's KV does not depend on what attention read, which hides mistakes.
 PLAIN_DRAFT = TARGET | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 _BLOCK_DRAFT = {"mask_token_id": 60, "target_layer_ids": [0, 1]}

@@ -104,6 +104,15 @@ class Device:
             return Outcome("unsupported", "run", f"no reference for {', '.join(sorted(self.not_computed))}")
         return outcome
 
+    @contextlib.contextmanager
+    def answered_by_reference(self, answered: bool = True) -> Iterator[None]:
+        """Within, a kernel that cannot be built leaves nothing uncomputed."""
+        before, self.has_reference = self.has_reference, self.has_reference or answered
+        try:
+            yield
+        finally:
+            self.has_reference = before
+
     def lacks(self, what: str) -> None:
         self.not_run.add(what)
         if not self.has_reference:

@@ -171,7 +171,8 @@ def passing_on_allocation(func: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def passing_on_to_extension(func: Any, args: Arguments, kwargs: Keywords) -> Any:
-    result = func(*args, **kwargs)
+    with DEVICE.answered_by_reference(references.exists(func.name())):
+        result = func(*args, **kwargs)
     while stand_ins.raised:
         raise stand_ins.raised.pop()
     given = tensors_in(*args, *kwargs.values())
@@ -202,9 +203,9 @@ def passing_on_to_torch(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     ):
         return passing_on_to_host(func, args, kwargs)
     given, launches = tensors_in(*args, *kwargs.values()), DEVICE.compiled_launches
-    wanted = DEVICE.values or all(
-        map(_has_values, given if name not in (*_INDEXING, "embedding") else given[1:])
-    )
+    # vLLM keeps what a rehearsal converts for later, such as a rotary table in the model's dtype.
+    exact = DEVICE.values or (DEVICE.computes and name in _COPYING)
+    wanted = exact or all(map(_has_values, given if name not in (*_INDEXING, "embedding") else given[1:]))
     DEVICE.copies_itself = not (wanted and name in _COPYING)
     try:
         result = func(*args, **kwargs)
@@ -219,7 +220,7 @@ def passing_on_to_torch(func: Any, args: Arguments, kwargs: Keywords) -> Any:
         return result  # the runtime's own copy has done it
     if name == "zero_" and result.is_contiguous():
         DEVICE.do(functools.partial(memory.clear, result.data_ptr(), result.nbytes))
-    elif wanted and (DEVICE.values or all(map(_has_values, results))):
+    elif wanted and (exact or all(map(_has_values, results))):
         host_kwargs = {key: _for_host(key, item) for key, item in kwargs.items()}
         DEVICE.do(
             functools.partial(_compute, func, on_host(args), host_kwargs, [] if mutates else on_host(results))

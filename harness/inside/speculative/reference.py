@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from vllm_harness.inside.engine.values.precision import FACTOR, Precision
-from vllm_harness.inside.engine.values.reference import NoReference, on_the_host
+from vllm_harness.inside.engine.values.reference import NoReference, on_the_host, settings_and_class
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.speculative.weights import seed_weights
 
 # In logits. float32 runs of one tiny model differ by about 1e-5, whatever the order of their sums.
 _NEAR_TIE_IN_FLOAT32 = 1e-3
 _MEASURED_TOKENS = 96
+# Where transformers has other names for weights than the checkpoints that vLLM reads.
+_PUBLISHED_NAMES = {
+    "hy_v4": {
+        r"self_attn\.gate_proj": "self_attn.linear_gate",
+        r"\.sinks": ".learnable_sink_param",
+        r"\.attn_hc\.": ".hc_attn_layer.hc_pre.hc_",
+        r"\.ffn_hc\.": ".hc_mlp_layer.hc_pre.hc_",
+        r"\.hc_head\.hc_": ".hc_head.hc_head_",
+    }
+}
 
 
 class Reference:
     def __init__(self, model: Mapping[str, Any], config: Any) -> None:
-        from transformers import AutoConfig, AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM
 
         try:
             with on_the_host():
-                built = AutoModelForCausalLM.from_config(AutoConfig.for_model(**model), dtype=torch.float32)
+                settings, kind = settings_and_class(dict(model))
+                make = kind._from_config if kind else AutoModelForCausalLM.from_config
+                built = make(settings, dtype=torch.float32)
                 seed_weights(built, "target")
                 self._model = built.eval()
                 self.near_tie = self._near_tie(config)
@@ -45,7 +58,10 @@ class Reference:
         return 2 * FACTOR * float((exact - coarse).abs().max())
 
     def weights(self) -> dict[str, torch.Tensor]:
-        return dict(self._model.state_dict())
+        weights = dict(self._model.state_dict())
+        for old, new in _PUBLISHED_NAMES.get(self._model.config.model_type, {}).items():
+            weights = {re.sub(old, new, name): weight for name, weight in weights.items()}
+        return weights
 
     def logits(self, tokens: Sequence[int]) -> torch.Tensor:
         """Row n is for the token that follows `tokens[n]`."""

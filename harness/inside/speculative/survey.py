@@ -66,6 +66,10 @@ def _configured(name: str, registry: Any) -> Method:
         return Method(name, plugged=plugged, broken=one_line(error))
     paths = registry._CONFIG_BY_METHOD
     borrowed = not plugged and config.base_method != name and paths.get(config.base_method) == paths[name]
+    # Some methods have a speculator for each family of targets, and none of their own.
+    by_target = getattr(registry, "_CONFIG_BY_TARGET_MODEL_TYPE", {}).get(name, {})
+    if config.speculator_class is None and by_target:
+        config = resolve_obj_by_qualname(next(iter(by_target.values())))
     lineage = [vars(ancestor).get("base_method") for ancestor in config.__mro__]
     return Method(
         name,

@@ -18,7 +18,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
 from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.strategies.kernel.case import KernelCase
-from vllm_harness.strategies.kernel.corpus import covering_cases, main_cases, read_corpus
+from vllm_harness.strategies.kernel.corpus import covering_cases, edge_cases, main_cases, read_corpus
 from vllm_harness.strategies.kernel.specs import KERNELS, KernelSpec, unknown_kernel
 from vllm_harness.strategies.kernel.strategies import kernel_cases
 from vllm_harness.strategies.operator.case import OperatorCase
@@ -74,6 +74,7 @@ class KernelsSuite(Suite):
                 cases += covering_cases(spec) + (covering_cases(spec, production=True) if on_gpu else [])
         for spec in () if on_gpu else self._specs.values():
             cases += main_cases(spec) if _can_be_compiled(spec) else []
+        cases += [case for spec in self._specs.values() if spec.name in KERNELS for case in edge_cases(spec)]
         return [*cases, *(case for spec in self._operators for case in fixed_cases(spec))]
 
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:

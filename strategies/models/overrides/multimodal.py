@@ -54,25 +54,46 @@ _GLM_TOKENS = {
 _PERCEPTION: Config = {
     **dict.fromkeys(("use_abs_posemb", "use_rope2d", "use_ln_pre"), True),
     **dict.fromkeys(("use_cls_token", "use_ln_post"), False),
-    "model_type": "perception_encoder", "width": 1536, "heads": 16, "layers": 2, "output_dim": None,
-    "image_size": 728, "patch_size": 14, "mlp_ratio": 4, "ls_init_value": 0.1, "hidden_act": "quick_gelu",
+    "model_type": "perception_encoder",
+    "width": 1536,
+    "heads": 16,
+    "layers": 2,
+    "output_dim": None,
+    "image_size": 728,
+    "patch_size": 14,
+    "mlp_ratio": 4,
+    "ls_init_value": 0.1,
+    "hidden_act": "quick_gelu",
 }
 _NAVIT: Config = {
-    "model_type": "siglip2_navit", "hidden_size": 1152, "intermediate_size": 512, "num_hidden_layers": 2,
-    "num_attention_heads": 16, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
-    "image_size": 512, "patch_size": 16, "num_channels": 3, "num_patches": -1, "attention_dropout": 0.0,
-    "hidden_stride": 2, "temporal_patch_size": 1, "window_size": 112, "fullatt_block_indexes": None,
+    "model_type": "siglip2_navit",
+    "hidden_size": 1152,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 16,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+    "image_size": 512,
+    "patch_size": 16,
+    "num_channels": 3,
+    "num_patches": -1,
+    "attention_dropout": 0.0,
+    "hidden_stride": 2,
+    "temporal_patch_size": 1,
+    "window_size": 112,
+    "fullatt_block_indexes": None,
     **dict.fromkeys(("preserve_original_pe", "use_rope"), True),
 }
 _RADIO: Config = {"model_type": "c_radio", "patch_size": 16, "args": {"model": "vit_small_patch16_224"}}
 _NEMOTRON_VL: Config = {
-    "force_image_size": 512, "patch_size": 16, "template": "n5h_5p5_nanov2", "ps_version": "v2",
-
-        "image_tag_type": "internvl",
-        "vit_hidden_size": 384,
-        "vision_hidden_size": 384,
-        "use_thumbnail": True
-    ,
+    "force_image_size": 512,
+    "patch_size": 16,
+    "template": "n5h_5p5_nanov2",
+    "ps_version": "v2",
+    "image_tag_type": "internvl",
+    "vit_hidden_size": 384,
+    "vision_hidden_size": 384,
+    "use_thumbnail": True,
     **dict.fromkeys(("norm_mean", "norm_std"), [0.5] * 3),
     "text_config": {"architectures": ["NemotronHForCausalLM"], "dtype": "bfloat16"},
 }
@@ -112,15 +133,18 @@ _DEEPSEEK_TOWER: Config = {
     }.items()
 }
 _EVA: Config = {
-
-        "hidden_size": 1792,
-        "num_hidden_layers": 2,
-        "num_heads": 16,
-        "intermediate_size": 512,
-        "in_channels": 3
-    ,
-    "image_size": 1120, "patch_size": 14, "num_positions": 6401, "scaling_factor": 8, "dropout_prob": 0.0,
-    "hidden_act": "gelu", "layer_norm_eps": 1e-6,
+    "hidden_size": 1792,
+    "num_hidden_layers": 2,
+    "num_heads": 16,
+    "intermediate_size": 512,
+    "in_channels": 3,
+    "image_size": 1120,
+    "patch_size": 14,
+    "num_positions": 6401,
+    "scaling_factor": 8,
+    "dropout_prob": 0.0,
+    "hidden_act": "gelu",
+    "layer_norm_eps": 1e-6,
 }
 _OVIS_EDGES = ("image_start", "image_end", "video_start", "video_end")
 _MIMO_TOKENS = {
@@ -280,7 +304,8 @@ MULTIMODAL: dict[str, Override] = {
         | {"processor_config": _MIMO_TOKENS},
         exactly=MIMO,
     ),
-    "NemotronH_Nano_VL_V2 NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Super_Omni_Reasoning_V3 NemotronH_Omni_Reasoning_V3": Override(
+    "NemotronH_Nano_VL_V2 NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Super_Omni_Reasoning_V3 "
+    "NemotronH_Omni_Reasoning_V3": Override(
         like="nemotron_h_omni",
         own_class="NemotronH_Nano_VL_V2_Config",
         config=_NEMOTRON_VL | {"vision_config": _RADIO},

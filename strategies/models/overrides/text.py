@@ -118,6 +118,9 @@ TEXT: dict[str, Override] = {
             "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"],
         }
     ),
+    "FalconForCausalLM": Override(
+        narrow={"ffn_hidden_size": 1024}
+    ),  # vLLM takes it to be four times the width
     "FlintForCausalLM": Override(options={"attention-backend": "FLASHINFER"}),
     "Glm4MoeForCausalLM": Override(config={"head_dim": 128}),
     "Glm4MoeLiteForCausalLM": Override(config={"first_k_dense_replace": 1}),

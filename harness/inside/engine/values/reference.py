@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import json
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -89,13 +90,25 @@ class Reference:
             return Expected(rows[0], error, rounding.tied, outputs)
 
 
+def settings_and_class(config: Config) -> tuple[Any, Any]:
+    """transformers' own, though vLLM registers some config classes over them. It may have no such model."""
+    import transformers
+
+    # JSON has no infinity, so transformers writes it as an object.
+    config = json.loads(
+        json.dumps(config), object_hook=lambda item: float(item["__float__"]) if "__float__" in item else item
+    )
+    settings = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    kind = getattr(transformers, config["architectures"][0], None)
+    if kind and type(settings).__module__.startswith("vllm."):
+        settings = kind.config_class.from_dict(config)
+    return settings, kind
+
+
 def _build(config: Config) -> Any:
     import transformers
 
-    settings = transformers.AutoConfig.for_model(**copy.deepcopy(config))
-    kind = getattr(transformers, config["architectures"][0], None)
-    if kind and type(settings).__module__.startswith("vllm."):  # which registers its own over transformers'
-        settings = kind.config_class.from_dict(copy.deepcopy(config))
+    settings, kind = settings_and_class(config)
     make = kind._from_config if kind else transformers.AutoModelForCausalLM.from_config
     options = {"dtype": torch.float32, "attn_implementation": "eager"}  # the others leave out soft caps
     with torch.device("meta"):

@@ -8,10 +8,28 @@ from typing import Any
 import torch
 
 from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.references import attention, caches, experts, layers, quantized, recurrent
-from vllm_harness.inside.gpu.references.registry import compute
+from vllm_harness.inside.gpu.references import (
+    attention,
+    caches,
+    experts,
+    indexer,
+    layers,
+    quantized,
+    recurrent,
+)
+from vllm_harness.inside.gpu.references.registry import compute, exists
 
-__all__ = ["attention", "caches", "compute", "experts", "layers", "quantized", "recurrent"]
+__all__ = [
+    "attention",
+    "caches",
+    "compute",
+    "exists",
+    "experts",
+    "indexer",
+    "layers",
+    "quantized",
+    "recurrent",
+]
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "convolution"}
 _WIDENING = {"_softmax", "_log_softmax"}  # only on a GPU can they turn float16 into float32 as they go

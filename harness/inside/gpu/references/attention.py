@@ -1,4 +1,4 @@
-"""FlashAttention 2 and 3, and the merging of partial results."""
+"""FlashAttention 2 and 3, sparse FlashMLA, and the merging of partial results."""
 
 from __future__ import annotations
 
@@ -158,6 +158,29 @@ def flash_attention_2(
     flash_attention(
         returned, q, k, v, *lengths, softmax_scale, *mask, softcap, out, alibi_slopes=alibi_slopes
     )
+
+
+@reference("_flashmla_C::sparse_prefill_fwd", ignores="out_")
+def sparse_latent_attention(
+    returned: list[Tensor],
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int,
+    attn_sink: Tensor | None,
+    topk_length: Tensor | None,
+) -> None:
+    """Each query has a list of rows. The sink takes a share of the output, but not of the sums."""
+    out, largest, totals = returned
+    for at, listed in enumerate(indices[:, 0]):
+        listed = listed if topk_length is None else listed[: int(topk_length[at])]
+        rows = kv[listed[(listed >= 0) & (listed < len(kv))].long(), 0].float()
+        scores = q[at].float() @ rows.T * sm_scale
+        totals[at] = total = scores.logsumexp(1)
+        largest[at] = scores.amax(1) if len(rows) else -torch.inf
+        total = total if attn_sink is None else total.logaddexp(attn_sink)
+        out[at] = (scores - total[:, None]).exp() @ rows[:, :d_v]
 
 
 @reference("_C::merge_attn_states")

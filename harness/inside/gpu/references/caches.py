@@ -71,7 +71,7 @@ def write_latent(
 
 @reference("_C_cache_ops::concat_mla_q")
 def join_query(ql_nope: Tensor, q_pe: Tensor, q_out: Tensor) -> None:
-    q_out.copy_(torch.cat([ql_nope, q_pe], -1))
+    q_out[:, : q_pe.shape[1]] = torch.cat([ql_nope, q_pe], -1)  # it may have heads that only pad
 
 
 @reference(

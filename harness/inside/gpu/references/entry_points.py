@@ -16,17 +16,25 @@ _ENTRY_POINTS = {
     "flashinfer": "cute_dsl_fused_moe_bf16",
     "flashinfer.fused_moe": "cutlass_fused_moe",
     "flashinfer.gdn_prefill": "chunk_gated_delta_rule",
+    "flashinfer.norm": "gemma_rmsnorm gemma_fused_add_rmsnorm",
     "vllm.model_executor.kernels.linear.cute_dsl.ll_bf16": "ll_bf16_gemm",
+    "vllm.model_executor.kernels.linear.cute_dsl.ll_fp32w": "LLFp32WGemm.__call__",
+    "vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90": (
+        "Sm90BF16x3RouterGemmKernel.__call__"
+    ),
 }
 
 
 def compute_at_entry_points() -> None:
-    for module, name in _ENTRY_POINTS.items():
-        after_import(module, functools.partial(_wrap, name))
+    for module, names in _ENTRY_POINTS.items():
+        for name in names.split():
+            after_import(module, functools.partial(_wrap, name))
 
 
-def _wrap(name: str, module: Any) -> None:
-    if (function := getattr(module, name, None)) is None:
+def _wrap(path: str, module: Any) -> None:
+    name, _, method = path.partition(".")
+    owner = getattr(module, name, None) if method else module
+    if owner is None or (function := getattr(owner, method or name, None)) is None:
         return
     signature, label = inspect.signature(function), f"{module.__name__.partition('.')[0]} {name}"
 
@@ -34,17 +42,15 @@ def _wrap(name: str, module: Any) -> None:
     def passing_on_call(*args: Any, **kwargs: Any) -> Any:
         from torch.utils._python_dispatch import _disable_current_modes
 
-        DEVICE.has_reference = True
-        try:
+        with DEVICE.answered_by_reference():
             result = function(*args, **kwargs)
-        finally:
-            DEVICE.has_reference = False
         if DEVICE.values:
             with _disable_current_modes():
                 given = {
                     key: on_host(item) for key, item in signature.bind(*args, **kwargs).arguments.items()
                 }
+                given.pop("self", None)
                 DEVICE.do(functools.partial(compute, label, given, on_host(result)))
         return result
 
-    setattr(module, name, passing_on_call)
+    setattr(owner, method or name, passing_on_call)

@@ -61,6 +61,16 @@ def add_and_norm(input: Tensor, residual: Tensor, weight: Tensor | None, epsilon
     input.copy_(normed(residual.add_(input), weight, epsilon))
 
 
+@reference("flashinfer gemma_rmsnorm", ignores="out enable_pdl")
+def norm_about_one(returned: Tensor, input: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
+    rms_norm(returned, input, weight.float() + 1, eps)
+
+
+@reference("flashinfer gemma_fused_add_rmsnorm", ignores="enable_pdl")
+def add_and_norm_about_one(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
+    add_and_norm(input, residual, weight.float() + 1, eps)
+
+
 @reference("_C::rotary_embedding")
 def rotate(
     positions: Tensor,
@@ -119,6 +129,34 @@ def norm_and_rotate(
     rotate(position_ids, query, key, head_dim, cos_sin_cache, is_neox)
 
 
+@reference("_C::hy_v4_ihc_boundary")
+def mix_streams(
+    returned: tuple[Tensor, ...],
+    residual: Tensor,
+    x: Tensor | None,
+    post: Tensor | None,
+    weight: Tensor,
+    hc_scale: Tensor,
+    hc_base: Tensor,
+    norm_weight: Tensor | None,
+    magnitude: float,
+    hc_eps: float,
+    rms_eps: float,
+    variance_eps: float,
+    round_before_norm: bool,
+) -> None:
+    """Hyper-connections: a block's output joins each stream, and the next block reads a mix of them."""
+    hidden, gates, streams = returned[:3]
+    if x is not None and post is not None:
+        residual = streams.copy_(residual.float() + post[..., None] * x[:, None].float())
+    logits = (normed(residual.flatten(1), None, rms_eps) @ weight.T).unflatten(1, (2, -1))
+    into, out_of = (logits * hc_scale[:, None] + hc_base.view(2, -1)).sigmoid().unbind(1)
+    gates.copy_(magnitude * out_of + hc_eps)
+    mixed = ((into + hc_eps)[..., None] * residual.float()).sum(1)
+    mixed = mixed.to(hidden.dtype) if round_before_norm else mixed
+    hidden.copy_(mixed if norm_weight is None else normed(mixed, norm_weight, variance_eps))
+
+
 @reference("_C::vocab_parallel_embedding")
 def embed_own_share(
     out: Tensor,
@@ -150,11 +188,16 @@ def product_with_weight(output: Tensor, mat_a: Tensor, mat_b: Tensor) -> None:
     product(output, mat_a, mat_b.T)
 
 
-@reference("vllm ll_bf16_gemm", ignores="output_dtype")
+@reference("vllm ll_bf16_gemm", "vllm LLFp32WGemm", ignores="output_dtype")
 def router_product(returned: Tensor, hidden_states: Tensor, router_weight: Tensor) -> None:
     if returned.shape != (len(hidden_states), len(router_weight)):
         raise NoReference("a result of another shape")
     product(returned, hidden_states, router_weight.T)
+
+
+@reference("vllm Sm90BF16x3RouterGemmKernel")
+def router_product_in_thirds(returned: Tensor, x: Tensor, weight: Tensor) -> None:
+    router_product(returned, x, weight)
 
 
 @reference("_C::apply_repetition_penalties_")

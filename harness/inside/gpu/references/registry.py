@@ -31,6 +31,10 @@ def reference(*names: str, ignores: str = "") -> Callable[[F], F]:
     return register
 
 
+def exists(name: str) -> bool:
+    return name in _REFERENCES
+
+
 def compute(name: str, arguments: dict[str, Any], result: Any) -> None:
     if name not in _REFERENCES:
         DEVICE.not_computed.add(name)
