@@ -13,7 +13,7 @@ from vllm_harness.runner.shrinking import shrink
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.kernel.builder import build_case
 from vllm_harness.strategies.kernel.case import KernelCase, Request
-from vllm_harness.strategies.kernel.corpus import read_corpus
+from vllm_harness.strategies.kernel.corpus import edge_cases, read_corpus
 from vllm_harness.strategies.kernel.fields import FEATURES
 from vllm_harness.strategies.kernel.specs import KERNELS
 from vllm_harness.strategies.kernel.strategies import kernel_cases
@@ -120,3 +120,9 @@ def test_a_case_that_breaks_a_precondition_is_refused(fields, words):
 def test_only_a_users_kernel_loads_code():
     assert KernelCase("unified").loads_code() == ()
     assert KernelCase("mine.py:kernel").loads_code() == ("mine.py:kernel",)
+
+
+def test_the_edge_cases_put_a_window_just_after_a_freed_page():
+    freed = [case for case in edge_cases(KERNELS["unified"]) if case.freed_pages]
+    assert {case.requests[0].causal for case in freed} == {None, True, False}
+    assert all(case.requests[0].context - case.window + 1 == case.block_size for case in freed)

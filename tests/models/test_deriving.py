@@ -82,6 +82,8 @@ def test_options_are_tried_at_published_widths_and_shrink_away(case):
         (crash(), SERVES, "crashed"),
         (crash("AttributeError: 'NewConfig' object has no attribute 'width'"), None, "unsupported"),
         (crash("AttributeError: 'NoneType' object has no attribute 'shape'"), None, "unsupported"),
+        (crash("AttributeError: 'WhisperProcessor' object has no attribute 'audio'"), None, "unsupported"),
+        (crash("AttributeError: 'NewMultiModalProcessor' object has no attribute 'infp'"), None, "crashed"),
         (crash("AttributeError: 'NewAttention' object has no attribute 'kv_sise'"), None, "crashed"),
         (SERVES, crash(), "accepted"),
     ],

@@ -27,14 +27,17 @@ def case_of(session, name, make=derived_case):
     return make(*session.suite("models").catalogue.described([name]))
 
 
-def test_a_sound_model_agrees_with_transformers(pinned):
-    trial, violations = pinned.examine("models", case_of(pinned, "Qwen3MoeForCausalLM", compared_case))
+# gpt-oss converts its rotary table during the profile run, and Mamba 2's config holds an infinity.
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss", "Mamba2", "DeepseekV32", "Glm4Moe"])
+def test_a_sound_model_agrees_with_transformers(pinned, family):
+    trial, violations = pinned.examine("models", case_of(pinned, f"{family}ForCausalLM", compared_case))
     assert (trial.outcome.verdict, violations) == ("accepted", [])
     assert trial.outcome.facts["gaps"]["reference"]["rows"] > 50
 
 
-def test_a_model_with_a_tower_takes_an_image_through_a_made_up_processor(pinned):
-    trial, violations = pinned.examine("models", case_of(pinned, "Qwen3VLForConditionalGeneration"))
+@pytest.mark.parametrize("name", ["Qwen3VLForConditionalGeneration", "InternVLChatModel"])
+def test_a_model_with_a_tower_takes_an_image_through_made_up_parts(pinned, name):
+    trial, violations = pinned.examine("models", case_of(pinned, name))
     assert (trial.outcome.verdict, violations) == ("accepted", [])
     assert trial.outcome.facts["traffic"]["images"]
 

@@ -48,6 +48,14 @@ def test_a_built_in_method_is_sound(pinned, method):
     assert bool(facts["logit_gaps"]) == (method != "ngram")
 
 
+def test_a_method_that_needs_a_target_of_one_family_is_sound_on_it(pinned):
+    setup = MethodSetup("dfly", "dfly")
+    trial, violations = pinned.examine("speculative", setup.run_case(SERVED))
+    assert (violations, pinned.judge("speculative", setup.engine_case())) == ([], [])
+    assert trial.outcome.facts["seen"]["drafts accepted"] > 0
+    assert trial.outcome.facts["logit_gaps"]
+
+
 def test_the_example_is_sound_under_preemption_and_at_the_limit(pinned):
     case = dataclasses.replace(echo("echo", CRAMPED), against_plain=True)
     trial, violations = pinned.examine("speculative", case)
