@@ -157,8 +157,16 @@ class Trace(Case):
         )
 
     def traits(self) -> frozenset[str]:
-        long_drafts = ["drafts fill a block"] if self.drafter and self.drafts >= self.block_size else []
-        return self.features() | {f"spare={self.spare}", *long_drafts}
+        most_slots = self.drafts + 1  # that a drafter takes from a step's budget
+        tight = {
+            "drafts fill a block": self.drafts >= self.block_size,
+            "drafts fill the budget": self.budget <= self.drafts + most_slots,
+            "a block fills the budget": 0 <= self.budget - self.block_size < most_slots,
+        }
+        return self.features() | {
+            f"spare={self.spare}",
+            *(name for name in tight if self.drafter and tight[name]),
+        }
 
     def describe(self) -> str:
         plain = to_plain(self.replace(steps=(), layers=(Layer(),), options={}))

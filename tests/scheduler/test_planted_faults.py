@@ -152,6 +152,15 @@ def test_an_oracle_fires_with_the_fault_and_not_without(planted, fault, trace, w
     assert words in violation.message
 
 
+def test_a_copy_of_a_copy_is_a_breach_only_within_one_step(planted):
+    first, second, third = add(0, 5), add(1, 5, 1, 7), add(2, 5, 1, 2, 1)
+    engine = {"layers": (Layer(scale=2), Layer("mamba")), "max_len": 14, "budget": 13, "spare": 9}
+    together = Trace((first, second, third), options={"prefix-match-unit": 2}, **engine)
+    (violation,) = planted.judge("scheduler", together)
+    assert "copies from a block that it also copies to" in violation.message
+    assert planted.judge("scheduler", together.replace(steps=(first, second, Step(2), third))) == []
+
+
 @pytest.mark.parametrize("fault", ["whole hit", "preemption keeps blocks", "null block counted"])
 def test_check_finds_it_unaided_in_ten_steps_or_fewer(planted, monkeypatch, fault):
     suite = planted.suite("scheduler")

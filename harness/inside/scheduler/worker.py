@@ -146,6 +146,11 @@ class ShadowWorker:
             pool.wipe(block)
         if copies := output.kv_cache_block_copies:
             self.counts["block copies"] += len(copies)
+            # The runner copies all at once, so the second of a chain would get what was there before.
+            if chained := {copy.src_block_id for copy in copies} & {copy.dst_block_id for copy in copies}:
+                raise Broken(
+                    "limits", "a step copies from a block that it also copies to", f"block {min(chained)}"
+                )
             pool.copy([(copy.src_block_id, copy.dst_block_id) for copy in copies])
         self._running[self.steps] = set(pool.written)
         if self.transfers:
