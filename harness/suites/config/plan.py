@@ -138,8 +138,8 @@ class ConfigSuite(Suite):
         oldest = min(GPUS.values(), key=lambda gpu: gpu.sm).name
         for base in self.bases:
             yield from corpus.own_heads(base, self.space)
+            yield from corpus.largest_steps(base)  # few, and like no other case
             yield from (case for case in corpus.single_changes(base, self.space) if case.gpu == DEFAULT_GPU)
-            yield from corpus.largest_steps(base)
             yield from (case for case in corpus.triton_grid(base) if case.gpu == oldest)
         yield from () if self.options.models else run_grid(self.bases[0])
         for base in self.bases:
