@@ -13,7 +13,7 @@ import sys
 from mutation import Mutant, spans_in
 
 from vllm_harness.runner.session import Session
-from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle
+from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle, other_entrances
 from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 
@@ -70,9 +70,10 @@ def sample(catalogue, root, count, seed):
 def first_finding(mutated, names):
     """What the release has too is no evidence."""
     for item in mutated.suite("models").catalogue.described(names):
-        for case in () if obstacle(item) else filter(None, (derived_case(item), compared_case(item))):
+        cases = () if obstacle(item) else (derived_case(item), compared_case(item), *other_entrances(item))
+        for case in filter(None, cases):
             violations = mutated.judge("models", case)
-            if violations and not (case.like_a_checkpoint and mutated.lender().judge("models", case)):
+            if violations and not mutated.lender().judge("models", case):
                 return f"{violations[0].kind} at {case.upto}"
     return None
 

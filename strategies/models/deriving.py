@@ -70,6 +70,16 @@ def compared_case(architecture: Architecture) -> ModelCase | None:
     return case.replace(model_config=config, options=options, needed=tuple(options), upto="run")
 
 
+def other_entrances(architecture: Architecture) -> list[ModelCase]:
+    """A text model's `forward` may also start from embeddings, or from an earlier stage's hidden states."""
+    if architecture.kind != "text":
+        return []
+    return [
+        derived_case(architecture).with_options({"enable-prompt-embeds": True}),
+        derived_case(architecture, stages=2).with_options({"pipeline-parallel-size": 2}),
+    ]
+
+
 def _with_towers_that_fit(config: Config) -> Config:
     """The defaults of a tower and of its language model often come from models of different sizes."""
     width = (config.get("text_config") or config).get("hidden_size")

@@ -21,6 +21,7 @@ _CHANGES: dict[str, list[Options]] = {
     "weights": [{"quantization": "fp8"}, {"dtype": "float16"}],
     "cache": [{"kv-cache-dtype": "fp8"}, {"enable-prefix-caching": False}],
     "speculation": [{"speculative-config.method": "ngram", "speculative-config.num_speculative_tokens": 3}],
+    "input": [{"enable-prompt-embeds": True}],
     "graphs": [{"enforce-eager": True}],
 }
 

@@ -15,7 +15,7 @@ from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.models.case import Architecture, ModelCase, RegistrySurvey
-from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle
+from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle, other_entrances
 from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config.plan import ConfigSuite
 from vllm_harness.suites.models.catalogue import Catalogue
@@ -60,7 +60,11 @@ class ModelsSuite(Suite):
         own = self.catalogue.added(self.target) if self.target else []
         changed = self.catalogue.changed(self.target) if self.target else []
         spread = [name for name in SPREAD if name in self.catalogue.all]
-        return self._cases(list(dict.fromkeys([*changed, *own, *spread])))
+        edited = self._derivable(list(dict.fromkeys([*changed, *own])))
+        entered = [
+            case.replace(plugins=self.options.plugins) for item in edited for case in other_entrances(item)
+        ]
+        return [*self._cases(list(dict.fromkeys([*changed, *own, *spread]))), *entered]
 
     def first_round(self, number: int) -> Sequence[Case]:
         return self._cases(self._searched[number :: self.FIRST_ROUNDS])
