@@ -9,7 +9,7 @@ from vllm_harness.runner.campaign.shard import Shard
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.case import Case
 
-_GOLDEN_MINUTES = 3.0
+_GOLDEN_MINUTES = 4.0
 
 
 class Division:

@@ -41,7 +41,7 @@ class Suite(ABC):
     FIRST_ROUNDS: ClassVar[int] = 0  # of `first_round`
     SLICES: ClassVar[int] = 4  # of `later_cases`
     SOURCE: ClassVar[str] = ""  # a pattern for the files of vLLM whose change makes it run first, and longer
-    CHECK_MINUTES: ClassVar[float] = 2  # of CPU, roughly: it only balances shards
+    CHECK_MINUTES: ClassVar[float] = 1  # of CPU, roughly: it only balances shards
     IS_DIVISIBLE: ClassVar[bool] = False  # among shards; not if `gaps` or `problems` must see every case
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:

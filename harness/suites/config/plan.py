@@ -41,7 +41,7 @@ class ConfigSuite(Suite):
     NAME = "config"
     FIRST_ROUNDS, SLICES = 1, 10
     SHRINK_STEPS = 60
-    CHECK_MINUTES, IS_DIVISIBLE = 32, True
+    CHECK_MINUTES, IS_DIVISIBLE = 19, True
 
     def worker(self, case: EngineCase | Survey) -> WorkerSpec:
         setup = {"gpu": case.gpu, "platform": case.platform, "plugins": json.dumps(case.plugins)}

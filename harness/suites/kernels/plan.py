@@ -36,7 +36,7 @@ _COMPILED_A_ROUND, _LAYERS_A_ROUND = 3, 3
 class KernelsSuite(Suite):
     NAME = "kernels"
     SHRINK_STEPS = 400
-    CHECK_MINUTES, IS_DIVISIBLE = 6, True
+    CHECK_MINUTES, IS_DIVISIBLE = 4, True
     SOURCE = r"attention|triton|lora/ops|fused_moe|mamba/ops"
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:

@@ -83,7 +83,7 @@ class SpeculativeSuite(Suite):
     NAME = "speculative"
     FIRST_ROUNDS = 1
     SHRINK_STEPS = 40
-    CHECK_MINUTES = 4
+    CHECK_MINUTES = 3
     SOURCE = r"spec_decode|sample|v1/core/|runner"
 
     def __init__(self, options: SuiteOptions, run: Callable[[Case], Outcome]) -> None:

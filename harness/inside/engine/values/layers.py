@@ -49,8 +49,8 @@ def first_to_part(seen: Outputs, exact: Outputs, coarse: Outputs, judged: Tensor
     return ""
 
 
-def place_of(model: Any, layer: str) -> str:
-    """A finding's `where`. Attention is its backend's doing."""
+def place_of(model: Any, layer: str, *, in_attention: bool) -> str:
+    """A finding's `where`. Attention is its backend's doing, even if an earlier stage's is out of sight."""
     module = _parts(model).get(layer, model)
-    inner = [item.impl for item in module.modules() if layer and hasattr(item, "impl")]
-    return place_of_class(type([*inner, module][0]))
+    searched = [*(module.modules() if layer else ()), *(model.modules() if in_attention else ())]
+    return place_of_class(type(next((item.impl for item in searched if hasattr(item, "impl")), module)))

@@ -98,7 +98,7 @@ class RunStage:
             gaps["alone"] = widest({at: distances(answers[at], serving.alone(at), tied[at])}, between)
         for gap in gaps.values():
             gap["layer"] = gaps["reference"]["layer"] if expected else ""
-            gap["where"] = layers.place_of(self._model, gap["layer"])
+            gap["where"] = layers.place_of(self._model, gap["layer"], in_attention=bool(DEVICE.misuses))
         return Ran(
             answers=answers,
             gaps=gaps,
