@@ -24,7 +24,8 @@ from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.strategies.plain import Json
 
 WINDOW, BLOCK, BUDGET = 24, 16, 32
-STATE_BLOCKS = (272, 544)  # a hybrid's blocks grow until one holds a recurrent state
+# A hybrid's blocks grow until one holds a recurrent state: alone, with drafts, and with an 8-bit cache.
+STATE_BLOCKS = (272, 288, 544)
 _SHALLOW: Config = {"num_hidden_layers": 2}
 MODELS: dict[str, Config] = {
     **dict.fromkeys(("dense", "qwen3", "uncompiled", "fp8", "pooling", "classifier"), _SHALLOW),
@@ -40,7 +41,7 @@ MODELS: dict[str, Config] = {
     "mamba": _SHALLOW | {"chunk_size": 32},
     **{name: {} for name in ("mla", "moe", "hybrid")},
 }
-SHORTENED_KEYS = frozenset(key for changes in MODELS.values() for key in changes)
+SHORTENED_KEYS = frozenset(key for changes in MODELS.values() for key in changes) | {"use_sliding_window"}
 FEW_SEQUENCES = Change({"max-num-seqs": 8})  # so that few graphs are captured, and each is replayed
 
 EAGER, FIRST_RUNNER = Change({"enforce-eager": True}), Change(env={"VLLM_USE_V2_MODEL_RUNNER": "0"})
@@ -48,7 +49,9 @@ SECOND_RUNNER = Change(env={"VLLM_USE_V2_MODEL_RUNNER": "1"})
 CHUNKED = Change({"max-num-batched-tokens": BUDGET})
 CRAMPED = Change({"num-gpu-blocks-override": 9, "max-model-len": 96})
 TRITON_EXPERTS, TRITON_DELTA = Change({"moe-backend": "triton"}), Change({"gdn-prefill-backend": "triton"})
-ALIGNED = Change({"enable-prefix-caching": True, "mamba-cache-mode": "align"})
+CACHED = Change({"enable-prefix-caching": True})
+ALIGNED = Change({"enable-prefix-caching": True, "mamba-cache-mode": "align"})  # where there are other modes
+UNCACHED = Change({"enable-prefix-caching": False})  # so that a freed block is poisoned at once
 HALF, FP8_CACHE, LORA = (
     Change({"dtype": "float16"}),
     Change({CACHE_DTYPE: "fp8"}),
@@ -72,9 +75,11 @@ _RANKS = (TP, PP, DCP, EP)
 _PAST_THE_WINDOW = (Request(prompt=WINDOW + 1, new=4), Request(prompt=3 * WINDOW, new=3, arrives=1))
 _CROWD = tuple(Request(prompt=2 * BLOCK - 2 + at, new=6, shared=BLOCK * (at % 2)) for at in range(4))
 _REPETITIVE = tuple(Request(prompt=10 + 3 * at, new=20, alphabet=2) for at in range(4))  # drafts come and go
-# The second comes when the first has left two blocks in the prefix cache: a drafter may give up the last.
+# A state is kept where a chunk ends. The second request comes when the first has left two blocks in the
+# prefix cache: a drafter may give up the last.
+_STATE_CHUNKS = Change({"max-num-batched-tokens": STATE_BLOCKS[1] + 2 * BLOCK})
 _PAST_A_STATE_BLOCK = tuple(
-    Request(prompt=2 * STATE_BLOCKS[-1] + 90, new=3, shared=2 * STATE_BLOCKS[-1] + 80, arrives=at)
+    Request(prompt=2 * STATE_BLOCKS[1] + 9, new=3, shared=2 * STATE_BLOCKS[1] + 4, arrives=at)
     for at in (0, 8)
 )
 
@@ -128,8 +133,17 @@ def _speculations(model: str) -> list[Change]:
     other_words = Change(
         {"speculative-config.use_heterogeneous_vocab": True}, draft_config={"vocab_size": 16384}
     )
+    # Its cache is of another kind than the target's, with blocks of its own size.
+    window = Change(
+        draft_config={
+            "use_sliding_window": True,
+            "sliding_window": WINDOW,
+            "layer_types": ["sliding_attention"],
+        }
+    )
     return [
         *map(speculation, (*methods, "draft_model", "eagle", "dflash")),
+        _joined(speculation("dflash"), window),
         *(
             _joined(speculation("draft_model"), *ways)
             for ways in ([local_argmax], [other_words], [local_argmax, other_words])
@@ -161,7 +175,7 @@ def run_factors(model: str) -> dict[str, list[Change]]:
     if model in ("moe", "mla", "hybrid"):
         factors["experts"] = [TRITON_EXPERTS, Change({TP: 2, EP: True})]
     if model in ("hybrid", "mamba"):
-        return factors | {"states": [TRITON_DELTA, ALIGNED]}
+        return factors | {"states": [TRITON_DELTA, ALIGNED, _joined(CACHED, _STATE_CHUNKS)]}
     return factors | {"memory": [CRAMPED, LORA, *_each("disable-hybrid-kv-cache-manager", True)]}
 
 
@@ -175,7 +189,7 @@ def run_grid(base: EngineCase) -> Iterator[EngineCase]:
     yield from (run_case(base, "mla", *latent["backend"], level) for level in latent["cache"])
     for level in run_factors("hybrid")["speculation"]:
         yield run_case(base, "hybrid", level, serving(*_REPETITIVE))
-        yield run_case(base, "hybrid", level, ALIGNED, serving(*_PAST_A_STATE_BLOCK))
+        yield run_case(base, "hybrid", level, CACHED, _STATE_CHUNKS, serving(*_PAST_A_STATE_BLOCK))
 
 
 def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
@@ -197,7 +211,7 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
         ("qwen3", HALF, Change(fields={"gpu": "A100"})),
         ("fp8",),
         ("sliding", HALF, long),
-        ("sliding", HALF, long, triton, CHUNKED),
+        ("sliding", HALF, long, triton, CHUNKED, UNCACHED),
         ("interleaved", CHUNKED),
         ("interleaved", triton),
         ("moe",),
@@ -207,6 +221,7 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
         ("mamba", HALF, CHUNKED),
         ("hybrid",),
         ("hybrid", TRITON_DELTA, speculation("ngram"), serving(*USUAL_REQUESTS[:2])),
+        ("hybrid", CACHED, _STATE_CHUNKS, serving(*_PAST_A_STATE_BLOCK)),
         ("pooling",),
         ("classifier", HALF),
     )

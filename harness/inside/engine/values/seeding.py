@@ -19,8 +19,10 @@ def seeded(name: str, like: torch.Tensor, usual: torch.Tensor | float) -> torch.
     """Activations stay near 1. A vector stays near its `usual` value. Each fits both 16-bit formats."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     noise = torch.randn(like.shape, generator=generator, device="cpu")
-    if name.endswith(("A_log", ".A")):  # a recurrent state remembers some twenty tokens
-        weight = noise / 2 - 3 if name.endswith("A_log") else -(noise / 2 - 3).exp()
+    if name.endswith(("A_log", ".A")):  # a recurrent head remembers some twenty tokens, or else some blocks
+        decay = noise / 2 - 3
+        decay[1::2] -= 4
+        weight = decay if name.endswith("A_log") else -decay.exp()
     elif name.endswith("bias"):
         weight = noise / 10
     elif (sum(size > 1 for size in like.shape) < 2 and "norm" in name) or like.dim() < 2:

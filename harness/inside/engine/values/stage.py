@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.values import layers, weights
+from vllm_harness.inside.engine.values.freed_blocks import poison_freed_blocks
 from vllm_harness.inside.engine.values.precision import FACTOR, Precision
 from vllm_harness.inside.engine.values.reference import Expected, NoReference, Reference
 from vllm_harness.inside.engine.values.serving import Serving
@@ -63,6 +64,8 @@ class RunStage:
         return seen
 
     def run(self, front: FrontEnd) -> Ran:
+        if not DEVICE.is_real:
+            poison_freed_blocks(front.core)
         serving = Serving(front, self._case.requests or USUAL_REQUESTS)
         answers, seen_together = serving.together(), self._taken()
         generates = serving.task == "generate"
