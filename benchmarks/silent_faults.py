@@ -116,6 +116,13 @@ FAULTS = {
     "greedy-token": Fault(
         "v1/worker/gpu/sample/sampler.py", "sampled = gumbel_sample(", "processed_logits", "-processed_logits"
     ),
+    "window-freed-early": Fault(
+        "v1/core/single_type_kv_cache_manager.py",
+        "return max(0, num_computed_tokens - ",
+        "self.num_retained_tokens",
+        "self.num_retained_tokens - 16",
+        "sliding no-enable-prefix-caching",
+    ),
     "adapter-scale": Fault("lora/lora_weights.py", "self.scaling = ", "scaling\n", "scaling / 2", "lora"),
 }
 

@@ -8,7 +8,8 @@ import pytest
 from vllm_harness import Session
 from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.engine.factors import TP, Change
-from vllm_harness.strategies.engine.runs import CHUNKED, HALF, run_case
+from vllm_harness.strategies.engine.requests import Request
+from vllm_harness.strategies.engine.runs import CHUNKED, EAGER, HALF, UNCACHED, run_case, serving
 
 FAULTS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/silent_faults.py"))
 DENSE, TWO_RANKS = (run_case(EngineCase(), "dense", HALF, change) for change in (Change(), Change({TP: 2})))
@@ -52,6 +53,14 @@ def test_a_silent_fault_is_wrong_output(planted, fault, case, said, unsaid):
     [violation] = planted.judge("config", case.replace(env={FAULTS["SWITCH"]: fault}))
     assert violation.severity == "wrong-output"
     assert [words for words in (*said, *unsaid) if words in violation.message] == said
+
+
+def test_a_block_that_is_read_after_it_was_freed_is_wrong_output(planted):
+    across_two_blocks = Request(prompt=74, new=4)  # a block holds 64, and the window 24
+    case = run_case(EngineCase(), "sliding", HALF, EAGER, UNCACHED, serving(across_two_blocks))
+    assert planted.judge("config", case) == []
+    [violation] = planted.judge("config", case.replace(env={FAULTS["SWITCH"]: "window-freed-early"}))
+    assert violation.severity == "wrong-output"
 
 
 def test_what_has_no_reference_is_not_judged(planted):
