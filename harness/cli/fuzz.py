@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 import secrets
 from pathlib import Path
@@ -32,6 +33,7 @@ from vllm_harness.strategies.case import Case
 @click.option(
     "--stop-at", metavar="REGEX", help="End at the first new finding whose id, place or summary matches."
 )
+@click.option("--values", is_flag=True, help="Spend the config search on wrong output alone.")
 @shared_options(*SEARCH_OPTIONS)
 def command(
     shared: Shared,
@@ -42,10 +44,14 @@ def command(
     shard: str,
     ray: str | None,
     stop_at: str | None,
+    values: bool,
 ) -> int:
     """Search for as long as you like."""
     suites = parse_suites(",".join(suite), SEARCH_SUITES)
+    shared = dataclasses.replace(shared, values=values)
     shared.require_suites(suites)
+    if values and shared.model:
+        raise HarnessError("--values searches with our tiny models; for your own, use `try --upto run`")
     try:
         pattern = re.compile(stop_at) if stop_at else None
     except re.error as error:

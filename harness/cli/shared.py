@@ -101,16 +101,20 @@ class Shared:
     trust: bool = False
     fail_on: Severity | None = None
     outputs: dict[str, Path] = field(default_factory=dict)
+    values: bool = False
 
     def suite_options(self, focus: tuple[str, ...] = ()) -> SuiteOptions:
         plugins, oracles = absolute_modules(self.plugin), absolute_modules(self.oracles)
-        return SuiteOptions(self.device, plugins, tuple(self.model), self.method, self.kernel, oracles, focus)
+        return SuiteOptions(
+            self.device, plugins, tuple(self.model), self.method, self.kernel, oracles, focus, self.values
+        )
 
     def require_suites(self, suites: Sequence[str]) -> None:
         """An option that no suite of the run reads would look as if it had been tested."""
         for option, value, owner in (
             ("--method", self.method, "speculative"),
             ("--kernel", self.kernel, "kernels"),
+            ("--values", self.values, "config"),
         ):
             if value and owner not in suites:
                 raise HarnessError(f"{option} belongs to the {owner} suite, which this run leaves out")

@@ -116,7 +116,7 @@ class Track:
         self._settle(sightings, stop)
 
     def finish(self) -> None:
-        covered = self._rounds.covers_check(self.position.round)
+        covered = self._rounds.covers_check(self.position.round) and self.search.suite.searches_all_of_check()
         if not covered:
             remark = f"the {self.name} search ended before it had run every case of `check`"
             self.search.report.remarks.append(remark)

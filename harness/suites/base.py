@@ -28,6 +28,7 @@ class SuiteOptions:
     kernel: str | None = None
     oracles: tuple[str, ...] = ()  # modules with the user's own oracles for engine cases
     focus: tuple[str, ...] = ()  # words from changed source, toward which a search may steer
+    values: bool = False  # the config search takes only cases whose output is compared
 
 
 def absolute_modules(names: Iterable[str]) -> tuple[str, ...]:
@@ -82,6 +83,10 @@ class Suite(ABC):
     def later_cases(self) -> Sequence[Case]:
         """What a search runs in slices between its random rounds. It includes all of `check_cases`."""
         return self.check_cases()
+
+    def searches_all_of_check(self) -> bool:
+        """False where the user has narrowed `later_cases`."""
+        return True
 
     def expected_gaps(self) -> Sequence[ExpectedGap]:
         """The committed account of what may be unsupported."""

@@ -102,15 +102,22 @@ class ConfigSuite(Suite):
         return _distinct(cases)
 
     def first_round(self, number: int) -> Sequence[Case]:
-        return _distinct(self.first_configs())
+        return () if self.options.values else _distinct(self.first_configs())
 
     def later_cases(self) -> Sequence[Case]:
+        if self.options.values:
+            return _distinct([*run_grid(self.bases[0]), *run_corpus(self.bases[0])])
         return _distinct([*self._likeliest_first(), *self.check_cases()])
 
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         rng = random.Random(seed)
+        if self.options.values:
+            return _distinct(self._random_runs(rng))
         steered = self.steering.cases(rng.choice(self.bases), rng, _STEERED, self.options.focus)
         return _distinct([*steered, *self._random_cases(rng), *self._random_runs(rng)])
+
+    def searches_all_of_check(self) -> bool:
+        return not self.options.values
 
     def observe(self, trial: Trial[Any]) -> None:
         case, outcome = trial.case, trial.outcome
