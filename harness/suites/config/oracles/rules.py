@@ -68,8 +68,8 @@ def speculation_has_a_speculator(trial: Trial[EngineCase]) -> str | None:
 
 
 @rule(
-    "graphs are cut at attention by the compiler or by breakable capture; without either, "
-    "attention is replayed with the first batch's metadata and the output is garbled",
+    "graphs are cut at attention by the compiler or by breakable capture; without either there is "
+    "nothing to capture, and vLLM's pull request 54782 reports garbled output",
     where="vllm/v1/worker/gpu/cudagraph_utils.py:ModelCudaGraphManager.capture",
     severity="wrong-output",
 )
