@@ -4,7 +4,6 @@ python benchmarks/gate_changes.py harmless [OPTIONS OF CHECK]
 python benchmarks/gate_changes.py times [OPTIONS OF CHECK]
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from vllm_harness.files.reports import read_report
 from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.targets.target import PINNED_RELEASE
@@ -103,7 +103,7 @@ def check(title, release, edits, options):
         began, before, path = time.monotonic(), sum(os.times()[2:4]), Path(folder, "report.json")
         command = [sys.executable, "-m", "vllm_harness.cli", "check", *sides, *options, "--json", path]
         status = subprocess.run(command, cwd=folder).returncode
-        cases = {name: suite["cases"] for name, suite in json.loads(path.read_text())["suites"].items()}
+        cases = {name: suite.cases for name, suite in read_report(path).suites.items()}
     seconds = f"{time.monotonic() - began:.0f} s, {sum(os.times()[2:4]) - before:.0f} CPU s"
     print(f"== {title}: exit status {status} after {seconds}; {cases}", flush=True)
     return status
