@@ -22,6 +22,12 @@ from transformers.models.mamba2 import modeling_mamba2
 
 modeling_mamba2.Mamba2RMSNormGated = lambda size, *_, **__: torch.nn.RMSNorm(size)
 """
+MISNAMED_WEIGHTS = """
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader as Loader
+
+read = Loader.get_all_weights
+Loader.get_all_weights = lambda *given: ((f"x.{name}", weight) for name, weight in read(*given))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +81,17 @@ def test_a_reference_that_norms_across_groups_is_not_trusted(pinned, tmp_path):
     assert pinned.run(mamba).facts["no_reference"] == ""
     trial, violations = pinned.examine("config", mamba.replace(plugins=(str(old),)))
     assert ("across its groups" in trial.outcome.facts["no_reference"], violations) == (True, [])
+
+
+def test_a_model_with_a_tower_loads_and_agrees(planted):
+    trial, violations = planted.examine("config", EngineCase(model="multimodal", upto="run"))
+    assert (trial.outcome.verdict, violations) == ("accepted", [])
+    assert trial.outcome.facts["gaps"]["reference"]["rows"]
+
+
+def test_a_checkpoint_of_ours_that_does_not_load_is_never_a_refusal(pinned, tmp_path):
+    (plugin := tmp_path / "misnamed.py").write_text(MISNAMED_WEIGHTS)
+    case = DENSE.replace(plugins=(str(plugin),))
+    assert [violation.kind for violation in pinned.judge("config", case)] == ["crash"]
+    own = pinned.run(case.replace(model="users-own", model_config=case.target_json))
+    assert (own.verdict, "does not load the checkpoint" in own.message) == ("unsupported", True)

@@ -6,6 +6,7 @@ import re
 import traceback
 from pathlib import Path
 
+from vllm_harness.inside.engine.values.weights import is_about_the_checkpoint
 from vllm_harness.inside.errors import PASSING_ON, Observed, chain_of, vllm_path
 from vllm_harness.inside.gpu.runtime import NO_STAND_IN
 from vllm_harness.inside.imports import is_missing_optional, library_at_fault
@@ -40,6 +41,8 @@ def gap_in_simulation(error: BaseException, outcome: Outcome, case: EngineCase) 
         return None
     if stand_in := _failed_stand_in(error):
         return f"the stand-in {stand_in} cannot serve this case"
+    if is_about_the_checkpoint(error) and case.model not in PROFILES and case.SUITE != "models":
+        return f"vLLM does not load the checkpoint that transformers writes for it: {outcome.message:.200}"
     if _lacks_remote_code(error, case):
         return _NEEDS_REMOTE_CODE
     if _is_about_the_vocabulary(outcome) and (case.model in PROFILES or "tokenizer" in missing_parts(case)):

@@ -19,6 +19,7 @@ from vllm_harness.inside.engine.gaps import gap_in_simulation
 from vllm_harness.inside.engine.settings import read_settings
 from vllm_harness.inside.engine.traffic import Traffic
 from vllm_harness.inside.engine.values.stage import RunStage
+from vllm_harness.inside.engine.values.weights import is_about_the_checkpoint
 from vllm_harness.inside.errors import enter_stage, outcome_of, raised_first
 from vllm_harness.inside.gpu import tracing
 from vllm_harness.inside.gpu.device import DEVICE
@@ -119,6 +120,8 @@ class Stages:
                 type(error).__name__, traceback="".join(traceback.format_exception(error))[-6000:]
             )
             return Outcome("unsupported", self._stage, cause, site)
+        if outcome.verdict == "refused" and is_about_the_checkpoint(error):
+            return dataclasses.replace(outcome, verdict="crashed")
         return outcome
 
     def _run(self) -> None:

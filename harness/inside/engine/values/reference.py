@@ -65,6 +65,7 @@ class Reference:
         """In the format in which such models are published, which transformers knows."""
         shutil.rmtree(folder, ignore_errors=True)
         with on_the_host():
+            _keep_prefixes_of_towers(self._exact)
             self._exact.save_pretrained(folder)
             if self._quantization:
                 _quantize(folder / "model.safetensors", self._quantization)
@@ -126,6 +127,18 @@ def _build(config: Config) -> Any:
         model.set_experts_implementation("eager")
     seed_model(model)
     return model
+
+
+def _keep_prefixes_of_towers(model: Any) -> None:
+    """Published checkpoints have `vision_model.` and the like. transformers writes it only if it read it."""
+    with contextlib.suppress(ImportError):  # versions that lack these keep the prefix in the model
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import PrefixChange
+
+        changes = get_model_conversion_mapping(model, add_legacy=False)
+        model._weight_conversions = [
+            change for change in changes if not isinstance(change, PrefixChange) or change.scope_prefix
+        ] or None
 
 
 def _norms_across_groups(module: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,7 @@ def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
         if checkpoint and not loaded:
             model_config = copy.copy(model_config)
             model_config.model = str(checkpoint)
-            with noting_unfilled(model):
-                load(loader, model, model_config)
+            _passing_on_checkpoint(load, loader, model, model_config)
         else:
             dummy_loader.DummyModelLoader(loader.load_config).load_weights(model, model_config)
             _seed_in_place(model)
@@ -35,6 +35,17 @@ def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
             then(model)
 
     replace(default_loader.DefaultModelLoader, "load_weights", passing_on_load)
+
+
+def _passing_on_checkpoint(load: Callable[..., None], loader: Any, model: Any, model_config: Any) -> None:
+    with noting_unfilled(model):
+        load(loader, model, model_config)
+
+
+def is_about_the_checkpoint(error: BaseException) -> bool:
+    """We wrote it, so that vLLM will not have it is no refusal of the user's input."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is _passing_on_checkpoint.__code__ for frame, _ in frames)
 
 
 def _seed_in_place(model: Any) -> None:
