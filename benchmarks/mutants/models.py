@@ -13,7 +13,7 @@ import sys
 from mutation import Mutant, spans_in
 
 from vllm_harness.runner.session import Session
-from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle, other_entrances
+from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle, other_paths
 from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 
@@ -70,7 +70,7 @@ def sample(catalogue, root, count, seed):
 def first_finding(mutated, names):
     """What the release has too is no evidence."""
     for item in mutated.suite("models").catalogue.described(names):
-        cases = () if obstacle(item) else (derived_case(item), compared_case(item), *other_entrances(item))
+        cases = () if obstacle(item) else (derived_case(item), compared_case(item), *other_paths(item))
         for case in filter(None, cases):
             violations = mutated.judge("models", case)
             if violations and not mutated.lender().judge("models", case):

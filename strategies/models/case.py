@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Self
@@ -57,6 +58,7 @@ class ModelCase(EngineCase):
 
     needed: tuple[str, ...] = ()  # the options that belong to the derived config, and are never taken away
     like_a_checkpoint: bool = False  # someone has compared the config with a published one
+    varied: tuple[str, ...] = ()  # the keys of `model_config` that were moved off their class's defaults
 
     @property
     def is_a_draft(self) -> bool:
@@ -73,8 +75,21 @@ class ModelCase(EngineCase):
         case = self.replace(options=kept, arguments=(), yaml="", env={}, files={})
         return case if self.is_a_draft else case.replace(draft="", draft_config={}, draft_files={})
 
+    def with_config(self, changes: Config) -> Self:
+        """A variant, which is a derived config in its own right."""
+        config = self.model_config | changes
+        return self.replace(model_config=config, varied=tuple(changes), like_a_checkpoint=False)
+
+    @property
+    def title(self) -> str:
+        changes = ", ".join(f"{key} = {json.dumps(self.model_config[key])}" for key in self.varied)
+        return f"a variant of {self.model} ({changes})" if changes else self.model
+
+    def describe(self) -> str:
+        return super().describe() + (f", as {self.title}" if self.varied else "")
+
     def features(self) -> frozenset[str]:
-        return frozenset({f"model {self.model}", *self.options, *self.env} - set(self.needed))
+        return frozenset({f"model {self.model}", *self.options, *self.env, *self.varied} - set(self.needed))
 
     def simpler(self) -> Iterator[Self]:
         if not self.is_plain:

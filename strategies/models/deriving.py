@@ -13,6 +13,7 @@ from vllm_harness.strategies.models.overrides.override import merged
 from vllm_harness.strategies.models.overrides.text import DECODER, USUAL
 from vllm_harness.strategies.models.own_class import with_own_class
 from vllm_harness.strategies.models.sizes import has_towers, shallow
+from vllm_harness.strategies.models.variants import woken
 from vllm_harness.strategies.models.widths import narrowed
 
 _CONTEXT, _SHORT_CONTEXT = 4096, 256
@@ -70,14 +71,16 @@ def compared_case(architecture: Architecture) -> ModelCase | None:
     return case.replace(model_config=config, options=options, needed=tuple(options), upto="run")
 
 
-def other_entrances(architecture: Architecture) -> list[ModelCase]:
-    """A text model's `forward` may also start from embeddings, or from an earlier stage's hidden states."""
+def other_paths(architecture: Architecture) -> list[ModelCase]:
+    """Through a text model: from embeddings, from an earlier stage, and where its defaults do not lead."""
     if architecture.kind != "text":
         return []
-    return [
+    cases = [
         derived_case(architecture).with_options({"enable-prompt-embeds": True}),
         derived_case(architecture, stages=2).with_options({"pipeline-parallel-size": 2}),
     ]
+    plain = compared_case(architecture) or derived_case(architecture)
+    return [*cases, plain.with_config(changes)] if (changes := woken(plain.model_config)) else cases
 
 
 def _with_towers_that_fit(config: Config) -> Config:

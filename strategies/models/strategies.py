@@ -1,4 +1,4 @@
-"""Hypothesis strategies that vary how an architecture is served."""
+"""Hypothesis strategies that vary an architecture's config, and how it is served."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.models.case import Architecture, ModelCase
-from vllm_harness.strategies.models.deriving import derived_case
+from vllm_harness.strategies.models.deriving import compared_case, derived_case
+from vllm_harness.strategies.models.variants import switched, woken
 
 _CHANGES: dict[str, list[Options]] = {
     "parallel": [
@@ -35,3 +36,14 @@ def model_cases(draw: st.DrawFn, *, architectures: Sequence[Architecture]) -> Mo
         options |= draw(st.sampled_from(_CHANGES[topic]))
     stages = options.get("pipeline-parallel-size", 1)
     return derived_case(architecture, narrow=False, stages=stages).with_options(options)
+
+
+@st.composite
+def model_variants(draw: st.DrawFn, *, architectures: Sequence[Architecture]) -> ModelCase:
+    """One of them, with up to two keys of its config.json changed. It is compared if it can be."""
+    architecture = draw(st.sampled_from(architectures))
+    case = compared_case(architecture) or derived_case(architecture)
+    if not (changes := woken(case.model_config) | switched(case.model_config)):
+        return case
+    keys = draw(st.lists(st.sampled_from(sorted(changes)), min_size=1, max_size=2, unique=True))
+    return case.with_config({key: changes[key] for key in sorted(keys)})

@@ -10,7 +10,7 @@ from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.strategies.models.case import Architecture
 from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle
 from vllm_harness.strategies.models.drafts import host_of
-from vllm_harness.strategies.models.strategies import model_cases
+from vllm_harness.strategies.models.strategies import model_cases, model_variants
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.models.oracles import established
 from vllm_harness.suites.models.plan import ModelsSuite
@@ -72,6 +72,17 @@ def test_options_are_tried_at_published_widths_and_shrink_away(case):
     assert case.model_config["num_hidden_layers"] == 4 * case.options.get("pipeline-parallel-size", 1)
     assert not case.is_plain
     assert next(case.simpler()).options == CASE.options
+
+
+IDLE = {"residual_multiplier": 1.0, "n_shared_experts": 0, "attention_bias": False, "rope_scale": 1.0}
+
+
+@hypothesis.given(model_variants(architectures=[dataclasses.replace(NEW, defaults=NEW.defaults | IDLE)]))
+def test_a_variant_moves_what_the_defaults_leave_idle_and_says_so(case):
+    moved = {key for key, value in IDLE.items() if case.model_config[key] != value}
+    assert set() < moved == set(case.varied) <= set(IDLE) - {"rope_scale"}
+    assert case.upto == "run"
+    assert all(key in case.describe() for key in moved)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The suite and `try`, on real vLLM."""
 
 import json
+import re
 
 import pytest
 
@@ -8,12 +9,13 @@ from vllm_harness.cli.try_command import serve_case
 from vllm_harness.commands.trying import run_try
 from vllm_harness.reports.memory import memory_notes
 from vllm_harness.strategies.engine.profiles import PROFILES
-from vllm_harness.strategies.models.deriving import compared_case, derived_case
+from vllm_harness.strategies.models.deriving import compared_case, derived_case, other_paths
 
 MODELS = "vllm/model_executor/models"
 EDITS = {
     f"{MODELS}/qwen3_moe.py": ("self.k_norm(k_by_head)", "k_by_head"),
     f"{MODELS}/granite.py": ("self.kv_size, self.kv_size]", "self.kv_size, self.kv_sise]"),
+    f"{MODELS}/granitemoe.py": ("hidden_states * self.residual_mult", "hidden_states / self.residual_mult"),
     f"{MODELS}/gpt2.py": (
         "        self.make_empty_intermediate_tensors = make_",
         "        self.ln_f.bias.weight_loader = lambda *_: None\n"
@@ -74,3 +76,18 @@ def test_check_runs_an_edited_model_and_finds_its_fault(planted, name, make, sev
     assert case in planted.suite("models").check_cases()
     (violation,) = planted.judge("models", case)
     assert (violation.severity, told in violation.message) == (severity, True), violation
+
+
+def test_a_fault_behind_a_factor_of_one_shows_in_a_variant(planted):
+    *_, variant = case_of(planted, "GraniteMoeForCausalLM", other_paths)
+    assert variant in planted.suite("models").check_cases()
+    assert planted.judge("models", case_of(planted, "GraniteMoeForCausalLM", compared_case)) == []
+    assert [violation.severity for violation in planted.judge("models", variant)] == ["wrong-output"]
+
+
+def test_a_key_that_vllm_has_always_ignored_is_an_expected_gap_that_names_it(pinned):
+    variant = case_of(pinned, "CohereForCausalLM", compared_case).with_config({"tie_word_embeddings": False})
+    trial, violations = pinned.examine("models", variant)
+    assert (trial.outcome.verdict, violations) == ("unsupported", [])
+    assert "(tie_word_embeddings = false)" in trial.outcome.message
+    assert any(re.match(gap.cause, trial.outcome.message) for gap in pinned.suite("models").expected_gaps())

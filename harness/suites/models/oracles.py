@@ -55,7 +55,7 @@ def _failure(case: ModelCase, outcome: Outcome, run: Run) -> str:
 
 
 def _gap(case: ModelCase, outcome: Outcome, cause: str) -> Outcome:
-    message = f"{case.model} at {case.upto}: {' '.join(cause.split())[:300]}"
+    message = f"{case.title} at {case.upto}: {' '.join(cause.split())[:300]}"
     return Outcome("unsupported", outcome.stage, message, outcome.error, chosen=outcome.chosen)
 
 

@@ -15,7 +15,7 @@ from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.models.case import Architecture, ModelCase, RegistrySurvey
-from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle, other_entrances
+from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle, other_paths
 from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config.plan import ConfigSuite
 from vllm_harness.suites.models.catalogue import Catalogue
@@ -27,7 +27,7 @@ SPREAD = (
     *("Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "Gemma3ForCausalLM", "GPT2LMHeadModel", "Phi3ForCausalLM"),
     *("DeepseekV3ForCausalLM", "ModernBertModel", "Qwen3VLForConditionalGeneration"),
 )
-_VARIED = 12  # cases in a round
+_WITH_OPTIONS, _VARIANTS = 12, 6  # cases in a round
 
 
 class ModelsSuite(Suite):
@@ -62,7 +62,7 @@ class ModelsSuite(Suite):
         spread = [name for name in SPREAD if name in self.catalogue.all]
         edited = self._derivable(list(dict.fromkeys([*changed, *own])))
         entered = [
-            case.replace(plugins=self.options.plugins) for item in edited for case in other_entrances(item)
+            case.replace(plugins=self.options.plugins) for item in edited for case in other_paths(item)
         ]
         return [*self._cases(list(dict.fromkeys([*changed, *own, *spread]))), *entered]
 
@@ -72,20 +72,24 @@ class ModelsSuite(Suite):
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         # Here, because `try` and `check` need no Hypothesis, and it takes a while to import.
         from vllm_harness.strategies.draw import draw_examples
-        from vllm_harness.strategies.models.strategies import model_cases
+        from vllm_harness.strategies.models.strategies import model_cases, model_variants
 
         # Options are tried only where the sizes are those of a published model.
         usable = [item for item in self._derivable(self._searched) if item.config_class and not item.host]
         if not usable:
             return ()
-        drawn = draw_examples(model_cases(architectures=usable), count=_VARIED, seed=seed)
+        drawn = [
+            *draw_examples(model_cases(architectures=usable), count=_WITH_OPTIONS, seed=seed),
+            *draw_examples(model_variants(architectures=usable), count=_VARIANTS, seed=seed),
+        ]
         return list({case.key(): case.replace(plugins=self.options.plugins) for case in drawn}.values())
 
     def bears_on_run(self, case: Any) -> bool:
         return not self._named or case.model in self._named
 
     def observe(self, trial: Trial[Any]) -> None:
-        if trial.case.is_plain and (architecture := self.catalogue.all.get(trial.case.model)):
+        case = trial.case
+        if case.is_plain and not case.varied and (architecture := self.catalogue.all.get(case.model)):
             self._matrix.add(trial, architecture)
 
     def expected_gaps(self) -> Sequence[ExpectedGap]:
