@@ -25,6 +25,6 @@ BUGS = [
         "0.33.0",
         VALUES,
     ),
-    Bug("39273", "config", r"(?s)GatedDeltaNet.*ngram", "0.29.0", "0.32.0", VALUES),
-    Bug("55600", "config", r"(?s)GatedDeltaNet.*dflash", "0.29.0", "0.32.0", VALUES),
+    Bug("39273", "config", r"(?s)mismatch.*hybrid.*ngram", "0.29.0", "0.32.0", VALUES),
+    Bug("55600", "config", r"(?s)mismatch.*hybrid.*dflash", "0.29.0", "0.32.0", VALUES),
 ]
