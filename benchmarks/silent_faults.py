@@ -64,7 +64,7 @@ FAULTS = {
         "self.scale,\n            causal=True,",
         "False,  # Context",
         "True",
-        "mla",
+        "TRITON_MLA",
     ),
     "mla-position": Fault(
         "model_executor/layers/mla.py", "k_pe = self.rotary_emb(", "positions", "positions // 2", "mla"
