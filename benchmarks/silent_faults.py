@@ -123,7 +123,13 @@ FAULTS = {
         "self.num_retained_tokens - 16",
         "sliding no-enable-prefix-caching",
     ),
-    "adapter-scale": Fault("lora/lora_weights.py", "self.scaling = ", "scaling\n", "scaling / 2", "lora"),
+    "adapter-scale": Fault(
+        "lora/lora_weights.py",
+        "self.scaling = ",
+        "scaling\n",
+        "scaling / 2 if isinstance(scaling, float) else scaling",
+        "lora",
+    ),
 }
 
 

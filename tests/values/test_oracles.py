@@ -9,7 +9,7 @@ from vllm_harness import Session
 from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.engine.factors import TP, Change
 from vllm_harness.strategies.engine.requests import Request
-from vllm_harness.strategies.engine.runs import CHUNKED, EAGER, HALF, UNCACHED, run_case, serving
+from vllm_harness.strategies.engine.runs import CHUNKED, EAGER, HALF, LORA, UNCACHED, run_case, serving
 
 FAULTS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/silent_faults.py"))
 DENSE, TWO_RANKS = (run_case(EngineCase(), "dense", HALF, change) for change in (Change(), Change({TP: 2})))
@@ -83,8 +83,13 @@ def test_a_reference_that_norms_across_groups_is_not_trusted(pinned, tmp_path):
     assert ("across its groups" in trial.outcome.facts["no_reference"], violations) == (True, [])
 
 
-def test_a_model_with_a_tower_loads_and_agrees(planted):
-    trial, violations = planted.examine("config", EngineCase(model="multimodal", upto="run"))
+@pytest.mark.parametrize(
+    "case",
+    [EngineCase(model="multimodal", upto="run"), run_case(EngineCase(), "moe", HALF, EAGER, LORA)],
+    ids=["a tower", "experts beside an adapter"],
+)
+def test_less_usual_parts_are_computed_and_agree(planted, case):
+    trial, violations = planted.examine("config", case)
     assert (trial.outcome.verdict, violations) == ("accepted", [])
     assert trial.outcome.facts["gaps"]["reference"]["rows"]
 

@@ -104,6 +104,35 @@ def sort_by_expert(
         scatter_idx.view(-1).copy_(torch.arange(len(routes)).masked_fill(routes < 0, -1))
 
 
+@reference("_moe_C::moe_lora_align_block_size")
+def sort_by_adapter_and_expert(
+    topk_ids: Tensor,
+    token_lora_mapping: Tensor,
+    num_experts: int,
+    block_size: int,
+    max_loras: int,
+    max_num_tokens_padded: int,
+    max_num_m_blocks: int,
+    sorted_token_ids: Tensor,
+    experts_ids: Tensor,
+    num_tokens_post_pad: Tensor,
+    adapter_enabled: Tensor,
+    lora_ids: Tensor,
+    maybe_expert_map: Tensor | None = None,
+) -> None:
+    routes = _local(topk_ids, maybe_expert_map)
+    for slot in lora_ids[: max_loras + 1].tolist():
+        if 0 <= slot < max_loras and adapter_enabled[slot]:
+            sort_by_expert(
+                routes.masked_fill(token_lora_mapping[: len(routes), None] != slot, -1),
+                num_experts,
+                block_size,
+                sorted_token_ids[slot * max_num_tokens_padded :][:max_num_tokens_padded],
+                experts_ids[slot * max_num_m_blocks :][:max_num_m_blocks],
+                num_tokens_post_pad[slot],
+            )
+
+
 @reference("_moe_C::moe_sum")
 def add_up(
     input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
