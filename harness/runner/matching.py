@@ -131,7 +131,10 @@ class Matcher:
 
 
 def needs_of(case: Case, violation: Violation) -> frozenset[str]:
-    return Case.needs(case) if violation.by_features else case.needs()
+    """A wrong value says nothing of its cause, so one under another draft or dtype is taken for another."""
+    if not violation.by_features:
+        return case.needs()
+    return Case.needs(case) | (case.needs() if violation.severity == "wrong-output" else frozenset())
 
 
 def has_all(case: Case, needs: Iterable[str]) -> bool:

@@ -8,8 +8,10 @@ import tomli_w
 
 from vllm_harness.commands import fuzz
 from vllm_harness.files.known import KnownFinding
-from vllm_harness.runner.matching import Matcher
+from vllm_harness.records.finding import Violation
+from vllm_harness.runner.matching import Matcher, has_all, needs_of
 from vllm_harness.runner.session import Session
+from vllm_harness.strategies import EngineCase
 from vllm_harness.targets.overlay import edited_target
 
 from .toy.fixtures import make_tree
@@ -322,3 +324,12 @@ def test_a_known_wrong_value_does_not_excuse_a_case_that_the_base_gets_right(ses
         matcher = Matcher(edited, "config", [entry])
         excuses = [matcher.excuse(item, *edited.judge("config", item)) for item in (pinned, beside)]
     assert excuses == [entry, None]
+
+
+def test_wrong_output_under_one_draft_or_dtype_does_not_account_for_that_under_another():
+    wrong = Violation("mismatch", "layer", "wrong output", "", by_features=True, severity="wrong-output")
+    first = EngineCase(model="hybrid", draft="small", options={"dtype": "float16", "max-num-seqs": 8})
+    needs = needs_of(first, wrong)
+    assert has_all(first.with_options({"max-num-seqs": 4, "enforce-eager": True}), needs)
+    assert not has_all(first.replace(draft="dflash"), needs)
+    assert not has_all(first.with_options({"dtype": "float32"}), needs)
