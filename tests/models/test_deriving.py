@@ -86,6 +86,16 @@ def test_a_variant_moves_what_the_defaults_leave_idle_and_says_so(case):
 
 
 @pytest.mark.parametrize(
+    ("outcome", "is_expected"),
+    [(crash(), True), (Outcome("unsupported", "serve", "the harness failed: KeyError"), False)],
+)
+def test_a_variant_is_excused_only_for_the_causes_that_any_derived_config_is(outcome, is_expected):
+    gap = established(CASE.with_config({"attention_bias": True}), outcome, None, None)
+    expected = ModelsSuite(SuiteOptions(), None).expected_gaps()
+    assert any(re.match(item.cause, gap.message) for item in expected) == is_expected
+
+
+@pytest.mark.parametrize(
     ("outcome", "base", "verdict"),
     [
         (crash(), None, "unsupported"),
