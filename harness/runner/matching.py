@@ -131,7 +131,7 @@ class Matcher:
 
 
 def needs_of(case: Case, violation: Violation) -> frozenset[str]:
-    """A wrong value says nothing of its cause, so one under another draft or dtype is taken for another."""
+    """A wrong value says nothing of its cause, so the draft and the values of options tell it too."""
     if not violation.by_features:
         return case.needs()
     return Case.needs(case) | (case.needs() if violation.severity == "wrong-output" else frozenset())

@@ -217,13 +217,8 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
         ("moe",),
         ("moe", HALF, TRITON_EXPERTS, Change({TP: 2, EP: True})),
         ("mla", HALF, CHUNKED),
-        (
-            "mla",
-            HALF,
-            Change({BACKEND: "TRITON_MLA"}),
-            TRITON_EXPERTS,
-            CHUNKED,
-        ),  # the others prefill as they decode
+        # In chunks, since the default backend sends a short prefill down its decode path.
+        ("mla", HALF, Change({BACKEND: "TRITON_MLA"}), TRITON_EXPERTS, CHUNKED),
         ("mamba", HALF, CHUNKED),
         ("hybrid",),
         ("hybrid", TRITON_DELTA, speculation("ngram"), serving(*USUAL_REQUESTS[:2])),

@@ -43,7 +43,7 @@ def _passing_on_checkpoint(load: Callable[..., None], loader: Any, model: Any, m
 
 
 def is_about_the_checkpoint(error: BaseException) -> bool:
-    """We wrote it, so that vLLM will not have it is no refusal of the user's input."""
+    """We wrote the checkpoint, so an error in loading it is no refusal of the user's input."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code is _passing_on_checkpoint.__code__ for frame, _ in frames)
 
