@@ -10,6 +10,7 @@ import collections
 import random
 import sys
 
+from catches import add_catches_option, note_catch
 from mutation import Mutant, spans_in
 
 from vllm_harness.runner.session import Session
@@ -74,8 +75,8 @@ def first_finding(mutated, names):
         for case in filter(None, cases):
             violations = mutated.judge("models", case)
             if violations and not mutated.lender().judge("models", case):
-                return f"{violations[0].kind} at {case.upto}"
-    return None
+                return f"{violations[0].kind} at {case.upto}", case
+    return None, None
 
 
 def main():
@@ -83,6 +84,7 @@ def main():
     parser.add_argument("--vllm")
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    add_catches_option(parser)
     options = parser.parse_args()
     target = resolve_target(options.vllm)
     root, caught = target.package.parent, 0
@@ -92,7 +94,10 @@ def main():
     edits = {mutant.file: mutant.apply(sources[mutant.file]) for mutant, _ in chosen}
     with Session(edited_target(target, edits), jobs=1) as mutated:
         for mutant, names in chosen:
-            caught += bool(finding := first_finding(mutated, names))
+            finding, case = first_finding(mutated, names)
+            if finding:
+                caught += 1
+                note_catch(options.catches, mutant, "models", case)
             print(f"{finding or 'MISSED'}: {mutant.describe(sources[mutant.file])}", flush=True)
     print(f"the suite caught {caught} of {len(chosen)} mutants")
     return 0 if caught >= GOAL * len(chosen) else 1

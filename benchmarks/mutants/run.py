@@ -5,6 +5,7 @@ import collections
 import random
 import sys
 
+from catches import add_catches_option, note_catch
 from mutation import mutants_of
 
 from vllm_harness.files.known import KnownList, built_in_list, read_known
@@ -52,7 +53,7 @@ def first_new_finding(mutated, original, cases, known):
             search.replay_known()
             search.triage.process(sightings)
             if report.new_findings:
-                return report.new_findings[0]
+                return report.new_findings[0], case
     return None
 
 
@@ -64,7 +65,7 @@ def first_difference(mutated, original, cases):
     )
 
 
-def judge(mutant, source, original, search_cases):
+def judge(mutant, source, original, search_cases, catches):
     kernels = REACHED_BY[mutant.file.rpartition("/")[2]]
     known = [
         entry
@@ -75,8 +76,9 @@ def judge(mutant, source, original, search_cases):
     random.Random(0).shuffle(corpus)  # so that each kernel's turn comes soon
     with Session(edited_target(original.target, {mutant.file: mutant.apply(source)}), jobs=1) as mutated:
         mutated.suite("kernels").timeout = lambda case: HANG_SECONDS
-        if finding := first_new_finding(mutated, original, corpus, known):
-            return "caught", finding.kind
+        if found := first_new_finding(mutated, original, corpus, known):
+            note_catch(catches, mutant, "kernels", found[1])
+            return "caught", found[0].kind
         choose = random.Random(1).choice
         others = (build_case(KERNELS[choose(kernels)], choose) for _ in range(search_cases))
         if case := first_difference(mutated, original, others):
@@ -90,6 +92,7 @@ def main():
     parser.add_argument("--count", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--search", type=int, default=200, help="further cases for a mutant that survives")
+    add_catches_option(parser)
     options = parser.parse_args()
     target = resolve_target(options.vllm)
     files = (f"vllm/v1/attention/ops/{name}" for name in REACHED_BY)
@@ -97,7 +100,7 @@ def main():
     results = collections.defaultdict(list)
     with Session(target, jobs=1) as original:
         for mutant in sample(sources, options.count, options.seed):
-            verdict, detail = judge(mutant, sources[mutant.file], original, options.search)
+            verdict, detail = judge(mutant, sources[mutant.file], original, options.search, options.catches)
             results[verdict].append(f"{mutant.describe(sources[mutant.file])} ({detail})")
             print(f"{verdict}: {results[verdict][-1]}", flush=True)
     print(

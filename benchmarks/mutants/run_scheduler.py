@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from catches import add_catches_option, note_catch
 from mutation import COMPARISONS, Mutant, spans_in
 
 from vllm_harness.files.known import KnownList, built_in_list, read_known
@@ -98,7 +99,7 @@ class Bench:
             if trial.outcome.verdict == "accepted" and not violations
         ]
 
-    def judge(self, mutant, statement, source):
+    def judge(self, mutant, statement, source, catches):
         """Only the traces that run the statement are tried, which can only miss more."""
         self.file.write_text(json.dumps([mutant.file, mutant.apply(source)]))
         corpus, further = (
@@ -106,8 +107,9 @@ class Bench:
             for cases in (self.corpus, self.further)
         )
         self.session.run(corpus[0], fresh=True)
-        if finding := self.first_new_finding(corpus):
-            return "caught", finding.summary.partition(":")[0]
+        if found := self.first_new_finding(corpus):
+            note_catch(catches, mutant, "scheduler", found[1])
+            return "caught", found[0].summary.partition(":")[0]
         for case in further:
             if self.session.judge("scheduler", case):
                 return "MISSED", case.describe()
@@ -120,7 +122,7 @@ class Bench:
         for case in cases:
             search.triage.process(search.run([case]))
             if report.new_findings:
-                return report.new_findings[0]
+                return report.new_findings[0], case
         return None
 
 
@@ -130,6 +132,7 @@ def main():
     parser.add_argument("--count", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--search", type=int, default=200, help="further engines for a mutant that survives")
+    add_catches_option(parser)
     options = parser.parse_args()
     target, results = resolve_target(options.vllm), collections.Counter()
     with Session(target, jobs=1) as session, tempfile.TemporaryDirectory() as folder:
@@ -142,7 +145,7 @@ def main():
         print(f"{options.count} of {len(every)} mutants", flush=True)
         random.Random(options.seed).shuffle(every)
         for mutant, statement in every[: options.count]:
-            verdict, detail = bench.judge(mutant, statement, sources[mutant.file])
+            verdict, detail = bench.judge(mutant, statement, sources[mutant.file], options.catches)
             results[verdict] += 1
             print(
                 " ".join(f"{verdict}: {mutant.describe(sources[mutant.file])} ({detail})".split()), flush=True

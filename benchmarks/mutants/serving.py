@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from catches import add_catches_option, note_catch
 from mutation import Mutant, spans_in
 from switches import Switches
 
@@ -121,6 +122,7 @@ def main():
     parser.add_argument("--vllm")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    add_catches_option(parser)
     options = parser.parse_args()
     target, known, caught = resolve_target(options.vllm), read_known(built_in_list()).finding, 0
     with tempfile.TemporaryDirectory() as folder:
@@ -137,7 +139,9 @@ def main():
                     trial, violations = mutated.examine("config", CASE)
                     matcher = Matcher(mutated, "config", known)
                     new = [item.kind for item in violations if not matcher.excuse(CASE, item)]
-                caught += bool(new)
+                if new:
+                    caught += 1
+                    note_catch(options.catches, mutant, "config", CASE)
                 result = new[0] if new else f"MISSED ({trial.outcome.verdict}: {trial.outcome.message})"
                 print(f"{result}: {mutant.describe(sources[mutant.file])}", flush=True)
     print(f"{caught} of {len(mutants)} became a finding; {len(ran)} lines of {len(sources)} files ran")
