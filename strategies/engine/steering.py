@@ -75,8 +75,12 @@ class Steering:
             guards = [
                 guard for guard in guards if set(focus) & {*guard.near, guard.function.rpartition(".")[2]}
             ]
-        if not guards:
-            return []
+        return self.aimed_at(guards, base, rng, count) if guards else []
+
+    def aimed_at(
+        self, guards: Sequence[GuardSite], base: EngineCase, rng: random.Random, count: int
+    ) -> list[EngineCase]:
+        """Any other place in vLLM's validation may stand for a guard."""
         weights = [1 / (20 + self._tries[guard.file, guard.line]) for guard in guards]
         chosen = rng.choices(guards, weights, k=count)
         self._tries.update((guard.file, guard.line) for guard in chosen)
@@ -134,9 +138,8 @@ class Steering:
 
     def _way_in(self, guard: GuardSite, rng: random.Random) -> list[Change]:
         """Start from a case that got as far as a guard nearby, or from what the code's names are about."""
-        nearby = [
-            case for place in self._neighbours[guard.file, guard.line] if (case := self.reached.get(place))
-        ]
+        places = self._neighbours.get((guard.file, guard.line), ())
+        nearby = [case for place in places if (case := self.reached.get(place))]
         if nearby and rng.random() < 0.5:
             start = rng.choice(nearby)
             dropped = rng.choice([*start.options, None])

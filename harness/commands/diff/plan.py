@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -12,6 +12,8 @@ from vllm_harness.commands.diff.lone_options import lone_options
 from vllm_harness.commands.diff.nearest import NearestFirst
 from vllm_harness.commands.diff.pair import Comparison, Pair
 from vllm_harness.commands.diff.source import ChangedSource
+from vllm_harness.commands.follow.aiming import Aiming
+from vllm_harness.commands.follow.reach import key_of
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine import corpus
@@ -40,6 +42,7 @@ class Stream:
     endless: bool = False
     least_seconds: float = 0  # a smaller share would go on starting workers, so it is left to others
     builds_on_results: bool = False  # so that a case is of use even if it cannot reach the change
+    explores: bool = False  # its cases may well be beyond the simulation, on both sides
     nearest: NearestFirst | None = None
     pending: list[Case] = field(default_factory=list)
     apart: list[Case] = field(default_factory=list)  # they run no changed code, and wait for spare time
@@ -51,7 +54,7 @@ class Stream:
         return self.pending[: self.batch]
 
     def _arranged(self, cases: Sequence[Case]) -> list[Case]:
-        if self.nearest is None:
+        if self.nearest is None or self.explores:
             return list(cases)
         if self.endless:
             return self.nearest.drawn(self.suite, cases)
@@ -85,6 +88,29 @@ def result_streams(pair: Pair, name: str, source: ChangedSource, seed: int) -> l
         Stream(name, "the fixed cases", fixed(), weight, 50),
         Stream(name, "a search", itertools.takewhile(bool, drawn), weight / 6, 50, endless=True),
     ]
+
+
+def aimed_streams(pair: Pair, suites: Sequence[str], lone: Set[str], seed: int) -> Iterator[Stream]:
+    """For each suite that aims. `lone` has the options that only one side has."""
+    if not pair.watched or not (aiming := Aiming(pair.watched, seed)).functions():
+        return
+    names = [name for name in suites if pair.head.suite(name).AIMS]
+
+    def rounds(own: str) -> Iterator[Sequence[Case]]:
+        tried = {
+            name: {key_of(name, case): case for case in pair.head.suite(name).check_cases()} for name in names
+        }
+        has_cases = True
+        while has_cases:
+            has_cases = False
+            for _, cases in aiming.round(tried, only=own):
+                has_cases = True
+                yield [case for case in cases if lone.isdisjoint(case.features())]
+
+    for name in names:
+        yield Stream(
+            name, "cases for each changed function", rounds(name), 12, 300, endless=True, explores=True
+        )
 
 
 class EnginePlan:

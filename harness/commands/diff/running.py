@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from vllm_harness.commands.diff.grouping import Grouping
 from vllm_harness.commands.diff.nearest import NearestFirst
 from vllm_harness.commands.diff.pair import Comparison, Pair
-from vllm_harness.commands.diff.plan import EnginePlan, Stream, result_streams
+from vllm_harness.commands.diff.plan import EnginePlan, Stream, aimed_streams, result_streams
 from vllm_harness.commands.diff.source import ChangedSource
 from vllm_harness.files.known import ExpectedGap
 from vllm_harness.records.change import Change
@@ -49,6 +49,9 @@ class Diff:
             # The other suites are slow to start. Whatever they overrun comes out of the later streams.
             first, *later = self._engines.streams()
             streams = [first, *streams, *later]
+        streams += aimed_streams(
+            self._pair, suites, self._engines.lone.keys() if self._engines else set(), seed
+        )
         if (watched := self._pair.watched) and watched.edits.files:
             nearest = NearestFirst(watched, seed)
             for stream in streams:
@@ -109,11 +112,15 @@ class Diff:
                 return False
             result.seconds += time.monotonic() - began
             batch = cases if result.cases else cases[:1]
-            compared = self._run(stream.suite, batch, lambda: bool(result.cases) and time.monotonic() >= ends)
+            compared = self._run(
+                stream.suite, batch, lambda: bool(result.cases) and time.monotonic() >= ends, stream.explores
+            )
             stream.done(comparison.case for comparison in compared)
         return True
 
-    def _run(self, suite: str, cases: Sequence[Case], stop: Callable[[], bool]) -> list[Comparison]:
+    def _run(
+        self, suite: str, cases: Sequence[Case], stop: Callable[[], bool], explores: bool = False
+    ) -> list[Comparison]:
         began = time.monotonic()
         result = self.report.suites.setdefault(suite, SuiteResult())
         comparisons = self._pair.compare_all(cases, stop)
@@ -124,7 +131,7 @@ class Diff:
             self._listener(CaseFinished(suite, outcome.verdict))
             depth = suite, getattr(comparison.case, "upto", comparison.case.TYPE)
             self._runnable[depth] += base.verdict != "unsupported"
-            if head.verdict == "unsupported":
+            if head.verdict == "unsupported" and not (explores and base.verdict == "unsupported"):
                 self._gaps[suite].note(comparison.case, head.message)
             if suite == "config" and self._engines:
                 self._engines.observe(comparison)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from vllm_harness.inside.statements import guards_of
 from vllm_harness.records.outcome import ErrorSite
+from vllm_harness.suites.config.plan import is_validation
 from vllm_harness.targets.overlay import package_files
 from vllm_harness.targets.target import Target
 
@@ -21,7 +22,6 @@ _SPREAD_CONDITION = re.compile(r"(?m)^( *)(?:if|elif|while|for) .*\(\n(?:\1 .*\n
 # These stand in nearly every guard, so they would point at all of them.
 _EVERYWHERE = {*keyword.kwlist, *dir(builtins), "self", "cls", "config", "logger", "model", "vllm"}
 _EVERYWHERE |= {f"{section}_config" for section in ("vllm", "model", "parallel", "hf", "draft_model")}
-_VALIDATION = ("vllm/config/", "vllm/engine/arg_utils.py", "vllm/platforms/")
 _BEYOND_VALIDATION = r"^vllm/(?!config/|engine/arg_utils|entrypoints/|v1/worker/gpu/spec_decode/.*config)"
 _MANY_FILES = 40  # beyond this, only the changes to validation say anything about options
 
@@ -45,7 +45,7 @@ def changed_source(base: Target, head: Target) -> ChangedSource:
     names = (name for name in before.keys() | after.keys() if name.endswith(".py"))
     both = ((name, _text(before.get(name)), _text(after.get(name))) for name in names)
     texts = {name: (old, new) for name, old, new in both if old != new}
-    read = [name for name in texts if len(texts) <= _MANY_FILES or name.startswith(_VALIDATION)]
+    read = [name for name in texts if len(texts) <= _MANY_FILES or is_validation(name)]
     words = frozenset(word for name in read for word in changed_words(*texts[name]))
     environments = {(target.base or target).python for target in (base, head)}
     return ChangedSource(frozenset(texts), words, same_environment=len(environments) == 1)

@@ -105,12 +105,12 @@ class Edits:
                 yield from (item for item in outline.places if f"{item.function}.".startswith(f"{owner}."))
         if not (names := {kernel.function for kernel in kernels if "." not in kernel.function}):
             return
-        for file, source in self._python.items():
+        for file, source in self.python.items():
             if any(name.encode() in source for name in names) and (outline := self.head.outline(file)):
                 yield from _naming(outline.statements, names)
 
     @functools.cached_property
-    def _python(self) -> dict[str, bytes]:
+    def python(self) -> dict[str, bytes]:
         return {file: self.head.source(file) for file in self.head.files if file.endswith(".py")}
 
 

@@ -7,19 +7,21 @@ import contextlib
 import itertools
 import math
 import random
-import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vllm_harness.commands.follow.accounting import add_coverage
+from vllm_harness.commands.follow.aiming import Aiming
 from vllm_harness.commands.follow.reach import Nearness, key_of
+from vllm_harness.commands.follow.screening import suspects
 from vllm_harness.commands.follow.steering import Compass
 from vllm_harness.commands.follow.tree import joint_digest
-from vllm_harness.commands.follow.watching import WatchedSession
+from vllm_harness.commands.follow.watching import WatchedSession, probe_of
 from vllm_harness.commands.hangs import Hangs
 from vllm_harness.commands.since import excuse_inherited_goldens
 from vllm_harness.files.known import KnownList
+from vllm_harness.inside.places import Statement
 from vllm_harness.records.changed import LeftOut
 from vllm_harness.records.events import Listener, PhaseStarted
 from vllm_harness.records.finding import Violation
@@ -32,11 +34,12 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.suites.golden.format import Golden
 
 SEARCH_SECONDS = 30.0  # with no budget
+_AIMED_ROUNDS, _AIMED_SECONDS_EACH, _MOST_AIMED_SECONDS = 3, 25.0, 600.0  # likewise
 _SEARCHED_SHARE = 4  # one in so many of the drawn cases is run
 _LEAST_SEARCHED = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class _Part:
     """One suite's share of the run."""
 
@@ -80,7 +83,11 @@ class Gate:
             finally:
                 self._reach.save()
             if self._session.edits.statements and not any(part.hangs.are_too_many() for part in parts):
-                self._search_near(parts, seed)
+                self._report.seed = seed
+                aiming = [part for part in parts if part.search.suite.AIMS]
+                has_aimed = self._aim(aiming, seed)
+                done = aiming if has_aimed and not self._has_budget else []
+                self._search_near([part for part in parts if part not in done], seed)
             self._account(parts, required)
         return report
 
@@ -99,8 +106,7 @@ class Gate:
         return part
 
     def _claims_a_file(self, part: _Part) -> bool:
-        pattern = part.search.suite.SOURCE
-        return bool(pattern) and any(re.search(pattern, file) for file in self._session.edits.files)
+        return any(map(part.search.suite.claims, self._session.edits.files))
 
     def _listed(self, part: _Part) -> dict[str, Case]:
         if part.cases is None:
@@ -233,9 +239,35 @@ class Gate:
         with contextlib.suppress(ValueError):
             self._report.problems.remove(f"the {suite} suite tested nothing")
 
+    def _aim(self, parts: Sequence[_Part], seed: int) -> bool:
+        """Whether there was anything to aim at. With a budget, it may take half of what is left."""
+        aiming, by_name = Aiming(self._session, seed), {part.name: part for part in parts}
+        if not (count := len(aiming.functions())) or not parts or time.monotonic() >= self._ends:
+            return False
+        ends = time.monotonic() + min(count * _AIMED_SECONDS_EACH, _MOST_AIMED_SECONDS)
+        time_is_up = self._share(2) if self._has_budget else lambda: time.monotonic() >= ends
+        tried, has_aimed = {part.name: self._listed(part) for part in parts}, False
+        for _ in range(10 * _AIMED_ROUNDS if self._has_budget else _AIMED_ROUNDS):
+            for name, cases in aiming.round(tried, self._in_findings()):
+                part, has_aimed = by_name[name], True
+                self._listener(PhaseStarted(name, "aiming at the changed functions"))
+                with part.search.on_the_clock():
+                    found = suspects(part.search, self._base, cases, time_is_up)
+                if found:
+                    self._run(part, found, lambda: False, "examining what only the change fails")
+                if time_is_up() or part.hangs.are_too_many():
+                    return True
+        return has_aimed
+
+    def _in_findings(self) -> list[Statement]:
+        """The changed statements that the case of a new finding ran."""
+        keys = (key_of(suite, item.case) for item in self._report.new_findings for suite in ("", item.suite))
+        lines = {line for key in keys if (seen := self._session.seen.get(key)) for line in seen.lines}
+        return [item for item in self._session.edits.statements if probe_of(item) in lines]
+
     def _search_near(self, parts: Sequence[_Part], seed: int) -> None:
         """With no budget, it goes beyond one round only while some changed statement has yet to run."""
-        self._report.seed, rng = seed, random.Random(seed)
+        rng = random.Random(seed)
         self._ends = self._ends if self._has_budget else time.monotonic() + SEARCH_SECONDS
         near, rounds = self._nearest(parts), collections.Counter[str]()
         while near and time.monotonic() < self._ends:

@@ -63,7 +63,7 @@ class ReachMap:
             self._names[file_number(name)] += [name] * name.endswith(".py")
         self._not_on_base, self._not_on_head = self._missing_from(edits.base), self._missing_from(edits.head)
         self._launchers = 0 if self.is_new else self.known_of(item.number for item in edits.kernel_users)
-        self._in_changed_files = self.in_changed_files()
+        self._in_changed_files = self.in_files(edits.files)
 
     def nearness(self, key: str) -> Nearness:
         traces = self._traces.get(key, ())
@@ -82,8 +82,8 @@ class ReachMap:
     def known_of(self, numbers: Iterable[int]) -> int:
         return _as_bits([self._bits[number] for number in numbers if number in self._bits])
 
-    def in_changed_files(self) -> int:
-        files = set(map(file_number, self._edits.files))
+    def in_files(self, names: Iterable[str]) -> int:
+        files = set(map(file_number, names))
         return self.known_of(
             item for item in list(self._bits) if file_of(item) in files and kind_of(item) == BLOCK
         )

@@ -26,7 +26,7 @@ def changed_statements(old: Outline, new: Outline) -> list[Statement]:
 def _changed(old: Sequence[Statement], new: Sequence[Statement]) -> Iterator[Statement]:
     if [_key(item, item.text) for item in old] == [_key(item, item.text) for item in new]:
         return
-    was, now = ([_key(item, _meaning(item)) for item in side] for side in (old, new))
+    was, now = ([_key(item, ast.dump(head_of(item))) for item in side] for side in (old, new))
     for action, gone, _, start, end in difflib.SequenceMatcher(None, was, now, autojunk=False).get_opcodes():
         if action in ("replace", "insert"):
             yield from new[start:end]
@@ -46,10 +46,11 @@ def _key(statement: Statement, text: str) -> tuple[int, str, str]:
     return len(statement.around), statement.branch, text
 
 
-def _meaning(statement: Statement) -> str:
+def head_of(statement: Statement) -> ast.AST:
+    """Without the blocks that it holds."""
     head = copy.copy(statement.node)
     vars(head).update({name: [] for name in _BLOCKS if hasattr(head, name)})
-    return ast.dump(head)
+    return head
 
 
 def _is_for_type_checkers(statement: Statement) -> bool:

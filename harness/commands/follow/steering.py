@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import random
 import re
@@ -13,24 +12,23 @@ from vllm_harness.commands.follow.reach import key_of
 from vllm_harness.commands.follow.watching import WatchedSession
 from vllm_harness.inside.places import Place, Statement
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine.case import EngineCase
 
 _WORD = re.compile(r"[a-z0-9_]{3,}")
-_NEAREST, _PARENTS, _CHILDREN = 30, 4, 150
+_NEAREST = 30
 _MENTION_WEIGHT = 2
 
 
 class Compass:
-    """It points at the changed statements that have not run, and once all have, at all of them."""
+    """Without `goals`, it points at the changed statements that have not run, or once all have, at all."""
 
-    def __init__(self, session: WatchedSession) -> None:
+    def __init__(self, session: WatchedSession, goals: Sequence[Statement] = ()) -> None:
         self._session, reach = session, session.reach
-        goals = session.not_run() or session.edits.statements
+        self._in_files = reach.in_files([goal.place.file for goal in goals] or session.edits.files)
+        goals = goals or session.not_run() or session.edits.statements
         ways = {place for goal in goals for place in _way_to(goal.place)}
         if any(goal.place.is_kernel for goal in goals):
             ways |= {step for user in session.edits.kernel_users for step in _way_to(user)}
         self._on_the_way = reach.known_of(place.number for place in ways)
-        self._in_files = reach.in_changed_files()
         self._words = {word for goal in goals for word in _words_around(goal)}
 
     def closeness(self, key: str) -> tuple[int, bool]:
@@ -52,9 +50,7 @@ class Compass:
         near = rng.sample(near, min(len(near), _NEAREST))
         usual = _shares(rng.sample(list(tried.values()), min(len(tried), 10 * _NEAREST)))
         weights = {trait: share - usual.get(trait, 0) for trait, share in _shares(near).items()}
-        parents = sorted(near, key=lambda case: len(case.key()))[:_PARENTS]
-        candidates = [*drawn, *self._crossed(suite, parents, [*drawn, *tried.values()], rng)]
-        new = {key: case for case in candidates if (key := key_of(suite, case)) not in tried}
+        new = {key: case for case in drawn if (key := key_of(suite, case)) not in tried}
 
         def promise(case: Case) -> float:
             return sum(weights.get(trait, 0) for trait in case.traits()) + _MENTION_WEIGHT * self.mentions(
@@ -62,24 +58,6 @@ class Compass:
             )
 
         return sorted(new.values(), key=promise, reverse=True)
-
-    def _crossed(
-        self, suite: str, parents: list[Case], donors: list[Case], rng: random.Random
-    ) -> Iterator[Case]:
-        """Near cases, with options that the change names. Only `config` can judge any mix of options."""
-        engines = [case for case in parents if isinstance(case, EngineCase) and suite == case.SUITE]
-        options = {
-            repr(option): option
-            for case in (donors if engines else ())
-            if isinstance(case, EngineCase) and case.via == "flags"
-            for option in case.options.items()
-        }
-        named = [
-            option for option in options.values() if _words_of(option[0].rpartition(".")[2]) & self._words
-        ]
-        for parent in itertools.islice(itertools.cycle(engines), _CHILDREN if named else 0):
-            with contextlib.suppress(ValueError):
-                yield parent.with_options(dict(rng.choices(named, k=rng.randint(1, 3))))
 
 
 def _way_to(place: Place) -> Iterator[Place]:

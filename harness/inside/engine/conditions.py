@@ -21,7 +21,7 @@ _VALIDATION = (
 _SMALL_FUNCTION_NAMES = 25  # a helper with more names than this says nothing about any one of them
 
 
-def _names(tree: ast.AST) -> set[str]:
+def names_in(tree: ast.AST) -> set[str]:
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute | ast.Name):
@@ -31,7 +31,7 @@ def _names(tree: ast.AST) -> set[str]:
     return names - {"self", "cls"}
 
 
-def _constants(tree: ast.AST) -> Iterator[Any]:
+def constants_in(tree: ast.AST) -> Iterator[Any]:
     for node in ast.walk(tree):
         if (
             isinstance(node, ast.Constant)
@@ -53,7 +53,7 @@ class ValidationSource:
         self._package = package
         for path in sorted({path for pattern in _VALIDATION for path in package.glob(pattern)}):
             tree = ast.parse(path.read_bytes())
-            self.names |= _names(tree)
+            self.names |= names_in(tree)
             self._note_comparisons(tree)
             self._walk(path, tree.body, [], self._definitions)
 
@@ -62,9 +62,9 @@ class ValidationSource:
             if (guard := guard_at(str(path), node.lineno)) is None:
                 continue
             owner, _, function = guard.function.rpartition(".")
-            near = self._expanded([node] if isinstance(node, ast.Assert) else conditions[-1:], variables)
-            far = self._expanded([*conditions, *self._call_conditions[function][:6]], variables)
-            near_names = {name for tree in (*near, node) for name in _names(tree)}
+            near = self.expanded([node] if isinstance(node, ast.Assert) else conditions[-1:], variables)
+            far = self.expanded([*conditions, *self._call_conditions[function][:6]], variables)
+            near_names = {name for tree in (*near, node) for name in names_in(tree)}
             section = re.sub(r"(?<!^)(?=[A-Z])", "_", owner).lower()
             yield GuardSite(
                 file=f"vllm/{path.relative_to(self._package)}",
@@ -72,8 +72,10 @@ class ValidationSource:
                 function=guard.function,
                 template=guard.template,
                 near=tuple(sorted(near_names)),
-                far=tuple(sorted({section, *(name for tree in far for name in _names(tree))} - near_names)),
-                constants=tuple(dict.fromkeys(value for tree in (*near, *far) for value in _constants(tree))),
+                far=tuple(sorted({section, *(name for tree in far for name in names_in(tree))} - near_names)),
+                constants=tuple(
+                    dict.fromkeys(value for tree in (*near, *far) for value in constants_in(tree))
+                ),
             )
 
     def _walk(
@@ -84,7 +86,7 @@ class ValidationSource:
                 self._walk(path, node.body, [], collections.defaultdict(list))
             elif isinstance(node, ast.FunctionDef):
                 statements = [item for item in node.body if not isinstance(item, ast.Expr)]
-                if len({name for item in statements for name in _names(item)}) <= _SMALL_FUNCTION_NAMES:
+                if len({name for item in statements for name in names_in(item)}) <= _SMALL_FUNCTION_NAMES:
                     self._definitions[node.name] += statements
                 own: dict[str, list[ast.AST]] = collections.defaultdict(list)
                 for parameter in node.args.args:  # a pydantic validator's argument is the field that it names
@@ -126,11 +128,11 @@ class ValidationSource:
                     for condition in conditions[-1:]:  # a list of reasons, raised later if it is not empty
                         self._define(variables, [call.func.value], condition)
 
-    def _expanded(self, trees: list[ast.AST], variables: dict[str, list[ast.AST]]) -> list[ast.AST]:
+    def expanded(self, trees: list[ast.AST], variables: dict[str, list[ast.AST]]) -> list[ast.AST]:
         """With the definitions of the variables, properties and small helpers that they use."""
         found, seen = list(trees), {"self"}
         for _ in range(2):
-            names = {name for tree in found for name in _names(tree)} - seen
+            names = {name for tree in found for name in names_in(tree)} - seen
             seen |= names
             found += [
                 tree
@@ -148,4 +150,4 @@ class ValidationSource:
                     for side in node.comparators
                     if isinstance(side, ast.Constant | ast.Tuple | ast.List | ast.Set)
                 ]
-                self.compared[name] += [value for side in literal for value in _constants(side)]
+                self.compared[name] += [value for side in literal for value in constants_in(side)]
