@@ -15,6 +15,7 @@ _VOLATILE = re.compile(r"^_|(instance|engine)_id$|buffer_name$|_port$|_time$")
 # The same objects, reached a second time.
 _BACK_REFERENCES = {"target_model_config", "target_parallel_config", "model_arch_config"}
 _OPAQUE = object()
+_SCALARS = frozenset((type(None), bool, int, float, str))
 
 
 @functools.cache
@@ -36,9 +37,13 @@ def _is_vllm_config(kind: type) -> bool:
 
 
 def plain(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        return value
+    if type(value) in (list, tuple) and _SCALARS.issuperset(map(type, value)):  # such as the graphs' sizes
+        return list(value)
     if isinstance(value, enum.Enum):
         return value.name
-    if value is None or isinstance(value, bool | int | float | str):
+    if isinstance(value, int | float | str):
         return value
     if isinstance(value, list | tuple | set | frozenset):
         items = [plain(item) for item in value]
@@ -61,7 +66,7 @@ def read_settings(config: Any) -> tuple[dict[str, Any], dict[str, str]]:
         fields, properties = _members(part.__class__)
         for name in fields:
             value = getattr(part, name, None)
-            if value is None or type(value) in (bool, int, str, float):
+            if type(value) in _SCALARS:
                 settings[prefix + name] = value
             elif _is_vllm_config(value.__class__) and prefix.count(".") < 3:
                 visit(value, f"{prefix}{name}.")

@@ -174,8 +174,11 @@ class ConfigSuite(Suite):
 
     def _first_builds(self) -> Iterable[EngineCase]:
         for base in self.bases:
-            yield from itertools.chain(corpus.single_changes(base, self.space), corpus.triton_grid(base))
-            yield from itertools.chain(corpus.own_heads(base, self.space), corpus.traced_models(base))
+            traced = list(corpus.traced_models(base))
+            # A traced start enters all that the same start does untraced.
+            covered = [case.replace(traced=False) for case in traced[1:]]
+            yield from (case for case in corpus.single_changes(base, self.space) if case not in covered)
+            yield from itertools.chain(corpus.triton_grid(base), corpus.own_heads(base, self.space), traced)
             yield from corpus.largest_steps(base)
 
     def first_configs(self) -> Iterable[EngineCase]:
