@@ -11,7 +11,8 @@ A release has no commit messages, so a fix is told by its shape. It is a functio
 6. can be undone alone: the new release has every name that it loses, what the differing statements call has
    the same parameters in both, the attributes that they read are set alike, and it returns as many values.
 
-The areas take turns, and within each the order is that of a hash of the function's name.
+The areas take turns, and within each the order is that of a hash of the function's name. Of several old
+releases that admit a function, the last gives its text.
 """
 
 import ast
@@ -79,18 +80,16 @@ class Release:
                 self.parameters[name].add(tuple(re.findall(r"(?:^|,)\s*\**(\w+)\s*(?=[:=,]|$)", listed)))
 
 
-def pick(old_package, new_package):
-    """Every fix that the rule admits, in the order in which they are to be taken."""
-    old, new = Release(old_package), Release(new_package)
-    by_area = {area: [] for area in AREAS}
-    for file in sorted(old.texts.keys() & new.texts.keys()):
-        area = next((name for name, pattern in AREAS.items() if re.search(pattern, file)), None)
-        if area and not re.search(OTHER_HARDWARE, file) and old.texts[file] != new.texts[file]:
-            by_area[area] += _fixes_in(area, file, old, new)
-    queues = (
-        sorted(fixes, key=lambda fix: hashlib.sha256(fix.name.encode()).digest())
-        for fixes in by_area.values()
-    )
+def pick(old_packages, new_package, used=()):
+    """Every fix that the rule admits, in the order in which they are to be taken, but for those `used`."""
+    new, by_name = Release(new_package), {}
+    for old in map(Release, old_packages):
+        for file in sorted(old.texts.keys() & new.texts.keys()):
+            area = next((name for name, pattern in AREAS.items() if re.search(pattern, file)), None)
+            if area and not re.search(OTHER_HARDWARE, file) and old.texts[file] != new.texts[file]:
+                by_name |= {fix.name: fix for fix in _fixes_in(area, file, old, new)}
+    names = sorted(by_name.keys() - set(used), key=lambda name: hashlib.sha256(name.encode()).digest())
+    queues = ([by_name[name] for name in names if by_name[name].area == area] for area in AREAS)
     return [fix for turn in itertools.zip_longest(*queues) for fix in turn if fix]
 
 

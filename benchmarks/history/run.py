@@ -28,6 +28,19 @@ from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target
 
 RESULTS = ("caught", "behaviour changed", "ran unnoticed", "never ran")
+# Each sample's old releases. The first, from one release, leaves only models for the next.
+SAMPLES = {"first": ["0.30.0"], "fresh": ["0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0"]}
+NEW, SIZE = "0.35.0", 30
+
+
+def sample(wanted, release):
+    used = []
+    for name, olds in SAMPLES.items():
+        fixes = pick([resolve_target(old).package for old in olds], release.package, used)
+        if name == wanted:
+            break
+        used += [fix.name for fix in fixes[:SIZE]]
+    return fixes
 
 
 def report_of(path, *words):
@@ -124,12 +137,11 @@ def main():
     parser.add_argument(
         "folder", type=lambda text: Path(text).absolute(), help="for the sample and the reports"
     )
-    parser.add_argument("--old", default="0.30.0")
-    parser.add_argument("--new", default="0.35.0")
+    parser.add_argument("--sample", choices=SAMPLES, default="fresh")
     parser.add_argument(
         "--trees",
         nargs="+",
-        default=list(map(str, range(30))),
+        default=list(map(str, range(SIZE))),
         help="for each tree, the fixes to undo in it, such as 0-1,3-29. Default: 30, each alone",
     )
     parser.add_argument("--list", action="store_true", help="show all the patches, and run nothing")
@@ -138,10 +150,11 @@ def main():
     parser.add_argument("--diff", nargs="*", default=[f"{everything}=3m"], metavar="SUITES[=BUDGET]")
     parser.add_argument("--jobs")
     options = parser.parse_args()
+    options.folder /= options.sample
     options.folder.mkdir(parents=True, exist_ok=True)
-    release, stored = resolve_target(options.new), options.folder / f"{options.old}-{options.new}.pickle"
+    release, stored = resolve_target(NEW), options.folder / "fixes.pickle"
     if not stored.exists():
-        stored.write_bytes(pickle.dumps(pick(resolve_target(options.old).package, release.package)))
+        stored.write_bytes(pickle.dumps(sample(options.sample, release)))
     fixes, rows = pickle.loads(stored.read_bytes()), []
     print(f"The rule admits {len(fixes)} fixes: {dict(collections.Counter(fix.area for fix in fixes))}")
     if options.list:
