@@ -65,7 +65,7 @@ def read_settings(config: Any) -> tuple[dict[str, Any], dict[str, str]]:
     def visit(part: Any, prefix: str) -> None:
         fields, properties = _members(part.__class__)
         for name in fields:
-            value = getattr(part, name, None)
+            value: Any = getattr(part, name, None)
             if type(value) in _SCALARS:
                 settings[prefix + name] = value
             elif _is_vllm_config(value.__class__) and prefix.count(".") < 3:
