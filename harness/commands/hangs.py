@@ -18,8 +18,10 @@ class Hangs:
     def __init__(self) -> None:
         self._count = 0
 
-    def note(self, _trial: Trial[Case], violations: Sequence[Violation], _seconds: float) -> None:
-        self._count += sum(item.signature == HANG for item in violations)
+    def note(self, trial: Trial[Case], violations: Sequence[Violation], _seconds: float) -> None:
+        error = trial.outcome.error
+        is_ours = trial.outcome.verdict == "unsupported" and error is not None and error.exception == HANG
+        self._count += is_ours + sum(item.signature == HANG for item in violations)
 
     def are_too_many(self) -> bool:
         return self._count >= _MOST_HANGS

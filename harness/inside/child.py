@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import faulthandler
@@ -19,6 +20,7 @@ from typing import Any, BinaryIO
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.inside.errors import STAGE_FILE, one_line, vllm_path
+from vllm_harness.inside.gpu.own_work import forget_own_work, own_work
 from vllm_harness.inside.handler import Handler, Unsupported
 from vllm_harness.inside.imports import import_failures
 from vllm_harness.inside.probes import begin_case
@@ -35,6 +37,7 @@ class Child:
     def __init__(self, handler: Handler, inherited: Iterable[int]) -> None:
         request_out, request_in = os.pipe()
         reply_out, reply_in = os.pipe()
+        forget_own_work()
         self.pid = os.fork()
         if self.pid == 0:
             try:
@@ -74,21 +77,30 @@ class Child:
                 stream.close()
 
     def _wait(self, timeout: float) -> Outcome | None:
-        """None once the child has replied or died; an outcome if it has to be stopped."""
-        started: float | None = None
+        """Return None once the child has replied or died, or an outcome if it has to be stopped.
+
+        vLLM and the harness each get `timeout`, and only vLLM's time can make a hang.
+        """
+        looked: float | None = None
+        spent: dict[str, float] = collections.defaultdict(float)  # by own work; vLLM's is under ""
         while not select.select([self._replies], [], [], 0.2)[0]:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
             if pid:  # dead, though a process that it started still holds the pipe open
                 self._status = status
                 break
-            started = started or self._clock()
+            now, doing = self._clock(), own_work()
+            spent[doing] += now - (looked or now)
+            looked = now
             if self._resident_bytes() > MEMORY_LIMIT:
-                return Outcome(
-                    "unsupported", _stage(), f"the case needs over {MEMORY_LIMIT >> 30} GiB of memory"
-                )
-            if self._clock() - started > timeout:
+                cause = f"the case needs over {MEMORY_LIMIT >> 30} GiB of memory"
+                return Outcome("unsupported", _stage(), f"{cause} while {doing}" if doing else cause)
+            if spent[""] > timeout:
                 self._ask_for_stack()
                 return _crash(HANG, f"no result after {timeout:g} s")
+            if sum(spent.values()) - spent[""] > timeout:
+                longest = max(filter(None, spent), key=spent.__getitem__)
+                cause = f"the harness's own work takes over {timeout:g} s, most of it {longest}"
+                return Outcome("unsupported", _stage(), cause, ErrorSite(HANG))
         return None
 
     def _ask_for_stack(self) -> None:
@@ -120,6 +132,8 @@ class Child:
         if -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             return None
         name = signal.Signals(-code).name
+        if doing := own_work(of=self.pid):
+            return Outcome("unsupported", _stage(), f"the harness died of {name} while {doing}")
         return _crash(name, f"the process died of {name}")
 
 

@@ -40,14 +40,28 @@ class Progress:
         self._statuses: dict[str, str] = {}
         self._phase = PhaseStarted("", "starting")
         self._last_event = self._last_said = time.monotonic()
+        self._ended = threading.Event()
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
             self._live.start()
+        else:
+            threading.Thread(target=self._break_silences, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._ended.set()
         self._live.stop()
+
+    def _break_silences(self) -> None:
+        """Say that the run goes on, while one long case or install sends no event."""
+        while not self._ended.wait(_PLAIN_INTERVAL_SECONDS / 4):
+            with self._lock:
+                now = time.monotonic()
+                if now - max(self._last_said, self._last_event) > _PLAIN_INTERVAL_SECONDS:
+                    self.say(
+                        f"{self._line().removeprefix(': ')} (still working, {now - self._last_event:.0f} s)"
+                    )
 
     def __call__(self, event: Event) -> None:
         with self._lock:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-PINNED_RELEASE = "0.35.0"
+PINNED_RELEASE = "0.36.0"
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import json
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,10 +21,7 @@ LAYER = "model.layers.0.self_attn.attn"
 
 
 class StandIn(SimpleNamespace):
-    """A layer or a model's config, with only what backends are known to read."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"the stand-in for a model has no {name}")
+    """An object that cannot be vLLM's own here, with only what vLLM is known to read."""
 
 
 @functools.cache
@@ -31,32 +31,44 @@ def _default_config() -> Any:
     return VllmConfig()
 
 
-def engine_config(batch: Batch, layer: StandIn, **model: object) -> object:
-    """vLLM's own default config, around a one-layer model of the case's sizes."""
+@functools.cache
+def _model_config(dtype: torch.dtype, **settings: object) -> Any:
+    from vllm.config import ModelConfig
+
+    model = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(model | settings))
+        return ModelConfig(folder, dtype=dtype, skip_tokenizer_init=True)
+
+
+def engine_config(batch: Batch, **model: object) -> Any:
+    """Return vLLM's default config, around a one-layer model of the case's sizes."""
+    from vllm.config import SpeculativeConfig
+
     case = batch.case
     config = copy.copy(_default_config())
-    config.model_config = StandIn(
-        dtype=batch.dtype,
-        max_model_len=batch.max_seq_len,
-        get_num_attention_heads=lambda _parallel: case.heads,
-        get_num_kv_heads=lambda _parallel: case.kv_heads,
-        get_head_size=lambda: case.head_size,
+    config.model_config = _model_config(
+        batch.dtype,
+        hidden_size=case.heads * case.head_size,
+        num_attention_heads=case.heads,
+        num_key_value_heads=case.kv_heads,
+        head_dim=case.head_size,
         **model,
     )
     for part, changes in {
+        "model_config": {"max_model_len": batch.max_seq_len},
         "scheduler_config": {"max_num_seqs": len(batch.seq_lens)},
         "cache_config": {"block_size": case.block_size, "cache_dtype": cache_dtype_name(batch)},
-        "compilation_config": {"static_forward_context": {LAYER: layer}, "cudagraph_mode": None},
+        "compilation_config": {"static_forward_context": {}, "cudagraph_mode": None, "custom_ops": ["none"]},
     }.items():
         setattr(config, part, copy.copy(getattr(config, part)))
         vars(getattr(config, part)).update(changes)
     if 1 < batch.max_query_len <= 8:  # short queries are those of speculative decoding
-        config.speculative_config = StandIn(
+        config.speculative_config = SpeculativeConfig(
+            method="ngram",
             num_speculative_tokens=batch.max_query_len - 1,
-            method="eagle",
-            parallel_drafting=False,
-            speculator_config=StandIn(parallel_drafting=False),
-            max_num_new_slots_for_drafting=0,
+            target_model_config=config.model_config,
+            target_parallel_config=config.parallel_config,
         )
     return config
 

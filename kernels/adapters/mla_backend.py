@@ -36,7 +36,8 @@ def _start(batch: Batch, backend: Any) -> tuple[StandIn, Any]:
     sizes |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
     non_causal = {"non_causal_multi_token_decode": not case.causal}
     layer = StandIn(**scales(batch), **sizes, **non_causal, prefill_backend=StandIn(clone=lambda: None))
-    config = engine_config(batch, layer, hf_text_config=StandIn(**sizes))
+    config = engine_config(batch, **sizes)
+    config.compilation_config.static_forward_context[LAYER] = layer
     # Some releases mark a non-causal layer in its cache's spec.
     marks = (
         non_causal

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import importlib
+import os
 import sys
-from collections.abc import Iterator
-from types import ModuleType
+from unittest import mock
 
 import torch
 from torch import Tensor
 
+from vllm_harness.kernels.adapters.backend_parts import StandIn
 from vllm_harness.kernels.adapters.target import call, find, need
 from vllm_harness.kernels.batch import Batch
 
@@ -83,29 +84,24 @@ def prefix_prefill(batch: Batch) -> None:
     )
 
 
-@contextlib.contextmanager
-def _without_rocm_kernels() -> Iterator[None]:
-    """Stands in for an AMD GPU that lacks ROCm's own paged attention, so that the Triton kernel runs.
+def _import_rocm_platform() -> None:
+    """Chunked prefill asks vLLM's ROCm platform, which reads the GPU's name as it is imported.
 
-    Chunked prefill asks vLLM's ROCm platform, which cannot be imported on another GPU.
+    It is told of an AMD GPU that lacks ROCm's own paged attention, so that the Triton kernel runs.
     """
-    if torch.version.hip:
-        yield
-        return
-    rocm = sys.modules["vllm.platforms.rocm"] = ModuleType("vllm.platforms.rocm")
-    vars(rocm).update(dict.fromkeys(("use_rocm_custom_paged_attention", "on_rdna"), lambda *_: False))
-    try:
-        yield
-    finally:
-        del sys.modules[rocm.__name__]
+    if not torch.version.hip and "vllm.platforms.rocm" not in sys.modules:
+        amd = mock.patch.object(torch.cuda, "get_device_properties", lambda _: StandIn(gcnArchName="gfx1030"))
+        with amd, mock.patch.dict(os.environ):
+            importlib.import_module("vllm.platforms.rocm")
 
 
 def chunked_prefill(batch: Batch) -> None:
     attention = find("chunked_prefill_paged_decode", "vllm.v1.attention.ops.chunked_prefill_paged_decode")
     key, value = _new_keys_and_values(batch)
     key_cache, value_cache = packed_cache(batch)
+    _import_rocm_platform()
     call(
-        _without_rocm_kernels()(attention),
+        attention,
         query=batch.query,
         key=key,
         value=value,

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from vllm_harness.kernels.adapters.backend_parts import (
     LAYER,
-    StandIn,
     cache_dtype_name,
     common_metadata,
     engine_config,
@@ -39,17 +38,15 @@ def _empty_cache(batch: Batch, backend: Any) -> tuple[Tensor, list[Tensor]]:
     return cache.transpose(-3, -2) if swap else cache, used
 
 
-def _start(batch: Batch, backend: Any, attention_type: str) -> tuple[StandIn, object]:
-    """A layer, with the backend's implementation, and the metadata for the batch."""
+def _start(batch: Batch, backend: Any, attention_type: str) -> tuple[Any, object]:
+    """Return vLLM's attention layer on this backend, and the metadata for the batch."""
     from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.attention import Attention
     from vllm.v1.kv_cache_interface import AttentionSpec
 
     case = batch.case
-    layer = StandIn(**scales(batch), mm_prefix_clamp_sliding_window=case.clamp_spans)
     window, extras = case.window or None, {}
-    config = engine_config(
-        batch, layer, rswa_window=case.window if "pinned_prefix" in case.own_features else None
-    )
+    config = engine_config(batch, rswa_window=case.window if "pinned_prefix" in case.own_features else None)
     if "pinned_prefix" in case.own_features:
         window, extras = None, {"rswa_prefix_lens": batch.pinned}
     if "spans" in case.own_features:
@@ -59,20 +56,24 @@ def _start(batch: Batch, backend: Any, attention_type: str) -> tuple[StandIn, ob
     if case.clamp_spans:
         need(find("unified_attention", backend.__module__), "mm_prefix_clamp_sliding_window")
     with set_current_vllm_config(config):
-        layer.impl = backend.get_impl_cls()(
+        layer = Attention(
             num_heads=case.heads,
             head_size=case.head_size,
             scale=batch.scale,
             num_kv_heads=case.kv_heads,
-            alibi_slopes=None,
-            sliding_window=window,
-            kv_cache_dtype=cache_dtype_name(batch),
+            cache_config=config.cache_config,
+            per_layer_sliding_window=window,
             logits_soft_cap=case.softcap or None,
+            prefix=LAYER,
             attn_type=attention_type,
+            attn_backend=backend,
             sinks=batch.sinks,
             use_alibi_sqrt=case.alibi == "sqrt",
             chunk_lookback=case.chunks - 1,
         )
+        layer.mm_prefix_clamp_sliding_window = case.clamp_spans
+        for name, scale in scales(batch).items():
+            setattr(layer, name, scale)
         layer.impl.alibi_slopes = batch.alibi_slopes  # vLLM builds a model with the GPU as the default device
         sizes = {"block_size": case.block_size, "num_kv_heads": case.kv_heads, "head_size": case.head_size}
         spec = AttentionSpec(**sizes, dtype=batch.dtype)

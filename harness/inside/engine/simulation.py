@@ -30,7 +30,7 @@ def import_vllm_on(setup: dict[str, str]) -> set[str]:
     plugins = json.loads(setup["plugins"])
     platforms = offer_platforms(setup["platform"], plugins)
     after_import("vllm.transformers_utils.repo_utils", _retry_without_waiting)
-    after_import("vllm.model_executor.models.registry", _inspect_models_in_process)
+    after_import("vllm.model_executor.models.registry", inspect_models_in_process)
 
     from vllm.model_executor.models.registry import ModelRegistry
     from vllm.platforms import current_platform
@@ -84,7 +84,7 @@ def _watch_switches(envs: Any, read: set[str]) -> None:
     )
 
 
-def _inspect_models_in_process(registry: Any) -> None:
+def inspect_models_in_process(registry: Any) -> None:
     """vLLM inspects a model class in a subprocess, which would lack the simulated GPU."""
 
     def run_unheard(function: Callable[[], Any]) -> Any:

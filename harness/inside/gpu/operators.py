@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_harness.inside.gpu import memory, references, stand_ins
 from vllm_harness.inside.gpu.device import DEVICE, LARGE_BYTES, LARGE_INTEGER_BYTES
+from vllm_harness.inside.gpu.own_work import OwnWork
 from vllm_harness.inside.gpu.tensors import NARROW_FLOATS, blank, on_host, tensors_in
 from vllm_harness.inside.handler import Unsupported
 
@@ -279,6 +280,7 @@ def _for_host(key: str, item: Any) -> Any:
 
 
 def _compute(func: Any, args: Arguments, kwargs: Keywords, outputs: list[torch.Tensor]) -> None:
-    results = references.passing_on_to_cpu(func, args, kwargs)
-    for output, result in zip(outputs, tensors_in(results), strict=False):
-        output.copy_(result)
+    with OwnWork(f"computing torch's {func.__name__}"):
+        results = references.passing_on_to_cpu(func, args, kwargs)
+        for output, result in zip(outputs, tensors_in(results), strict=False):
+            output.copy_(result)

@@ -8,12 +8,15 @@ import importlib
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.inside.errors import KernelFailure, one_line, outcome_of, vllm_path
+from vllm_harness.inside.gpu.own_work import OwnWork
+from vllm_harness.inside.gpu.patching import replace
 from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.plugins import import_user_module
 from vllm_harness.inside.statements import without_values
@@ -41,6 +44,7 @@ class KernelHandler(Handler):
         if self._device == "cpu":
             interpreter.install()
             interpreter.self_test()
+            _count_interpreting_as_ours()
             importlib.import_module("vllm.platforms")
 
     def prepare(self, case: AnyCase) -> None:
@@ -107,6 +111,16 @@ class KernelHandler(Handler):
             return Outcome("unsupported", STAGE, "the case does not fit this GPU's memory or shared memory")
         except Exception as error:
             return _failure(error, case, own)
+
+
+def _count_interpreting_as_ours() -> None:
+    interpret = triton.JITFunction.run
+
+    def passing_on_launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with OwnWork(f"interpreting the kernel {kernel.fn.__name__}"):
+            return interpret(kernel, *args, **kwargs)
+
+    replace(triton.JITFunction, "run", passing_on_launch)
 
 
 def import_kernel_of(case: AnyCase) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from vllm_harness.inside.engine.simulation import inspect_models_in_process
 from vllm_harness.inside.gpu.patching import after_import, replace, returning
 from vllm_harness.inside.gpu.power import plug_in
 from vllm_harness.inside.handler import Handler
@@ -17,7 +18,7 @@ def kernel_handler(setup: dict[str, str]) -> Handler:
 
 
 def compiled_handler(setup: dict[str, str]) -> Handler:
-    plug_in(GPUS[DEFAULT_GPU])
+    _plug_in(launches=True)
     from vllm_harness.inside.kernels.compiled import CompiledHandler  # likewise
 
     return CompiledHandler(setup)
@@ -25,7 +26,7 @@ def compiled_handler(setup: dict[str, str]) -> Handler:
 
 def simulate_gpu() -> None:
     """vLLM's own CUDA platform then answers as on the default GPU, while tensors stay on the CPU."""
-    plug_in(GPUS[DEFAULT_GPU], launches=False)
+    _plug_in(launches=False)
     import torch
 
     # Some launchers ask about the device of a tensor, which here is the CPU.
@@ -34,3 +35,8 @@ def simulate_gpu() -> None:
         "vllm.utils.platform_utils",
         lambda utilities: replace(utilities, "is_pin_memory_available", returning(False)),
     )
+
+
+def _plug_in(*, launches: bool) -> None:
+    plug_in(GPUS[DEFAULT_GPU], launches=launches)
+    after_import("vllm.model_executor.models.registry", inspect_models_in_process)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_harness.inside.scheduler.shadow import AttentionGroup, Checkpoint, Group, MambaGroup, Pool
 from vllm_harness.strategies.scheduler.case import Layer, Trace
@@ -15,6 +16,8 @@ from vllm_harness.strategies.scheduler.case import Layer, Trace
 _HEAD = 64
 # Since 0.35.0 a layer names its manager. Before, the class of its spec did.
 _NAMES_MANAGER = hasattr(interface, "KVCacheLayerConfig")
+# Since 0.36.0 each step names the blocks in which a prefill saves a state. Before, the worker chose them.
+STEP_NAMES_CHECKPOINTS = hasattr(SchedulerOutput, "mamba_prefill_checkpoints")
 _ATTENTION = {
     "full": ("FullAttention", ""),
     "sliding": ("SlidingWindow", "sliding_window"),
@@ -85,7 +88,7 @@ def shadow_groups(trace: Trace, config: Any, cache: Any, pool: Pool) -> list[Gro
 
 def _checkpoint(layer: Layer, block_size: int, config: Any, cache: Any) -> Checkpoint:
     """Where a prefill saves a state on its way is for the worker's own code to say."""
-    if not (layer.span and _NAMES_MANAGER):
+    if STEP_NAMES_CHECKPOINTS or not (layer.span and _NAMES_MANAGER):
         return lambda start, end: None
     from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
 

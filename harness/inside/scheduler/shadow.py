@@ -56,6 +56,10 @@ class Group(ABC):
         if column >= len(table) or not NULL_BLOCK < (block := table[column]) < len(pool.pages):
             detail = f"request {sequence.name} writes to entry {column} of {table}, in group {self.index}"
             raise Broken("writes", "a step writes where no block was allocated", detail)
+        return self._claimed(sequence, block)
+
+    def _claimed(self, sequence: Sequence, block: int) -> list[int]:
+        pool = self.pool
         if pool.owners[block] is not self:
             pool.owners[block], pool.pages[block] = self, [JUNK] * self._slots
         pool.writers[block] = sequence.name
@@ -161,6 +165,13 @@ class MambaGroup(Group):
             if boundary // size - 1 == column:
                 return column
         return column + accepted
+
+    def export(self, sequence: Sequence, end: int, offset: int, block: int) -> None:
+        """Save the state after `offset` tokens of a prefill in a block that is in no table."""
+        if not (0 < offset <= end - sequence.computed and NULL_BLOCK < block < len(self.pool.pages)):
+            detail = f"request {sequence.name} saves token {offset} of its chunk in block {block}"
+            raise Broken("writes", "a step saves a state that it does not compute, or in no block", detail)
+        self._claimed(sequence, block)[0] = sequence.prints[sequence.computed + offset - 1]
 
     def load(self, sequence: Sequence, start: int, end: int, valid: int) -> list[int]:
         column = self._column(end)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
 from vllm_harness.inside.scheduler.breach import Broken
-from vllm_harness.inside.scheduler.layers import shadow_groups
+from vllm_harness.inside.scheduler.layers import STEP_NAMES_CHECKPOINTS, shadow_groups
 from vllm_harness.inside.scheduler.limits import EncoderCache, Limits
 from vllm_harness.inside.scheduler.sequence import Sequence
 from vllm_harness.inside.scheduler.shadow import JUNK, AttentionGroup, MambaGroup, Pool
@@ -78,7 +78,7 @@ class ShadowWorker:
         transferred = self.transfers.finish() if self.transfers else None
         sizes, drafts = output.num_scheduled_tokens, output.scheduled_spec_decode_tokens
         rows = [self._row(self.live[name], size, drafts.get(name, ())) for name, size in sizes.items()]
-        self._forward(rows)
+        self._forward(rows, (STEP_NAMES_CHECKPOINTS and output.mamba_prefill_checkpoints) or {})
         for name in self.live.keys() - sizes.keys():
             if not self.pool.written.isdisjoint((idle := self.live[name]).blocks):
                 for group in self.groups:
@@ -173,7 +173,7 @@ class ShadowWorker:
                 accepted += 1
         return Row(sequence, end, len(given), accepted)
 
-    def _forward(self, rows: list[Row]) -> None:
+    def _forward(self, rows: list[Row], checkpoints: dict[int, dict[str, tuple[int, int]]]) -> None:
         """Attention writes a whole batch before it reads. A Mamba layer reads first."""
         pool, earlier = self.pool, self.pool.written
         pool.written = self._running[self.steps]
@@ -182,6 +182,8 @@ class ShadowWorker:
                 states.verify(row.sequence, row.end, "reads")
         for sequence, end, drafts, accepted in rows:
             for states in self._mamba:
+                if checkpoint := checkpoints.get(states.index, {}).get(sequence.name):
+                    states.export(sequence, end, *checkpoint)
                 sequence.state_column = states.advance(sequence, end, drafts, accepted)
             values = sequence.prints[sequence.computed : end]
             if self._lookahead and end >= len(sequence.tokens):

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from vllm_harness.inside.engine.values.layers import Outputs, watch_outputs
 from vllm_harness.inside.engine.values.precision import Precision, Rounding, to_fp8
 from vllm_harness.inside.engine.values.seeding import seed_model
+from vllm_harness.inside.gpu.own_work import OwnWork
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.engine.profiles import Config
 
@@ -42,7 +43,7 @@ class Expected:
 def on_the_host() -> Iterator[None]:
     """Whatever transformers cannot do says nothing of vLLM."""
     try:
-        with _disable_current_modes(), torch.no_grad():
+        with OwnWork("running the model in transformers"), _disable_current_modes(), torch.no_grad():
             yield
     except NoReference:
         raise

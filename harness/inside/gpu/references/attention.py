@@ -1,4 +1,4 @@
-"""FlashAttention 2 and 3, sparse FlashMLA, and the merging of partial results."""
+"""FlashAttention 2, 3 and 4, sparse FlashMLA, and the merging of partial results."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def flash_attention(
         def descaled(rows: Tensor, scale: Tensor | None, index: int = index) -> Tensor:
             """As [KV head, member of its group, row, element]."""
             grouped = rows.float().unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
-            return grouped if scale is None or q.itemsize > 1 else grouped * scale[index].view(-1, 1, 1, 1)
+            return grouped if scale is None or rows.itemsize > 1 else grouped * scale[index].view(-1, 1, 1, 1)
 
         length = max(0, lengths[index])
         # Pages that lie before the window may have been given to another request.
@@ -157,6 +157,49 @@ def flash_attention_2(
     mask = (is_causal, window_size_left, window_size_right)
     flash_attention(
         returned, q, k, v, *lengths, softmax_scale, *mask, softcap, out, alibi_slopes=alibi_slopes
+    )
+
+
+@reference("vllm _flash_attn_fwd", ignores="max_seqlen_k num_splits return_lse out fp8_kv_dequant")
+def flash_attention_4(
+    returned: list[Tensor | None],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    max_seqlen_q: int,
+    softmax_scale: float,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    causal: bool = False,
+    softcap: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    learnable_sink: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+) -> None:
+    out, lse = returned[:2]
+    assert out is not None
+    lengths = (cu_seqlens_q, cu_seqlens_k, seqused_k, page_table, max_seqlen_q)
+    left, right = (-1 if size is None else size for size in (window_size_left, window_size_right))
+    flash_attention(
+        [out, torch.empty(q.shape[1], len(q)) if lse is None else lse],
+        q,
+        k,
+        v,
+        *lengths,
+        softmax_scale,
+        causal,
+        left,
+        right,
+        softcap or 0.0,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        s_aux=learnable_sink,
     )
 
 

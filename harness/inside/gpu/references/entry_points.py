@@ -17,6 +17,7 @@ _ENTRY_POINTS = {
     "flashinfer.fused_moe": "cutlass_fused_moe",
     "flashinfer.gdn_prefill": "chunk_gated_delta_rule",
     "flashinfer.norm": "gemma_rmsnorm gemma_fused_add_rmsnorm",
+    "vllm.vllm_flash_attn.cute.interface": "_flash_attn_fwd",
     "vllm.model_executor.kernels.linear.cute_dsl.ll_bf16": "ll_bf16_gemm",
     "vllm.model_executor.kernels.linear.cute_dsl.ll_fp32w": "LLFp32WGemm.__call__",
     "vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90": (

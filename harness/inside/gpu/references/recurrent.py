@@ -88,11 +88,21 @@ def prefill(
     checkpoint_cu_starts: Tensor | None = None,
     checkpoint_every_n_tokens: int = 0,
     checkpoint_state_indices: Tensor | None = None,
+    output_state: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    output_state_indices: Tensor | None = None,
 ) -> None:
+    """With indices the states lie in a pool, where row -1 reads as zeros and is never written."""
     output = returned[0] if output_final_state else returned
     assert isinstance(output, Tensor)
     for index, (first, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
-        state = initial_state[index].to(torch.float32, copy=True)
+        source = index if state_indices is None else int(state_indices[index])
+        target = source if output_state_indices is None else int(output_state_indices[index])
+        state = (
+            initial_state[source].to(torch.float32, copy=True)
+            if source >= 0
+            else torch.zeros(initial_state.shape[1:])
+        )
         for done, row in enumerate(_steps(state, *(item[first:end] for item in (q, k, v, g, beta))), 1):
             output[first + done - 1] = row * q.shape[-1] ** -0.5
             if checkpoint_every_n_tokens and done % checkpoint_every_n_tokens == 0:
@@ -101,11 +111,11 @@ def prefill(
                 place = place if checkpoint_state_indices is None else int(checkpoint_state_indices[place])
                 if place >= 0:
                     state_checkpoints[place] = state
-        if output_final_state:
-            returned[1][index] = state
+        if output_final_state and target >= 0 and (end > first or state_indices is None):
+            (returned[1] if output_state is None else output_state)[target] = state
 
 
-@reference("_C::fused_gdn_decode_post_conv_mtp")
+@reference("_C::fused_gdn_decode_post_conv_mtp", ignores="enable_pdl")
 def verify_drafts(
     mixed_qkv: Tensor,
     a: Tensor,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.own_work import OwnWork
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -44,6 +45,8 @@ def compute(name: str, arguments: dict[str, Any], result: Any) -> None:
         for key in sorted(arguments.keys() - taken - ignored):
             if arguments[key] is not None and arguments[key] is not False:
                 raise NoReference(key)
-        function(**{key: item for key, item in (arguments | {"returned": result}).items() if key in taken})
+        given = {key: item for key, item in (arguments | {"returned": result}).items() if key in taken}
+        with OwnWork(f"computing {name}"):
+            function(**given)
     except NoReference as use:
         DEVICE.not_computed.add(f"{name} with {use}")

@@ -22,7 +22,8 @@ class State(enum.IntEnum):
     """The words that a launch shares with its programs. Those of the sites follow."""
 
     GRID_X, GRID_Y, GRID_Z, FIRST, END, MEMORY, MEMORY_SIZE = range(7)
-    SHADOW, STAMP, PATIENCE, STORES, FAILED_ASSERT, SITES = range(7, 13)
+    SHADOW, STAMP, PATIENCE, STORES, FAILED_ASSERT = range(7, 12)
+    WAITS, OWN_CONTEXT, LAUNCH_CONTEXT, SITES = range(12, 16)
 
 
 @dataclass(frozen=True)

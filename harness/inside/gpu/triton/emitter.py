@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 Index = tuple[str, ...]
 _STORED_AS = {"f32": "float", "f64": "double", "f16": "i16", "bf16": "i16"}
+_MOST_NESTED = 3  # axes that get a loop each. `tl.sort` reshapes its block to a dozen axes of size 2
 
 
 def machine_type(element: str) -> str:
@@ -50,7 +51,10 @@ class Emitter:
         self.declarations: dict[str, str] = {}
         self.scratch_bytes = 0
         self._numbers = itertools.count()
+        self.block_loops: list[range] = []  # the lines of `body` that each outermost loop over a block takes
         self._known: dict[tuple[Value, Index], str] = {}
+        self._positions: dict[tuple[tuple[int, ...], Index], str] = {}
+        self._depth = 0
 
     def name(self, stem: str = "v") -> str:
         return f"%{stem}{next(self._numbers)}"
@@ -110,9 +114,23 @@ class Emitter:
 
     @contextlib.contextmanager
     def each(self, shape: Sequence[int]) -> Iterator[Index]:
+        """Loop over the elements of a block, and yield the index of each."""
+        first, self._depth = len(self.body), self._depth + 1
         with contextlib.ExitStack() as loops:
             loops.enter_context(self.scope())
-            yield tuple("0" if size == 1 else loops.enter_context(self.loop(0, size)) for size in shape)
+            if len(shape) > _MOST_NESTED:
+                yield self._index_at(loops.enter_context(self.loop(0, math.prod(shape))), tuple(shape))
+            else:
+                yield tuple("0" if size == 1 else loops.enter_context(self.loop(0, size)) for size in shape)
+        self._depth -= 1
+        if not self._depth and math.prod(shape) > 1:
+            self.block_loops.append(range(first, len(self.body)))
+
+    def _index_at(self, position: str, shape: tuple[int, ...]) -> Index:
+        rows = (self(f"udiv i64 {position}, {math.prod(shape[axis + 1 :])}") for axis in range(len(shape)))
+        index = tuple(self(f"urem i64 {row}, {size}") for row, size in zip(rows, shape, strict=True))
+        self._positions[shape, index] = position
+        return index
 
     def read(self, value: Value, index: Index = ()) -> str:
         index = index if value.shape else ()
@@ -123,11 +141,14 @@ class Emitter:
         return self._known[value, index]
 
     def flat(self, shape: Sequence[int], index: Index) -> str:
+        if known := self._positions.get((tuple(shape), index)):
+            return known
         position = "0"
         for size, part in zip(shape, index, strict=True):
-            position = (
-                part if position == "0" else self(f"add i64 {self(f'mul i64 {position}, {size}')}, {part}")
-            )
+            if size > 1 and position != "0":
+                position = self(f"add i64 {self(f'mul i64 {position}, {size}')}, {part}")
+            elif size > 1:
+                position = part
         return position
 
     def address(self, buffer: Value, index: Index) -> str:

@@ -15,6 +15,7 @@ from triton.runtime import Autotuner, JITFunction, OutOfResources
 
 from vllm_harness.inside.errors import KernelFailure, vllm_path
 from vllm_harness.inside.gpu.device import DEVICE
+from vllm_harness.inside.gpu.own_work import OwnWork
 from vllm_harness.inside.gpu.patching import replace, returning
 from vllm_harness.inside.gpu.runtime import MOST_BLOCKS
 from vllm_harness.inside.gpu.triton.compiler import Compiled, compiled
@@ -49,7 +50,8 @@ class Kernel:
 
     @functools.cached_property
     def _compiled(self) -> Compiled:
-        result, gpu = compiled(self.src, self._target, self._options), DEVICE.gpu
+        with OwnWork(f"compiling the kernel {self.name}"):
+            result, gpu = compiled(self.src, self._target, self._options), DEVICE.gpu
         on_gpu = f"{gpu.name} (SM{gpu.sm})"
         if result.error:
             message = f"{self.name} cannot compile for {on_gpu}: {result.error}"
@@ -117,18 +119,23 @@ class Kernel:
         if sizes not in self._probed:
             self._probed.add(sizes)
             try:
-                self._note(wraps_in(program_of(self._compiled.text), arguments, grid), arguments)
+                with OwnWork(f"running the kernel {self.name}"):
+                    self._note(wraps_in(self._program(), arguments, grid), arguments)
             except (Untranslatable, AssertionError):  # its asserts, too, may rest on uncomputed values
                 DEVICE.not_run.add(f"the search for 32-bit overflow in {self.name}")
 
+    def _program(self) -> Program:
+        if not self._compiled.text:
+            raise Untranslatable("Gluon")
+        with OwnWork(f"translating the kernel {self.name}"):
+            return program_of(self._compiled.text)
+
     def _execute(self, arguments: list[Pointer | float], grid: list[int]) -> None:
         try:
-            if not self._compiled.text:
-                raise Untranslatable("Gluon")
-            program: Program = program_of(self._compiled.text)
-            faults = program.run(
-                program.packed(arguments), grid, range(math.prod(grid)), races=DEVICE.poisons
-            )
+            program = self._program()
+            with OwnWork(f"running the kernel {self.name}"):
+                packed, programs = program.packed(arguments), range(math.prod(grid))
+                faults = program.run(packed, grid, programs, races=DEVICE.poisons)
         except Untranslatable as what:
             DEVICE.not_computed.add(f"{self.name} ({what})")
             return

@@ -18,8 +18,9 @@ from vllm_harness.inside.gpu.triton.accesses import SHADOW_SCALE, WORDS_A_SITE, 
 from vllm_harness.inside.gpu.triton.ir import Type, Untranslatable
 from vllm_harness.inside.gpu.triton.store import remembered
 from vllm_harness.inside.gpu.triton.translation import translate
+from vllm_harness.inside.gpu.triton.turns import Turns, Words
 
-_TURNS = 2_000_000  # of `while` loops, in one launch
+_TURNS = 2_000_000  # of `while` loops, in one launch, or in one program where they wait for each other
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
 _FLOATS = {"f32": "<f4x", "f64": "<d", "f16": "<e6x"}
 _STRAY = 1 << 62  # set in a noted address, which could otherwise be zero
@@ -43,6 +44,7 @@ class _Code:
     parameters: list[Type]
     sites: list[Site]
     scratch_bytes: int
+    waits: bool
 
 
 @functools.cache
@@ -73,8 +75,9 @@ def _build(text: str, name: str) -> _Code | str:
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
+    code = machine.emit_object(module)
     return _Code(
-        machine.emit_object(module), translation.parameters, translation.sites, translation.scratch_bytes
+        code, translation.parameters, translation.sites, translation.scratch_bytes, translation.waits
     )
 
 
@@ -90,8 +93,9 @@ class Program:
         self.parameters, self.sites = code.parameters, code.sites
         engine.add_object_file(llvm.ObjectFileRef.from_data(code.machine_code))
         engine.finalize_object()
-        self._function = _FUNCTION(engine.get_function_address(name))
-        self._scratch = memory.reserve(code.scratch_bytes + 64)
+        address, scratch_bytes = engine.get_function_address(name), code.scratch_bytes + 64
+        self._function, self._scratch = _FUNCTION(address), memory.reserve(scratch_bytes)
+        self._turns = Turns(address, scratch_bytes) if code.waits else None
         self._takes_turns = any(site.access == "atomic" for site in self.sites)
 
     def packed(self, arguments: Sequence[Pointer | float]) -> bytes:
@@ -124,9 +128,14 @@ class Program:
             stores,
         )
         state = (ctypes.c_int64 * (State.SITES + WORDS_A_SITE * len(self.sites)))(*given)
+        if self._turns:
+            return [fault for own in self._turns.run(packed, state, programs) for fault in self._faults(own)]
         self._function(packed, state, self._scratch)
+        return self._faults(state)
+
+    def _faults(self, state: Words) -> list[Fault]:
         if state[State.PATIENCE] < 0:
-            raise Untranslatable("programs that wait for each other")
+            raise Untranslatable("a `while` loop that does not end")
         if line := state[State.FAILED_ASSERT]:
             raise AssertionError(f"a device-side assert failed at line {line}")
         noted = state[State.SITES :]

@@ -20,6 +20,7 @@ from vllm_harness.inside.gpu.triton.ir import (
     functions_in,
 )
 from vllm_harness.inside.gpu.triton.numbers import Numbers
+from vllm_harness.inside.gpu.triton.splitting import functions_of
 
 _WITHOUT_EFFECT = re.compile(r"barrier|assume|tt\.print")
 _ENDINGS = ("scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
@@ -32,6 +33,7 @@ class Translation:
     parameters: list[Type]  # a descriptor stands as its base, sizes and strides
     sites: list[Site]
     scratch_bytes: int
+    waits: bool  # a program may wait for another, as at a barrier across the grid
 
 
 def translate(text: str, name: str) -> Translation:
@@ -49,6 +51,7 @@ class _Translator:
         self._values: dict[str, Value] = {}
         self._parameters: list[Type] = []
         self._ids: dict[str, str] = {}
+        self._waits = False
 
     def kernel(self, name: str) -> Translation:
         emit, accesses = self._emit, self._accesses
@@ -61,9 +64,10 @@ class _Translator:
                 self._ids[axis] = emit(f"trunc i64 {emit(f'urem i64 {rest}, {size}')} to i32")
                 rest = emit(f"udiv i64 {rest}, {size}")
             self._inline(function, arguments)
-        head = f"define void @{name}(ptr noalias %arguments, ptr noalias %state, ptr noalias %scratch) {{"
-        lines = [*emit.declarations.values(), head, *emit.entry, *emit.body, "ret void", "}"]
-        return Translation("\n".join(lines), self._parameters, accesses.sites, emit.scratch_bytes)
+        lines = [*emit.declarations.values(), *functions_of(emit, name, ("%arguments", "%state", "%scratch"))]
+        return Translation(
+            "\n".join(lines), self._parameters, accesses.sites, emit.scratch_bytes, self._waits
+        )
 
     def _parameter(self, kind: Type) -> Value:
         if kind.is_descriptor:
@@ -234,7 +238,7 @@ class _Translator:
         return self._inside(results)
 
     def _do_while(self, operation: Operation) -> list[Value]:
-        """One that waits for another program would never end here, so the turns are counted."""
+        """Count the turns, so that a loop that would never end is stopped."""
         emit, pairs, patience = self._emit, operation.operands, self._accesses.state(State.PATIENCE)
         buffers = self._carried([self._values[name] for name in pairs[1::2]])
         emit.jump(head := emit.name("while"))
@@ -247,9 +251,21 @@ class _Translator:
             with emit.when(emit(f"icmp slt i64 {left}, 0")):
                 emit.do("ret void")
                 emit.start(emit.name("dead"))
+            if any("atomic" in item.name or item.attribute("isVolatile") for item in operation.walk()):
+                self._let_others_run()
             self._assign(buffers, self._block(operation.regions[1][0], results))
             emit.jump(head, then=emit.name("dead"))
         return results
+
+    def _let_others_run(self) -> None:
+        """Switch back to the launch, since this program may be polling for another's write."""
+        emit, self._waits = self._emit, True
+        own, launch = (
+            ("ptr", emit(f"inttoptr i64 {self._accesses.constant(word)} to ptr"))
+            for word in (State.OWN_CONTEXT, State.LAUNCH_CONTEXT)
+        )
+        emit.do(f"store volatile i64 1, ptr {self._accesses.state(State.WAITS)}")
+        emit.call("swapcontext", "i32", own, launch)
 
     def _do_make_tensor_descriptor(self, operation: Operation) -> Value:
         kind = operation.types[-1]
