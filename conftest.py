@@ -11,6 +11,7 @@ from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.targets.target import PINNED_RELEASE
 
 pytest_plugins = ["pytester"]
+os.environ["VLLM_HARNESS_WHEELS"] = "none"  # a test that wants a commit's wheel serves it on loopback
 
 _UNTIMED = {"deadline": None, "suppress_health_check": [hypothesis.HealthCheck.too_slow]}
 hypothesis.settings.register_profile("fixed", derandomize=True, database=None, **_UNTIMED)

@@ -69,6 +69,7 @@ def row(finding):
 
 
 def render(known):
+    known = [entry for entry in known if not entry.before]
     entries = {entry.id: entry for entry in known}
     findings = [
         Finding(

@@ -72,3 +72,22 @@ jobs:
         with:
           name: fuzz-${{ matrix.suite }}
           path: reports
+
+  newest-release:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Make room for vLLM
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - run: pip install .
+      - name: Find the newest release
+        shell: bash
+        run: echo vllm | uv pip compile --quiet --no-deps --no-header --no-annotate - | sed 's/^vllm==/NEWEST=/' >> "$GITHUB_ENV"
+      - run: vllm-harness doctor --vllm "$NEWEST"
+      - if: ${{ !cancelled() }}
+        run: vllm-harness check --vllm "$NEWEST" --markdown "$GITHUB_STEP_SUMMARY"

@@ -26,7 +26,7 @@ from vllm_harness.records.suite_names import ALL_SUITES
 from vllm_harness.reports.progress import Progress
 from vllm_harness.runner.campaign.shard import Shard
 from vllm_harness.runner.session import Session
-from vllm_harness.targets.resolve import resolve_target
+from vllm_harness.targets.resolve import resolve_pair
 
 
 @click.command("check")
@@ -71,7 +71,7 @@ def command(
             report = run_check(session, suites, loaded, known, progress, shard=part)
         return shared.finish(report)
     with Progress() as progress:
-        head, base = (resolve_target(spec, shared.base, progress.say) for spec in (shared.vllm, since))
+        head, base = resolve_pair(shared.vllm, since, shared.base, progress.say)
         if can_follow(base, head):
             edits = Edits(base, head)
             options = shared.suite_options(focus=tuple(sorted(changed_source(base, head).words)))

@@ -20,7 +20,7 @@ from vllm_harness.records.report import interruptible
 from vllm_harness.records.suite_names import ALL_SUITES, SEARCH_SUITES
 from vllm_harness.reports.progress import Progress
 from vllm_harness.reports.text import plural
-from vllm_harness.targets.resolve import resolve_target
+from vllm_harness.targets.resolve import resolve_pair
 
 _FILE = click.Path(path_type=Path)
 
@@ -48,7 +48,7 @@ def command(
     cases: Path | None,
     require_coverage: float | None,
 ) -> int:
-    """What HEAD does differently from BASE. Both are targets, such as 0.35.0, a checkout or PATH@GITREF."""
+    """What HEAD does differently from BASE. Both are targets, such as 0.36.0, a checkout or PATH@GITREF."""
     # One `only` in pyproject.toml serves `check` too, so it may name the goldens.
     if not (suites := [name for name in parse_suites(only, ALL_SUITES) if name in SEARCH_SUITES]):
         raise HarnessError("diff runs no goldens; `check --only golden --since BASE` compares those")
@@ -58,7 +58,7 @@ def command(
     if cases:
         shared.require_trust(cases, (part for case in saved for part in case.loads_code()))
     with Progress() as progress:
-        base, head = (resolve_target(spec, shared.base, progress.say) for spec in (old, new))
+        head, base = resolve_pair(new, old, shared.base, progress.say)
         source = changed_source(base, head)
         progress.say(f"Changed source: {plural(len(source.files), 'file')}")
         narrowed = only is None and not saved and source.is_only_validation

@@ -22,7 +22,19 @@ from vllm_harness.reports.text import printable
 from vllm_harness.strategies.credentials import redacted_text
 
 # Each module has a `command`, and is imported only when it is needed.
-_COMMANDS = ("check", "try", "fuzz", "diff", "replay", "bisect", "golden", "fidelity", "report", "cache")
+_COMMANDS = (
+    "check",
+    "try",
+    "fuzz",
+    "diff",
+    "replay",
+    "bisect",
+    "golden",
+    "fidelity",
+    "doctor",
+    "report",
+    "cache",
+)
 
 
 class _Commands(click.Group):

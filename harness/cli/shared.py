@@ -36,7 +36,9 @@ _OPTIONS = {
         "Default: this environment's vLLM, else the pinned release.",
     ),
     "base": click.option(
-        "--base", metavar="TARGET", help="Lends a source tree its compiled parts and dependencies."
+        "--base",
+        metavar="TARGET",
+        help="Lends a source tree its compiled parts and dependencies. Default: the vLLM nearest to it.",
     ),
     "jobs": click.option(
         "--jobs", type=click.IntRange(1), help="Cases at a time. Default: what cores and memory allow."

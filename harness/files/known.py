@@ -26,12 +26,14 @@ class KnownFinding:
     severity: Severity | None = None  # in place of the one that the oracle gives
     needs: tuple[str, ...] | None = None  # patterns of traits, in place of those of its case
     reachable: bool = True
+    before: str = ""  # the first release that has the fix
     # Format 1 did not ask for a shrunk case, so what such an entry needs is found by trying.
     shrunk: bool = True
 
     def __post_init__(self) -> None:
         if not FindingId.parse(self.id):
             raise ValueError(f"{self.id!r} is not a finding's id; copy it from the report")
+        check_release("before", self.before)
         _check_entry(self.suite, self.reason, self.needs or ())
 
 

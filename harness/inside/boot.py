@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import signal
+import site
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -64,6 +65,10 @@ def _notice_every_edit(overlay: str) -> None:
 def main() -> None:
     launch = json.loads(Path("launch").read_text())
     _die_with_controller(launch["lifeline"], [launch["requests"], launch["replies"]])
+    if launch["extras"]:
+        installed = list(sys.path)
+        site.addsitedir(launch["extras"])  # which follows its .pth files
+        sys.path[:] = [*sys.path[len(installed) :], *installed]
     if launch["overlay"]:
         _share_bytecode_between_overlays()
         _notice_every_edit(launch["overlay"])

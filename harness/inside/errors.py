@@ -15,8 +15,10 @@ from pathlib import Path
 from types import FunctionType, TracebackType
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.inside import borrowed
 from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.network import NetworkRefused
+from vllm_harness.inside.stand_in_errors import failed_stand_in
 from vllm_harness.inside.statements import expression_at, guard_at, without_values
 from vllm_harness.records.outcome import KERNEL_FAILURE, RUNNING_STAGES, ErrorSite, Outcome, Verdict
 
@@ -109,7 +111,7 @@ def place_of_class(kind: type) -> str:
 def outcome_of(error: BaseException, stage: str) -> Outcome:
     """Raises HarnessError for trouble with the machine, which is no verdict on a case."""
     error = _unwrap_validation(error)
-    if cause := _simulation_gap(error):
+    if cause := simulation_gap(error):
         return Outcome("unsupported", stage, cause, ErrorSite(type(error).__name__, traceback=_trace(error)))
     for failure in (link for link in chain_of(error) if isinstance(link, Observed)):
         return Outcome("crashed", stage, failure.message, failure.site)
@@ -197,7 +199,7 @@ def chain_of(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _simulation_gap(error: BaseException) -> str | None:
+def simulation_gap(error: BaseException) -> str | None:
     for link in chain_of(error):
         if isinstance(link, HarnessError):
             raise link
@@ -205,6 +207,8 @@ def _simulation_gap(error: BaseException) -> str | None:
             raise HarnessError("the disk is full; free some space, or move VLLM_HARNESS_CACHE")
         if isinstance(link, Unsupported):
             return str(link)
+        if cause := failed_stand_in(link) or borrowed.misfit(link):
+            return cause
         if isinstance(link, NetworkRefused):
             return "the case needs the network"
         if isinstance(link, MemoryError) or any(words in str(link) for words in _OUT_OF_MEMORY):

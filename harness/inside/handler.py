@@ -25,6 +25,10 @@ class Handler(ABC):
     def run(self, case: Any) -> Outcome:
         """Run a case in the child. Turn vLLM's exceptions into outcomes with `errors.outcome_of`."""
 
+    def parts(self, case: Any) -> set[str]:
+        """Return the parts of the table of touchpoints that the case needs."""
+        return set()
+
     def reusable(self, case: Any, outcome: Outcome) -> bool:
         """Whether the child is left as it was found, and so may take another case."""
         return False

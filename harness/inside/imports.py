@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm_harness.inside.errors import chain_of, one_line, outcome_of, vllm_folder, vllm_path
+from vllm_harness.inside.errors import chain_of, one_line, outcome_of, simulation_gap, vllm_folder, vllm_path
 from vllm_harness.records.outcome import ErrorSite, ImportFailure
 
 # Only some builds have these.
@@ -62,7 +62,7 @@ def import_failures() -> Iterator[list[ImportFailure]]:
 
 
 def _is_vllms_fault(module: str, error: Exception) -> bool:
-    return not _BUILT.match(module) and library_at_fault(error) is None
+    return not (_BUILT.match(module) or library_at_fault(error) or simulation_gap(error))
 
 
 def _described(module: str, error: Exception) -> ImportFailure:

@@ -11,14 +11,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from vllm_harness.inside import plugins
+from vllm_harness.inside import borrowed, plugins
 from vllm_harness.inside.child import Child
-from vllm_harness.inside.errors import one_line
+from vllm_harness.inside.errors import one_line, vllm_folder
 from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.imports import watch_imports
 from vllm_harness.inside.network import confine_to_loopback
 from vllm_harness.inside.probes import Recorder
+from vllm_harness.inside.touchpoints.checking import lack, missing_touchpoints, told
+from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.case import Case
+from vllm_harness.strategies.plain import to_plain
 
 
 def serve(launch: dict[str, Any]) -> None:
@@ -32,12 +35,15 @@ def serve(launch: dict[str, Any]) -> None:
     watch_imports()
     plugins.SEARCH_PATH[:] = launch["plugin_path"]
     recorder = Recorder(launch["probes"]) if launch["probes"] else None
+    borrowed.DECLARED = launch["declared"]
+    missing = missing_touchpoints(Path(vllm_folder() or "vllm"), Path(launch["names"]))
     gc.disable()  # imports make millions of objects, and none of them is garbage
     try:
         module, attribute = launch["handler"].split(":")
         handler: Handler = getattr(importlib.import_module(module), attribute)(launch["setup"])
     except BaseException as error:
-        reply(json.dumps({"fatal": one_line(error)}).encode() + b"\n")
+        causes = (one_line(error), borrowed.misfit(error), told(missing))
+        reply(json.dumps({"fatal": "; ".join(filter(None, causes))}).encode() + b"\n")
         return
     reply(b"{}\n")
 
@@ -52,6 +58,9 @@ def serve(launch: dict[str, Any]) -> None:
             reply(json.dumps(_loaded()).encode() + b"\n")
             continue
         case = Case.from_json(request["case"])
+        if missing and (cause := lack(missing, handler.parts(case))):
+            reply(json.dumps({"outcome": to_plain(Outcome("unsupported", "config", cause))}).encode() + b"\n")
+            continue
         if child and (request["fresh"] or handler.needs_fresh_child(case) or not child.alive):
             child.kill()
             child = None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,9 @@ class Method:
     lineage: tuple[str, ...] = ()  # the built-in methods whose config classes it inherits, nearest first
     needs_draft: bool | None = None
     broken: str = ""  # why its config class cannot be loaded
+    host: str = ""  # the one architecture that it drafts for
+    target_keys: tuple[str, ...] = ()  # that it reads from the target's config.json, such as "drafter.rank"
+    supplied: Any = field(default_factory=dict)  # its config class's `fuzz_setup`, not yet checked
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,9 @@ class Matcher:
 
     def __init__(self, session: Session, suite: str, known: Iterable[KnownFinding] = ()) -> None:
         self._session, self._suite = session, suite
-        self.known = [entry for entry in known if entry.suite == suite]
+        self.known = [
+            entry for entry in known if entry.suite == suite and not session.target.is_at_least(entry.before)
+        ]
         self._replayed: set[int] = set()
         self._explanations: dict[Cause, list[Explanation]] = {}
         self._shown = functools.lru_cache(_ANSWERS_KEPT)(self._shows_again)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import subprocess
 from pathlib import Path
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.targets.overlay import Files, blob_path, store_blob
+
+_PACKAGE = re.compile("vllm/.*", re.DOTALL)
 
 
 def git(repository: Path, *arguments: str, stdin: bytes = b"") -> bytes:
@@ -32,14 +35,15 @@ def resolve_commit(repository: Path, ref: str) -> str:
         raise HarnessError(f"{repository} has no commit named {ref!r}") from None
 
 
-def commit_files(repository: Path, commit: str) -> Files:
+def commit_files(repository: Path, commit: str, wanted: re.Pattern[str] = _PACKAGE) -> Files:
+    """Return the commit's files whose paths match, each as a path in the cache."""
     digests = {}
-    for entry in git(repository, "ls-tree", "-r", "-z", commit, "--", "vllm").split(b"\0")[:-1]:
+    for entry in git(repository, "ls-tree", "-r", "-z", commit).split(b"\0")[:-1]:
         header, path = os.fsdecode(entry).split("\t", 1)
         _, kind, digest = header.split()
-        if kind == "blob" and ".." not in Path(path).parts:
+        if kind == "blob" and wanted.fullmatch(path) and ".." not in Path(path).parts:
             digests[path] = digest
-    if "vllm/__init__.py" not in digests:
+    if wanted is _PACKAGE and "vllm/__init__.py" not in digests:
         raise HarnessError(f"commit {commit[:12]} of {repository} holds no vllm/ package")
     missing = sorted({digest for digest in digests.values() if not blob_path(digest).exists()})
     blobs = io.BytesIO(git(repository, "cat-file", "--batch", stdin="\n".join([*missing, ""]).encode()))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+import fnmatch
 import hashlib
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vllm_harness.files.cache import cache_folder
@@ -15,6 +18,14 @@ from vllm_harness.targets.target import Target
 
 # Paths are relative to the root of a tree, such as "vllm/config/vllm.py".
 Files = dict[str, Path]
+
+# For a tree that has no .gitignore. Borrowing anything more would bring deleted modules back.
+_USUALLY_BUILT = (
+    *(f"vllm/third_party/{name}" for name in ("deep_gemm", "fmha_sm100", "tml_fa4", "triton_kernels")),
+    "vllm/third_party/flashmla/flash_mla_interface.py",
+    "vllm/vllm_flash_attn",
+)
+_BESIDE_BUILT = re.compile(r"/\.|vllm_flash_attn/(__init__|flash_attn_interface)\.py$")  # these are source
 
 
 def package_files(package: Path) -> Files:
@@ -32,17 +43,28 @@ def package_files(package: Path) -> Files:
     return files
 
 
-def overlay_target(files: Files, base: Target, name: str, commit: str = "") -> Target:
-    borrowed = {path: real for path, real in package_files(base.package).items() if _is_built(path)}
+def overlay_target(files: Files, base: Target, name: str, built: Sequence[str] = ()) -> Target:
+    """`built` are the patterns of the tree's .gitignore, which tell what a build makes beside binaries."""
+    lent, borrowed = package_files(base.package), {}
+    for pattern in built or _USUALLY_BUILT:
+        matching = re.compile(fnmatch.translate(pattern.rstrip("/*") + "/*")).match
+        own = [path for path in files if matching(f"{path}/") and not _BESIDE_BUILT.search(path)]
+        borrowed |= {} if own else {path: real for path, real in lent.items() if matching(f"{path}/")}
+    borrowed = {path: real for path, real in borrowed.items() if not _BESIDE_BUILT.search(path)}
+    borrowed |= {
+        path: real for path, real in lent.items() if path.endswith(".so") or path == "vllm/_version.py"
+    }
     package = _link_tree(borrowed | files) / "vllm"
-    return Target(name, base.python, package, base.version, base=base.base or base, commit=commit)
+    return Target(name, base.python, package, base.version, base=base.base or base)
 
 
 def edited_target(target: Target, edits: Mapping[str, str]) -> Target:
     """`target` with some files given new text. The target's own files are not touched."""
     files = package_files(target.package) | {path: store_blob(text.encode()) for path, text in edits.items()}
     package = _link_tree(files) / "vllm"
-    return Target(str(package.parent), target.python, package, target.version, base=target.base or target)
+    return dataclasses.replace(
+        target, name=str(package.parent), package=package, base=target.base or target, commit=""
+    )
 
 
 def blob_path(digest: str) -> Path:
@@ -55,15 +77,6 @@ def store_blob(content: bytes, digest: str = "") -> Path:
     if not path.exists():
         write_atomically(path, content, durable=False)
     return path
-
-
-def _is_built(path: str) -> bool:
-    """What only a build makes. Borrowing anything more would bring deleted modules back."""
-    return (
-        path.endswith(".so")
-        or path == "vllm/_version.py"
-        or path.startswith(("vllm/third_party/", "vllm/vllm_flash_attn/"))
-    )
 
 
 def _with_whole_folders(files: Files) -> Files:

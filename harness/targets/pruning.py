@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_harness.files.cache import cache_root, use_marker
-from vllm_harness.targets.releases import READY, RELEASE, is_installed, releases_folder
+from vllm_harness.targets.releases import INSTALLED, READY, is_installed, releases_folder
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Part:
 
 def cache_parts() -> list[Part]:
     """Only what the harness made, in case VLLM_HARNESS_CACHE names a folder that holds other things."""
-    releases = [folder for folder in releases_folder().glob("*") if RELEASE.fullmatch(folder.name)]
+    releases = [folder for folder in releases_folder().glob("*") if INSTALLED.fullmatch(folder.name)]
     others = [folder for folder in cache_root().glob("*") if use_marker(folder).exists()]
     folders = (*sorted(releases), *sorted(others))
     return [Part(folder) for folder in folders if folder.is_dir() and not folder.is_symlink()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import datetime
 import fcntl
 import re
@@ -24,6 +25,7 @@ from vllm_harness.targets.target import Target
 Say = Callable[[str], None]
 
 RELEASE = re.compile(r"v?(\d+(?:\.\d+){2,3}(?:(?:a|b|rc|\.post)\d+)?)")
+INSTALLED = re.compile(rf"{RELEASE.pattern}|commit-[0-9a-f]{{12}}")  # the names of the cache's environments
 READY = ".ready"  # written last: a folder without it is the remains of an interrupted install
 RELEASE_COST = "about 9 GB, or 1 GB if another release has the same torch"
 
@@ -37,51 +39,54 @@ def is_installed(folder: Path) -> bool:
 
 
 def release_target(version: str, say: Say) -> Target:
-    folder = releases_folder() / version
+    # Wheels only for vLLM itself: building it from source needs a CUDA toolkit and an hour.
+    target = installed_target(
+        version, lambda: ["--only-binary", "vllm", *_of_its_own_date(version), f"vllm=={version}"], say
+    )
+    return dataclasses.replace(target, name=version)
+
+
+def installed_target(name: str, arguments: Callable[[], list[str]], say: Say) -> Target:
+    """Return the cache's environment of that name. To make it, `uv pip install` gets `arguments()`."""
+    folder = releases_folder() / name
     folder.parent.mkdir(parents=True, exist_ok=True)
     hold(folder)
     if not is_installed(folder):
-        with folder.with_name(f".{version}.installing").open("ab") as lock:
+        with folder.with_name(f".{name}.installing").open("ab") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                say(f"Waiting for another run that is installing vLLM {version}")
+                say(f"Waiting for another run that is installing vLLM {name}")
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not is_installed(folder):
-                _install(version, folder, say, lock.fileno())
-    return environment_target(folder / "bin" / "python", version)
+                _install(folder, arguments, say, lock.fileno())
+    return environment_target(folder / "bin" / "python", str(folder))
 
 
-def _install(version: str, folder: Path, say: Say, lock: int) -> None:
-    free = shutil.disk_usage(folder.parent).free / 1e9
-    say(f"Installing vLLM {version} into {folder}, once. It takes {RELEASE_COST}; {free:.1f} GB are free.")
+def _install(folder: Path, arguments: Callable[[], list[str]], say: Say, lock: int) -> None:
+    name, free = folder.name, shutil.disk_usage(folder.parent).free / 1e9
+    say(f"Installing vLLM {name} into {folder}, once. It takes {RELEASE_COST}; {free:.1f} GB are free.")
     shutil.rmtree(folder, ignore_errors=True)
     try:
-        _uv(["venv", "--quiet", "--python", sys.executable, str(folder)], version, say, lock)
-        # Wheels only for vLLM itself: building it from source needs a CUDA toolkit and an hour.
-        install = ["pip", "install", "--python", str(folder / "bin" / "python"), "--only-binary", "vllm"]
-        _uv([*install, *_of_its_own_date(version), f"vllm=={version}"], version, say, lock)
+        _uv(["venv", "--quiet", "--python", sys.executable, str(folder)], name, say, lock)
+        _uv(["pip", "install", "--python", str(folder / "bin" / "python"), *arguments()], name, say, lock)
         (folder / READY).touch()
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
 
 
-def resolve_alone(requirement: str) -> dict[str, Any]:
-    """What the user's index offers for vLLM, as an entry of a lock file; empty if nothing."""
-    command = [
-        find_uv_bin(),
-        "pip",
-        "compile",
-        "-q",
-        "--no-deps",
-        "--only-binary=vllm",
-        "--format=pylock.toml",
-    ]
+def resolve_alone(requirement: str, *, lowest: bool = False, seconds: float = 120) -> dict[str, Any]:
+    """Return what the user's index offers for vLLM, as an entry of a lock file. It is empty if nothing.
+
+    That is the newest wheel. With `lowest` it is the oldest release, with its source distribution too.
+    """
+    choice = "--resolution=lowest" if lowest else "--only-binary=vllm"
+    command = [find_uv_bin(), "pip", "compile", "-q", "--no-deps", choice, "--format=pylock.toml"]
     command += ["--python", sys.executable, "-"]
     try:
         result = subprocess.run(
-            command, input=requirement, capture_output=True, text=True, cwd="/", timeout=120
+            command, input=requirement, capture_output=True, text=True, cwd="/", timeout=seconds
         )
     except subprocess.TimeoutExpired:
         return {}

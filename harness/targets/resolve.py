@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 import re
 import shutil
@@ -10,11 +11,17 @@ from pathlib import Path
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.cache import hold
+from vllm_harness.targets.bases import choose_base
 from vllm_harness.targets.environments import environment_target
-from vllm_harness.targets.git import commit_files, resolve_commit
-from vllm_harness.targets.overlay import overlay_target, package_files
+from vllm_harness.targets.extras import extras_for
+from vllm_harness.targets.fingerprints import distance
+from vllm_harness.targets.git import resolve_commit
+from vllm_harness.targets.overlay import overlay_target
 from vllm_harness.targets.releases import RELEASE, Say, release_target, releases_folder
+from vllm_harness.targets.source_tree import SourceTree
 from vllm_harness.targets.target import PINNED_RELEASE, Target
+
+_FEW_DIFFERENCES = 20  # requirements and schemas; a changed one counts twice
 
 
 def _to_stderr(line: str) -> None:
@@ -22,7 +29,46 @@ def _to_stderr(line: str) -> None:
 
 
 def resolve_target(spec: str | None = None, base: str | None = None, say: Say = _to_stderr) -> Target:
-    """`base` lends compiled parts and dependencies to a source tree; other targets have their own."""
+    """`base` lends compiled parts and dependencies to a source tree, which otherwise chooses its own."""
+    found = _find(spec, say)
+    return found if isinstance(found, Target) else _on_base(found, _base_for(found, base, say), say)
+
+
+def resolve_pair(head: str | None, old: str | None, base: str | None, say: Say) -> tuple[Target, Target]:
+    """Resolve the two sides of a change. Source trees that need nearly the same things share one base."""
+    first, second = _find(head, say), _find(old, say)
+    chosen = first if isinstance(first, Target) else _on_base(first, _base_for(first, base, say), say)
+    if isinstance(second, Target):
+        return chosen, second
+    is_near = isinstance(first, SourceTree) and (
+        distance(first.declarations.fingerprint(), second.declarations.fingerprint()) <= _FEW_DIFFERENCES
+    )
+    lender = chosen.base if is_near and chosen.base else _base_for(second, base, say)
+    return chosen, _on_base(second, lender, say)
+
+
+def _base_for(tree: SourceTree, base: str | None, say: Say) -> Target:
+    if base:
+        return resolve_target(base, say=say)
+    here = importlib.util.find_spec("vllm")
+    if here and here.origin and Path(here.origin).resolve().is_relative_to(tree.root.resolve()):
+        return resolve_target(say=say)  # the tree is installed in this environment, which is made for it
+    return choose_base(tree, lambda: resolve_target(say=say), say)
+
+
+def _on_base(tree: SourceTree, base: Target, say: Say) -> Target:
+    declared = tree.declarations
+    target = overlay_target(tree.files, base, tree.name, declared.ignored)
+    is_built = any(path.endswith(".so") for path in tree.files)
+    return dataclasses.replace(
+        target,
+        commit=tree.commit,
+        extras=extras_for(declared.requirements, base, say) or base.extras,
+        schemas=None if is_built else declared.schemas,
+    )
+
+
+def _find(spec: str | None, say: Say) -> Target | SourceTree:
     if spec is None:
         if importlib.util.find_spec("vllm"):
             return environment_target(Path(sys.executable), sys.executable)
@@ -37,15 +83,15 @@ def resolve_target(spec: str | None = None, base: str | None = None, say: Say = 
     if path.is_file():
         return environment_target(path, str(path))
     if (path / "vllm" / "__init__.py").is_file():
-        return overlay_target(package_files(path / "vllm"), resolve_target(base, say=say), str(path))
+        return SourceTree(path)
     if (path / "bin" / "python").exists():
         return environment_target(path / "bin" / "python", str(path))
     if path.is_dir():
         raise HarnessError(f"{spec} holds no vLLM: it has neither vllm/__init__.py nor bin/python")
     if reference := split_git_reference(spec):
-        repository, commit = reference[0], resolve_commit(*reference)
-        files = commit_files(repository, commit)
-        return overlay_target(files, resolve_target(base, say=say), f"{repository}@{commit}", commit)
+        tree = SourceTree(reference[0], resolve_commit(*reference))
+        tree.files  # noqa: B018  # a commit that holds no vLLM is refused before a base is installed
+        return tree
     if executable := shutil.which(spec):
         return environment_target(Path(executable).absolute(), executable)
     raise HarnessError(

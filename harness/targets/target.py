@@ -17,6 +17,8 @@ class Target:
     version: str  # of the installed distribution: a source tree has its base's
     base: Target | None = None  # for a source tree, where its compiled parts and dependencies come from
     commit: str = ""
+    extras: Path | None = None  # the packages that a source tree requires, and that its base lacks
+    schemas: tuple[str, ...] | None = None  # of the operators in a tree's C++, if it borrows its binaries
 
     def describe(self) -> str:
         if self.base:

@@ -22,6 +22,7 @@ from vllm_harness.records.probes import FACT as PROBES
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.plain import from_plain
+from vllm_harness.targets.fingerprints import by_operator
 from vllm_harness.targets.target import Target
 from vllm_harness.workers import warm
 from vllm_harness.workers.environment import own_packages, worker_environment
@@ -56,6 +57,9 @@ class Worker:
         return {
             "packages": {name: str(folder) for name, folder in own_packages().items()},
             "overlay": str(self.target.package.parent) if self.target.base else "",
+            "extras": str(self.target.extras or ""),
+            "declared": None if self.target.schemas is None else by_operator(self.target.schemas),
+            "names": str(cache_folder("names")),
             "plugin_path": [str(Path(entry).absolute()) for entry in (".", *python_path)],
             "handler": self.spec.handler,
             "setup": dict(self.spec.setup),
@@ -154,6 +158,8 @@ class Worker:
             cause = self._reply().get("fatal")
         else:
             cause = f"it was still importing after {_START_SECONDS} s"
+        if cause and self.target.base and "No module named" in cause:
+            cause += "; add it to the tree's requirements/, or give --base an environment that has it"
         if cause:
             raise BrokenTarget(f"cannot start a worker on {self.target.describe()}: {cause}")
         self._started = True

@@ -14,6 +14,7 @@ _AT_MOST = {
         r"(moe_)?num_(local_)?experts|n_routed_experts": 8,
         r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|(mamba_)?n_groups?|zero_expert_num": 2,
         r"topk_group": 1,
+        r"router_\w*(size|dim)": 64,
         # So that a short prompt meets them.
         r"sliding_window(_size)?|local_attention": 24,
         r"attention_chunk_size": 64,  # a multiple of any block size that vLLM chooses

@@ -15,6 +15,7 @@ from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.credentials import redacted
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import Config
+from vllm_harness.strategies.gpus import DEFAULT_GPU, find_gpu
 from vllm_harness.strategies.speculative.tiny_models import TARGET
 
 METHOD = "speculative-config.method"
@@ -106,10 +107,12 @@ class RunCase(Case):
     plugins: tuple[str, ...] = ()
     seed: int = 0  # of the prompts and the sampling; the weights are always the same
     against_plain: bool = False  # also serve the requests with no speculation, and compare
+    gpu: str = DEFAULT_GPU
 
     def __post_init__(self) -> None:
         for name in ("options", "model", "draft"):
             object.__setattr__(self, name, redacted(getattr(self, name)))
+        object.__setattr__(self, "gpu", find_gpu(self.gpu).name)
         if not self.requests:
             raise ValueError("a run needs at least one request")
 
@@ -125,7 +128,14 @@ class RunCase(Case):
         """The command that starts its engine."""
         draft, options = "draft" if self.draft else "", PLAIN_OPTIONS | self.options
         return EngineCase(
-            "target", self.model, draft, self.draft or {}, options, plugins=self.plugins, upto="run"
+            "target",
+            self.model,
+            draft,
+            self.draft or {},
+            options,
+            gpu=self.gpu,
+            plugins=self.plugins,
+            upto="run",
         )
 
     def engine_key(self) -> str:
@@ -171,7 +181,10 @@ class RunCase(Case):
 
     def describe(self) -> str:
         flags = " ".join(f"{name.rpartition('.')[2]}={value}" for name, value in self.options.items())
-        return "; ".join([flags or "no speculation", *(request.describe() for request in self.requests)])
+        gpu = "" if self.gpu == DEFAULT_GPU else f" on {self.gpu}"
+        return "; ".join(
+            [(flags or "no speculation") + gpu, *(request.describe() for request in self.requests)]
+        )
 
     def loads_code(self) -> tuple[str, ...]:
         configs = (self.model, self.draft or {})

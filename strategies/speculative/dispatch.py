@@ -39,6 +39,8 @@ _FACTORS = (_LAYOUTS, _LENGTHS, _GRAPH_MODES, _BUDGETS)
 def _crossed(setup: MethodSetup, choices: Sequence[Options]) -> EngineCase:
     options = {name: value for choice in choices for name, value in choice.items()}
     case = setup.engine_case(options)
+    if case.model not in PROFILES:  # the method needs this very model
+        return case
     # vLLM has prefill context parallelism only for MLA, and decode only with more ranks than KV heads.
     if _PCP in choices:
         return case.replace(model="mla")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass, field
 
 from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS, PROFILES, Config
+from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.strategies.speculative import tiny_models
 from vllm_harness.strategies.speculative.case import (
     DRAFT_LENGTH,
@@ -40,33 +42,48 @@ class MethodSetup:
     draft: Config | None = None  # the author's own, at any size
     plugins: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)  # for engine cases
+    target: Config | None = None  # in place of that of the known method
+    options: Options = field(default_factory=dict)  # that each of its cases needs
+    gpu: str = DEFAULT_GPU  # for run cases
+
+    @property
+    def tiny_target(self) -> Config:
+        return self.target or _TARGETS.get(self.like, tiny_models.TARGET)
 
     def _options(self, options: Options) -> Options:
         if self.like == "extract_hidden_states":  # it drafts nothing, so it has no choice in how
             options = {name: value for name, value in options.items() if name not in _WAYS_TO_DRAFT}
-        return {METHOD: self.name, DRAFT_LENGTH: 2} | options | _NEEDED_OPTIONS.get(self.like, {})
+        needed = _NEEDED_OPTIONS.get(self.like, {}) | self.options
+        return {METHOD: self.name, DRAFT_LENGTH: 2} | options | needed
+
+    def _draft_for(self, target: Config) -> Config | None:
+        draft = self.draft or tiny_models.DRAFTS.get(self.like)
+        return tiny_models.resized_for(target, draft) if draft and (self.draft or self.target) else draft
 
     def run_case(self, scenario: RunCase) -> RunCase:
-        """The scenario, served with this method."""
-        model = _TARGETS.get(self.like, tiny_models.TARGET)
-        draft = (
-            tiny_models.resized_for(model, self.draft) if self.draft else tiny_models.DRAFTS.get(self.like)
-        )
-        options = self._options(scenario.options)
-        return RunCase(
-            scenario.requests, options, model, draft, self.plugins, scenario.seed, scenario.against_plain
+        """Return the scenario, served with this method."""
+        return dataclasses.replace(
+            scenario,
+            options=self._options(scenario.options),
+            model=self.tiny_target,
+            draft=self._draft_for(self.tiny_target),
+            plugins=self.plugins,
+            gpu=self.gpu,
         )
 
     def engine_case(self, options: Options | None = None) -> EngineCase:
-        if self.like == "dfly":  # no profile is of its family
-            given = self._options(options or {})
-            return EngineCase("target", _TARGETS["dfly"], options=given, env=self.env, plugins=self.plugins)
+        case = EngineCase(options=self._options(options or {}), env=self.env, plugins=self.plugins)
+        if self.target or self.like == "dfly":  # no profile is of its family
+            draft = self._draft_for(self.tiny_target) or {}
+            return case.replace(
+                model="target",
+                model_config=self.tiny_target,
+                draft=OWN_DRAFT * bool(draft),
+                draft_config=draft,
+            )
         model = "dense-mtp" if self.like == "mtp" else "dense"
-        return EngineCase(
+        return case.replace(
             model=model,
-            options=self._options(options or {}),
-            env=self.env,
-            plugins=self.plugins,
             draft=OWN_DRAFT if self.draft else METHOD_DRAFTS.get(self.like, ""),
             draft_config=tiny_models.resized_for(PROFILES[model], self.draft) if self.draft else {},
         )

@@ -83,7 +83,7 @@ def resized_for(target: Config, draft: Config) -> Config:
     resized = {key: _resized(key, value, target) for key, value in draft.items()}
     if draft.get("layer_types"):
         resized["layer_types"] = draft["layer_types"][:layers]
-    return resized | {key: target[key] for key in _SIZES} | {"num_hidden_layers": layers}
+    return resized | {key: target[key] for key in _SIZES if key in target} | {"num_hidden_layers": layers}
 
 
 def _resized(key: str, value: Any, target: Config) -> object:

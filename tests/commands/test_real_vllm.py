@@ -22,6 +22,7 @@ from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, 
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.golden.format import built_in_folder, read_golden
 from vllm_harness.targets.resolve import resolve_target
+from vllm_harness.targets.target import PINNED_RELEASE
 from vllm_harness.workers.environment import worker_environment
 
 pytestmark = pytest.mark.vllm
@@ -65,7 +66,7 @@ def test_a_block_size_check_that_comes_back_is_one_change(pinned_target, monkeyp
     assert diff.report.suites["config"].cases > 600
 
 
-@pytest.mark.parametrize(("release", "summary"), [("0.26.0", "1 failed"), ("0.35.0", "1 passed")])
+@pytest.mark.parametrize(("release", "summary"), [("0.26.0", "1 failed"), (PINNED_RELEASE, "1 passed")])
 def test_an_export_catches_its_bug_with_nothing_of_ours(tmp_path, release, summary):
     golden = read_golden(built_in_folder() / "dcp-refusal-is-no-assert.toml")
     exported = export_golden(dataclasses.replace(golden, check=golden.check[:1]))
@@ -81,7 +82,7 @@ def test_an_export_catches_its_bug_with_nothing_of_ours(tmp_path, release, summa
     output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
     assert summary in output, output
     assert (
-        release == "0.35.0" or "assert '--tensor-parallel-size' in" in output
+        release == PINNED_RELEASE or "assert '--tensor-parallel-size' in" in output
     )  # and not an error of its own
 
 

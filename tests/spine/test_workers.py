@@ -27,12 +27,15 @@ def parent_of(pid):
         ("hang", "crashed", "no result after 0.3 s", "vllm/engine.py:misbehave"),
         ("exit", "crashed", "exited with status 3", "worker"),
         ("hog", "unsupported", "GiB of memory", None),
+        ("our segfault", "unsupported", "died of SIGSEGV while compiling the kernel toy", None),
+        ("our hang", "unsupported", "over 0.3 s, most of it compiling the kernel toy", "worker"),
+        ("our hog", "unsupported", "GiB of memory while compiling the kernel toy", None),
     ],
 )
 def test_a_case_that_ends_its_process_costs_only_itself(session, monkeypatch, action, verdict, words, where):
     worker = parent_of(session.run(case()).facts["pid"])
     with monkeypatch.context() as patch:
-        patch.setattr(ToySuite, "hang_seconds", 0.3 if action == "hang" else 60)
+        patch.setattr(ToySuite, "hang_seconds", 0.3 if action.endswith("hang") else 60)
         outcome = session.run(case(do=action))
     assert (outcome.verdict, outcome.stage, outcome.error and outcome.error.where) == (
         verdict,
@@ -41,6 +44,11 @@ def test_a_case_that_ends_its_process_costs_only_itself(session, monkeypatch, ac
     )
     assert words in outcome.message
     assert parent_of(session.run(case()).facts["pid"]) == worker
+
+
+def test_our_own_time_does_not_count_toward_a_hang(session, monkeypatch):
+    monkeypatch.setattr(ToySuite, "hang_seconds", 5)
+    assert session.run(case(do="share the time")).verdict == "accepted"
 
 
 def test_a_process_is_reused_unless_a_case_spoils_it_or_wants_a_fresh_one(session):

@@ -47,7 +47,7 @@ def changed_source(base: Target, head: Target) -> ChangedSource:
     texts = {name: (old, new) for name, old, new in both if old != new}
     read = [name for name in texts if len(texts) <= _MANY_FILES or is_validation(name)]
     words = frozenset(word for name in read for word in changed_words(*texts[name]))
-    environments = {(target.base or target).python for target in (base, head)}
+    environments = {((target.base or target).python, target.extras) for target in (base, head)}
     return ChangedSource(frozenset(texts), words, same_environment=len(environments) == 1)
 
 

@@ -52,7 +52,7 @@ class Tree:
         python = (self.target.base or self.target).python
         records = sorted(python.parents[1].glob("lib*/python*/*-packages/*.dist-info"))
         installed = (f"{path.name} {digest_of(path / 'RECORD')}" for path in records)
-        return joint_digest([str(python), os.path.realpath(python), *installed])
+        return joint_digest([str(python), os.path.realpath(python), str(self.target.extras), *installed])
 
     def surroundings(self) -> str:
         """Names all that decides what a case does, but for vLLM's Python."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 
 from vllm_harness.inside.engine.asserts import drop_asserts
 from vllm_harness.inside.engine.isolation import Baseline
@@ -16,7 +17,7 @@ from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.inside.parsed_configs import remember_parsed_configs
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.case import STAGES, EngineCase
 from vllm_harness.strategies.gpus import GPUS
 from vllm_harness.strategies.models.case import RegistrySurvey
 
@@ -41,6 +42,18 @@ class EngineHandler(Handler):
         if isinstance(case, EngineCase) and not DEVICE.is_real:
             self._preloader.load_for(case)
             self._baseline.find_caches()
+
+    def parts(self, case: Case) -> set[str]:
+        if not isinstance(case, EngineCase):
+            return {"config", "architectures" if isinstance(case, RegistrySurvey) else "options"}
+        stages = {"serve" if stage == "compile" else stage for stage in STAGES[: STAGES.index(case.upto) + 1]}
+        command = " ".join([*case.options, *case.arguments, case.yaml])
+        wanted = {
+            "platforms": case.platform != "cuda",
+            "lora": "lora" in command and "serve" in stages,
+            "ranks": re.search(r"parallel|(^| )-?(tp|pp|dp|dcp|pcp)\b", command) and "build" in stages,
+        }
+        return stages | {part for part, is_needed in wanted.items() if is_needed}
 
     def needs_fresh_child(self, case: Case) -> bool:
         return isinstance(case, EngineCase) and case.upto != "config"

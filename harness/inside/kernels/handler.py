@@ -63,6 +63,9 @@ class KernelHandler(Handler):
             return Outcome("unsupported", STAGE, f"{case.kernel} needs --device cuda")
         return self._examine(load_adapter(case.kernel), case)
 
+    def parts(self, case: AnyCase) -> set[str]:
+        return {"kernel", f"kernel:{case.kernel}"}
+
     def reusable(self, case: AnyCase, outcome: Outcome) -> bool:
         # After a fault on a GPU, every later call in the process fails too.
         return self._device == "cpu" or outcome.error is None

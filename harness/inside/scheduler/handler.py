@@ -41,6 +41,9 @@ class SchedulerHandler(Handler):
     def prepare(self, case: Trace) -> None:
         self._preloader.load_for(case.engine())
 
+    def parts(self, case: Trace) -> set[str]:
+        return {"config", "scheduler"}
+
     def reusable(self, case: Trace, outcome: Outcome) -> bool:
         return True
 

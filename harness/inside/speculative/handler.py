@@ -48,6 +48,11 @@ class SpeculativeHandler(EngineHandler):
         self._forked_for = _purpose(case)
         super().prepare(case.engine_case() if isinstance(case, RunCase) else case)
 
+    def parts(self, case: Any) -> set[str]:
+        if isinstance(case, RunCase):
+            return {"drafts", *super().parts(case.engine_case())}
+        return {"config", "methods", "sampler"}
+
     def needs_fresh_child(self, case: Any) -> bool:
         return _purpose(case) != self._forked_for
 

@@ -6,12 +6,12 @@ import inspect
 import itertools
 import typing
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from vllm_harness.inside.handler import Unsupported
+from vllm_harness.kernels.adapters.backend_parts import StandIn
 
 
 def _mode_arguments(steps: int, device: str) -> dict[str, dict[str, Any]]:
@@ -42,7 +42,7 @@ def _bare_speculator() -> Any:
 
     class Bare(DraftModelSpeculator):  # type: ignore[misc]
         def __init__(self) -> None:
-            self.model = SimpleNamespace(compute_logits=lambda hidden_states: hidden_states)
+            self.model = StandIn(compute_logits=lambda hidden_states: hidden_states)
             self.use_fp64_gumbel = self.use_local_argmax_reduction = False
             self.draft_watermarker = self.acceptance_estimator = None
 

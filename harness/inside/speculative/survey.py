@@ -6,14 +6,17 @@ import ast
 import functools
 import importlib
 import importlib.util
+import json
 import re
 import typing
 from pathlib import Path
 from typing import Any
 
 from vllm_harness.inside.errors import one_line
+from vllm_harness.inside.speculative.needs import host_architecture, target_keys
 from vllm_harness.inside.speculative.sampler_kernels import sampler_modes
 from vllm_harness.records.methods import Method, Survey
+from vllm_harness.strategies.speculative.method_setups import KNOWN_METHODS
 
 _CONFIG_CLASSES = "vllm.v1.worker.gpu.spec_decode.speculator_config"
 
@@ -71,9 +74,14 @@ def _configured(name: str, registry: Any) -> Method:
     if config.speculator_class is None and by_target:
         config = resolve_obj_by_qualname(next(iter(by_target.values())))
     lineage = [vars(ancestor).get("base_method") for ancestor in config.__mro__]
+    is_new = name not in KNOWN_METHODS
+    host = host_architecture(name, config) if is_new else ""
     return Method(
         name,
         plugged=plugged,
+        host=host,
+        target_keys=tuple(target_keys(config, host)) if is_new else (),
+        supplied=json.loads(json.dumps(getattr(config, "fuzz_setup", {}), default=repr)),
         lineage=tuple(dict.fromkeys(base for base in lineage if base)),
         needs_draft=issubclass(config, registry.DraftModelSpeculatorConfig),
         has_speculator=config.speculator_class is not None and not borrowed,

@@ -35,9 +35,8 @@ def register_loader(target_weights: dict[str, torch.Tensor]) -> None:
             pass
 
         def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-            if SeededLoader.target_loaded:
-                seed_weights(model, "draft")
-            else:
+            seed_weights(model, "draft")  # a target may hold the drafter's heads, which transformers lacks
+            if not SeededLoader.target_loaded:
                 model.load_weights(target_weights.items())
                 SeededLoader.target_loaded = True
 

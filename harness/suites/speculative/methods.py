@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.models import read_model
@@ -11,12 +11,22 @@ from vllm_harness.records.methods import Method, Survey
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.profiles import PROFILES, Config
-from vllm_harness.strategies.plain import from_plain, suggestion
+from vllm_harness.strategies.models.case import RegistrySurvey
+from vllm_harness.strategies.models.deriving import compared_case, derived_case
+from vllm_harness.strategies.plain import DataError, from_plain, suggestion
 from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, MethodSurvey, RunCase
 from vllm_harness.strategies.speculative.method_setups import KNOWN_METHODS, MethodSetup
+from vllm_harness.strategies.speculative.new_methods import Supplied, setups_to_try
 from vllm_harness.suites.base import SuiteOptions
+from vllm_harness.suites.models.catalogue import Catalogue
 
 Run = Callable[[Case], Outcome]
+
+_ADVICE = (
+    "If it needs a draft of its own, give the folder of its config.json as --model. Or say what it needs in "
+    'its config class, with any of these keys: fuzz_setup = {"target": {KEY: VALUE for the config.json}, '
+    '"draft": {its config.json}, "options": {FLAG: VALUE}, "gpu": NAME}'
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +44,7 @@ def take_survey(run: Run, plugins: tuple[str, ...]) -> Survey:
     return from_plain(Survey, outcome.facts)
 
 
-def plain_setup(method: Method, survey: Survey, plugins: tuple[str, ...]) -> MethodSetup:
+def _plain_setup(method: Method, survey: Survey, plugins: tuple[str, ...]) -> MethodSetup:
     """A method takes after its nearest known ancestor. Failing that, it is offered a plain Llama draft."""
     fallback = "" if method.needs_draft is False else "eagle"
     like = next((name for name in (method.name, *method.lineage) if name in KNOWN_METHODS), fallback)
@@ -54,13 +64,7 @@ def choose_subjects(options: SuiteOptions, survey: Survey, run: Run) -> list[Sub
     own_draft = _read_draft(options.models)
     if own_draft and len(methods) > 1:
         raise HarnessError("in the speculative suite --model is a method's draft, so it needs --method")
-    subjects = []
-    for method in methods:
-        if method.broken:
-            raise HarnessError(f"cannot load the config class of the method {method.name!r}: {method.broken}")
-        setup = dataclasses.replace(plain_setup(method, survey, options.plugins), draft=own_draft)
-        subjects.append(_try_out(method, setup, survey, run))
-    return subjects
+    return [subject_of(method, survey, run, options.plugins, own_draft) for method in methods]
 
 
 def _read_draft(models: Sequence[str]) -> Config | None:
@@ -72,19 +76,51 @@ def _read_draft(models: Sequence[str]) -> Config | None:
     return config or PROFILES[name]
 
 
-def _try_out(method: Method, setup: MethodSetup, survey: Survey, run: Run) -> Subject:
+def subject_of(
+    method: Method, survey: Survey, run: Run, plugins: tuple[str, ...], draft: Config | None = None
+) -> Subject:
+    """Find a set-up with which the method generates tokens. A method that we know needs no trial."""
+    if method.broken:
+        raise HarnessError(f"cannot load the config class of the method {method.name!r}: {method.broken}")
+    plain = dataclasses.replace(_plain_setup(method, survey, plugins), draft=draft)
     if not survey.can_run:
-        return Subject(method, setup, "the run stage needs vLLM 0.34.0 or later", method.has_speculator)
-    if method.name in KNOWN_METHODS and not setup.draft:
-        return Subject(method, setup)
-    for length in (2, 1):
-        outcome = run(setup.run_case(RunCase(options={DRAFT_LENGTH: length})))
+        return Subject(method, plain, "the run stage needs vLLM 0.34.0 or later", method.has_speculator)
+    if method.name in KNOWN_METHODS and not (draft or method.supplied):
+        return Subject(method, plain)
+    trials = []
+    for setup in _setups(method, plain, run):
+        for length in (2, 1):
+            outcome = run(setup.run_case(RunCase(options={DRAFT_LENGTH: length})))
+            trials.append((setup, outcome))
+            if outcome.verdict == "accepted":
+                return Subject(method, setup)
+            if outcome.verdict != "refused":
+                break
+    return _least_hindered(method, trials)
+
+
+def _setups(method: Method, plain: MethodSetup, run: Run) -> Iterator[MethodSetup]:
+    try:
+        supplied = from_plain(Supplied, method.supplied, "fuzz_setup")
+    except DataError as error:
+        raise HarnessError(f"the config class of the method {method.name!r} has a bad {error}") from None
+    host = None
+    if name := next(iter(supplied.target.get("architectures", ())), method.host):
+        [architecture] = Catalogue(run, RegistrySurvey(plugins=plain.plugins)).described([name])
+        case = compared_case(architecture) or derived_case(architecture)
+        host = case.model_config
+    return setups_to_try(plain, host, method.target_keys, supplied)
+
+
+def _least_hindered(method: Method, trials: Sequence[tuple[MethodSetup, Outcome]]) -> Subject:
+    """No set-up served. A failure while generating is reported, unless a guessed key may be its cause."""
+    for setup, outcome in () if method.target_keys and not method.supplied else trials:
         if outcome.stage == "run" and outcome.verdict != "unsupported":
             return Subject(method, setup)
+    setup, outcome = next((item for item in reversed(trials) if item[1].stage == "run"), trials[0])
     obstacle = outcome.message.partition("\n")[0].rstrip(".")
     if outcome.verdict != "unsupported":
-        draft = "its draft" if setup.draft else f"the tiny models of {setup.like or 'ngram'}"
+        draft = "its draft" if setup.draft else f"the tiny models of {method.host or setup.like or 'ngram'}"
         obstacle = f"it does not start with {draft}: {obstacle}"
-        if method.has_speculator and not setup.draft:
-            obstacle += ". If it needs a draft of its own, give the folder of its config.json as --model"
+        obstacle += f". {_ADVICE}" * method.has_speculator
     return Subject(method, setup, obstacle, starts=False)

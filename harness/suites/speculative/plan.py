@@ -22,10 +22,10 @@ from vllm_harness.strategies.speculative import corpus
 from vllm_harness.strategies.speculative import strategies as search
 from vllm_harness.strategies.speculative.case import METHOD, VERIFICATION, RunCase
 from vllm_harness.strategies.speculative.dispatch import crossed_cases, dispatch_cases, spelling_cases
-from vllm_harness.strategies.speculative.method_setups import KNOWN_METHODS, OWN_DRAFT
+from vllm_harness.strategies.speculative.method_setups import KNOWN_METHODS, OWN_DRAFT, MethodSetup
 from vllm_harness.strategies.speculative.sampler_cases import LOSSY_MODES, DistributionCase, VerifyCase
 from vllm_harness.suites.base import Suite, SuiteOptions
-from vllm_harness.suites.speculative.methods import Subject, choose_subjects, plain_setup, take_survey
+from vllm_harness.suites.speculative.methods import Subject, choose_subjects, subject_of, take_survey
 from vllm_harness.suites.speculative.oracles import dispatch, drafter_health, losslessness, sampler
 from vllm_harness.suites.speculative.tally import Tally
 
@@ -90,10 +90,14 @@ class SpeculativeSuite(Suite):
         super().__init__(options, run)
         self._survey = functools.cache(functools.partial(take_survey, run))
         self._tally = Tally()
+        self._setups: dict[tuple[str, tuple[str, ...]], MethodSetup] = {}  # by method and plugins
 
     @functools.cached_property
     def _subjects(self) -> list[Subject]:
-        return choose_subjects(self.options, self._survey(self.options.plugins), self.run)
+        subjects = choose_subjects(self.options, self._survey(self.options.plugins), self.run)
+        if not self.options.models:
+            self._setups |= {(item.method.name, self.options.plugins): item.setup for item in subjects}
+        return subjects
 
     def _modes(self, *, lossy: bool) -> list[str]:
         """The sampler is the same for every method, so a search of one method leaves it alone."""
@@ -102,7 +106,8 @@ class SpeculativeSuite(Suite):
 
     def worker(self, case: Case) -> WorkerSpec:
         device = self.options.device
-        setup = {"gpu": DEFAULT_GPU, "platform": "cuda", "plugins": "[]", "device": device}
+        gpu = case.gpu if isinstance(case, RunCase) and device == "cpu" else DEFAULT_GPU
+        setup = {"gpu": gpu, "platform": "cuda", "plugins": "[]", "device": device}
         return WorkerSpec(_HANDLER, tuple(setup.items()), _ENVIRONMENT, real_gpu=device == "cuda")
 
     def timeout(self, case: Case) -> float:
@@ -131,7 +136,9 @@ class SpeculativeSuite(Suite):
         method = next((item for item in survey.methods if item.name == case.options.get(METHOD)), None)
         if method is None:
             return []
-        setup = plain_setup(method, survey, case.plugins)
+        if (key := (method.name, case.plugins)) not in self._setups:
+            self._setups[key] = subject_of(method, survey, self.run, case.plugins).setup
+        setup = self._setups[key]
         oracles: list[Oracle] = [
             functools.partial(dispatch.gets_its_own_speculator, method=method, survey=survey)
         ]

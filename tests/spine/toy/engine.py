@@ -7,6 +7,8 @@ import sys
 import time
 import types
 
+from vllm_harness.inside.gpu.own_work import OwnWork
+
 SLOTS = types.SimpleNamespace(free=0)  # asking for any other is a defect of its own
 cases_seen = 0
 
@@ -26,6 +28,13 @@ def start(options):
 
 
 def misbehave(action):
+    if action and action.startswith("our "):  # as when vLLM calls a reference or has a kernel compiled
+        with OwnWork("compiling the kernel toy"):
+            misbehave(action.removeprefix("our "))
+    if action == "share the time":
+        with OwnWork("compiling the kernel toy"):
+            time.sleep(3)
+        time.sleep(3)
     if action == "segfault":
         ctypes.string_at(0)
     if action == "exit":

@@ -118,15 +118,16 @@ def norm_and_rotate(
     eps: float,
     q_weight: Tensor,
     k_weight: Tensor,
-    cos_sin_cache: Tensor,
+    cos_sin_cache: Tensor | None,
     is_neox: bool,
-    position_ids: Tensor,
+    position_ids: Tensor | None,
 ) -> None:
     heads = qkv.view(len(qkv), -1, head_dim)
     query, key = heads[:, :num_heads_q], heads[:, num_heads_q:][:, :num_heads_k]
     rms_norm(query, query, q_weight, eps)
     rms_norm(key, key, k_weight, eps)
-    rotate(position_ids, query, key, head_dim, cos_sin_cache, is_neox)
+    if cos_sin_cache is not None and position_ids is not None:
+        rotate(position_ids, query, key, head_dim, cos_sin_cache, is_neox)
 
 
 @reference("_C::hy_v4_ihc_boundary")

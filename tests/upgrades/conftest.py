@@ -1,0 +1,3 @@
+"""The toy target's fixtures."""
+
+from ..spine.toy.fixtures import *  # noqa: F403
