@@ -1,8 +1,7 @@
-# For a fork of vLLM: add these steps to your pipeline, and set HARNESS, BASE_RELEASE and the queues.
+# For a fork of vLLM: add these steps to your pipeline, and set HARNESS and the queues.
 # "$$" leaves a variable to the agent's shell.
 env:
   HARNESS: git+https://example.com/your-copy/vllm-harness # or a wheel: whatever pip takes
-  BASE_RELEASE: "0.35.0" # lends the checkout its compiled parts; take the release nearest to the fork
   # A folder that outlives a job on the agent. It keeps the release, compiled kernels and what each case reaches.
   VLLM_HARNESS_CACHE: /var/cache/vllm-harness
 
@@ -17,8 +16,8 @@ steps:
       git fetch origin "$$BUILDKITE_PULL_REQUEST_BASE_BRANCH"
       since=".@$$(git merge-base FETCH_HEAD HEAD)"
       status=0
-      vllm-harness check --vllm . --since "$$since" --base "$$BASE_RELEASE" --json reports/check.json || status=$$?
-      vllm-harness diff "$$since" . --base "$$BASE_RELEASE" --budget 3m --json reports/diff.json || status=$$?
+      vllm-harness check --vllm . --since "$$since" --json reports/check.json || status=$$?
+      vllm-harness diff "$$since" . --budget 3m --json reports/diff.json || status=$$?
       vllm-harness report reports/*.json --markdown reports/gate.md --html reports/gate.html || status=$$?
       buildkite-agent annotate --context vllm-harness < reports/gate.md
       exit "$$status"
@@ -31,7 +30,7 @@ steps:
     artifact_paths: "reports/**/*"
     command: |
       python3 -m venv .harness && . .harness/bin/activate && pip install "$$HARNESS"
-      vllm-harness fuzz {{matrix}} --vllm . --base "$$BASE_RELEASE" --budget 1h --out reports/findings --html reports/fuzz.html
+      vllm-harness fuzz {{matrix}} --vllm . --budget 1h --out reports/findings --html reports/fuzz.html
 
   - label: "vllm-harness: GPU"
     if: build.source == "schedule"
@@ -40,4 +39,4 @@ steps:
     artifact_paths: "reports/*"
     command: |
       python3 -m venv .harness && . .harness/bin/activate && pip install "$$HARNESS"
-      vllm-harness check --only kernels,speculative --device cuda --vllm . --base "$$BASE_RELEASE" --junit reports/gpu.xml
+      vllm-harness check --only kernels,speculative --device cuda --vllm . --junit reports/gpu.xml

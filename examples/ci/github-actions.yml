@@ -1,4 +1,4 @@
-# For a fork of vLLM: copy this to .github/workflows/vllm-harness.yml, and set HARNESS and BASE_RELEASE.
+# For a fork of vLLM: copy this to .github/workflows/vllm-harness.yml, and set HARNESS.
 name: vllm-harness
 
 on:
@@ -13,7 +13,6 @@ permissions:
 
 env:
   HARNESS: git+https://example.com/your-copy/vllm-harness # or a wheel: whatever pip takes
-  BASE_RELEASE: "0.35.0" # lends the checkout its compiled parts; take the release nearest to the fork
   CACHED: | # all named by content, so an old copy costs only time
     ~/.cache/vllm-harness/reach
     ~/.cache/vllm-harness/outcomes
@@ -26,10 +25,17 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 60 # with an empty cache, every case runs
     steps:
-      # HEAD is the pull request merged into its base branch, which is HEAD^; on a push, HEAD^ is the commit before.
       - uses: actions/checkout@v4
         with:
           fetch-depth: 2
+      # HEAD is a pull request merged into its base branch, which is HEAD^. A push may bring many commits, so it is
+      # judged against the commit that the branch had before. That of a new branch is all zeros.
+      - name: Find what to compare with
+        env:
+          BEFORE: ${{ github.event_name == 'push' && github.event.before || '' }}
+        run: |
+          if [ -n "${BEFORE//0/}" ]; then git fetch --depth 1 origin "$BEFORE"; else BEFORE=HEAD^; fi
+          echo "SINCE=.@$BEFORE" >> "$GITHUB_ENV"
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
@@ -40,16 +46,16 @@ jobs:
         id: cache
         with:
           path: ${{ env.CACHED }}
-          key: vllm-harness-${{ env.BASE_RELEASE }}-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: vllm-harness-${{ env.BASE_RELEASE }}-
+          key: vllm-harness-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: vllm-harness-
       - name: No new finding
         run: >-
-          vllm-harness check --vllm . --since .@HEAD^ --base "$BASE_RELEASE"
+          vllm-harness check --vllm . --since "$SINCE"
           --json reports/check.json --junit reports/check.xml
       - name: No unexpected change
         if: ${{ !cancelled() && github.event_name == 'pull_request' }}
         run: >-
-          vllm-harness diff .@HEAD^ . --base "$BASE_RELEASE" --budget 3m
+          vllm-harness diff "$SINCE" . --budget 3m
           --json reports/diff.json --junit reports/diff.xml
       - uses: actions/cache/save@v4
         if: ${{ !cancelled() }}
@@ -87,7 +93,7 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       - run: pip install "$HARNESS"
       - run: >-
-          vllm-harness fuzz ${{ matrix.suite }} --vllm . --base "$BASE_RELEASE" --budget 1h
+          vllm-harness fuzz ${{ matrix.suite }} --vllm . --budget 1h
           --out reports/findings --html reports/fuzz.html --markdown "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
@@ -107,7 +113,7 @@ jobs:
           python-version: "3.11"
       - run: pip install "$HARNESS"
       - run: >-
-          vllm-harness check --only kernels,speculative --device cuda --vllm . --base "$BASE_RELEASE"
+          vllm-harness check --only kernels,speculative --device cuda --vllm .
           --html reports/gpu.html --markdown "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}

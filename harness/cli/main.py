@@ -15,6 +15,7 @@ from typing import NoReturn
 
 import click
 
+from vllm_harness.cli import stale_reports
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.cache import cache_root
 from vllm_harness.files.settings import read_settings
@@ -66,6 +67,7 @@ def cli(context: click.Context) -> None:
 
 
 def _fail(message: str) -> NoReturn:
+    stale_reports.report_failure(sys.argv[1:], redacted_text(message))
     with contextlib.suppress(BrokenPipeError):
         click.echo(f"vllm-harness: {printable(redacted_text(message))}", err=True)
     sys.exit(2)
@@ -75,9 +77,11 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Hypothesis would make a folder in the working directory, which may be the checkout under test.
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_root() / "hypothesis"))
+    stale_reports.WRITTEN.clear()
     try:
         sys.exit(cli.main(prog_name="vllm-harness", standalone_mode=False) or 0)
     except click.ClickException as error:
+        stale_reports.report_failure(sys.argv[1:], redacted_text(error.format_message()))
         error.show(shown := io.StringIO())
         click.echo(redacted_text(shown.getvalue()), err=True, nl=False)
         sys.exit(2)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import click
 
+from vllm_harness.cli.stale_reports import WRITTEN
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.known import NOTHING_KNOWN, KnownList, built_in_list, known_lists, read_known
 from vllm_harness.files.writing import require_writable, write_atomically
@@ -157,6 +158,7 @@ class Shared:
         for name, path in self.outputs.items():
             try:
                 write_atomically(path, RENDERERS[name](report))
+                WRITTEN.add(path)
             except HarnessError as error:
                 failures.append(str(error))
         print_lines(report_lines(report) if lines is None else lines)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,15 +14,15 @@ import yaml
 from vllm_harness.cli.shared import Shared, shared_options
 from vllm_harness.commands.trying import architecture_case, run_try
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.models import is_architecture, read_whole_model
+from vllm_harness.files.models import is_architecture, read_bytes, read_whole_model
 from vllm_harness.files.named_paths import NamedPaths
 from vllm_harness.files.reading import read_yaml
 from vllm_harness.reports.verdict import verdict_lines
-from vllm_harness.strategies.command_line import from_words, pasted_command
+from vllm_harness.strategies.command_line import Options, from_words, pasted_command
 from vllm_harness.strategies.credentials import redacted
 from vllm_harness.strategies.engine.case import DEFAULT_GPUS, DRAFT_OPTION, STAGES, EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
-from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS, find_gpu
+from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS, find_gpu, parse_memory
 from vllm_harness.strategies.models.case import ModelCase
 
 
@@ -44,7 +45,9 @@ def serve_case(
     env = [*assignments, *env]
     model, flags = (words[0], words[1:]) if words and not words[0].startswith("-") else (None, words)
     options, arguments = from_words(flags)
-    in_file = read_yaml(Path(str(options.pop("config")))) if "config" in options else None
+    config_file = Path(str(options.pop("config"))) if "config" in options else None
+    in_file = read_yaml(config_file) if config_file else None
+    token = _hub_token({**(in_file or {}), **options}, env)
     model = str(model or options.pop("model", None) or (in_file or {}).get("model") or "")
     if not model:
         raise HarnessError("the model is missing; write: vllm-harness try -- MODEL [vllm serve flags]")
@@ -52,13 +55,17 @@ def serve_case(
         draft = options.get(name)
         # "ngram" and its like stand here too, and are no models.
         if isinstance(draft, str) and ("/" in draft or draft in PROFILES or Path(draft).exists()):
-            whole = read_whole_model(options.pop(name), code=trust)
+            whole = read_whole_model(options.pop(name), code=trust, token=token)
             fields["draft"], fields["draft_config"], fields["draft_files"] = whole
-    paths = NamedPaths(code=trust)
-    if in_file is not None:
-        # Written out again, so that neither its secrets nor its comments reach a report.
-        fields["yaml"] = yaml.safe_dump(redacted(paths.moved(in_file)), sort_keys=False)
+    paths = NamedPaths(code=trust, token=token)
     options, arguments = paths.moved(options), paths.moved_words(arguments)
+    if config_file:
+        # Written out again, so that neither its secrets nor its comments reach a report.
+        text = yaml.safe_dump(redacted(paths.moved(in_file)), sort_keys=False)
+        if (encoding := json.detect_encoding(read_bytes(config_file))).startswith("utf-8"):
+            fields["yaml"] = text
+        else:  # it is for vLLM to say whether it can read that
+            arguments += ["--config", paths.carry_file(config_file.name, text.encode(encoding))]
     make: Callable[..., EngineCase] = EngineCase
     if derive and is_architecture(model):
         stages = options.get("pipeline-parallel-size")
@@ -66,7 +73,8 @@ def serve_case(
         needed = tuple(name for name in derived.needed if name not in options)
         make, options = functools.partial(derived.replace, needed=needed), derived.options | options
     else:
-        whole = read_whole_model(model, code=trust, revision=str(options.get("revision", "main")))
+        revision = str(options.get("revision") or (in_file or {}).get("revision") or "main")
+        whole = read_whole_model(model, code=trust, revision=revision, token=token)
         fields["model"], fields["model_config"], fields["model_files"] = whole
     if any("=" not in pair for pair in env):  # it is not echoed, since it may be a token by itself
         raise HarnessError("--env takes NAME=VALUE, and one has no =")
@@ -75,6 +83,20 @@ def serve_case(
         return make(options=options, arguments=tuple(arguments), env=variables, files=paths.files, **fields)
     except ValueError as error:
         raise HarnessError(str(error)) from None
+
+
+def _hub_token(options: Options, env: Sequence[str]) -> str:
+    """Return the token that the command itself gives, if any. A bare --hf-token asks for the stored one."""
+    in_env = [pair.removeprefix("HF_TOKEN=") for pair in env if pair.startswith("HF_TOKEN=")]
+    given = (options.get("hf-token"), options.get("hf_token"), *in_env[-1:])
+    return next((token for token in given if isinstance(token, str)), "")
+
+
+def _gpu_memory(_context: click.Context, _option: click.Parameter, text: str | None) -> int:
+    try:
+        return 0 if text is None else parse_memory(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 class _NeedsTheTarget(Exception):
@@ -88,6 +110,9 @@ def _needs_the_target(_name: str, _stages: int) -> NoReturn:
 @click.command("try", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.option(
     "--gpu", default=DEFAULT_GPU, show_default=True, help=f"{', '.join(GPUS)}, or sm89 and the like."
+)
+@click.option(
+    "--gpu-memory", metavar="SIZE", callback=_gpu_memory, help="In place of that GPU's own, such as 40GiB."
 )
 @click.option(
     "--gpus", type=click.IntRange(1), default=DEFAULT_GPUS, show_default=True, help="GPUs in the node."
@@ -107,6 +132,7 @@ def _needs_the_target(_name: str, _stages: int) -> NoReturn:
 def command(
     shared: Shared,
     gpu: str,
+    gpu_memory: int,
     gpus: int,
     upto: str,
     untraced: bool,
@@ -119,6 +145,10 @@ def command(
     MODEL is a folder with a config.json, a Hub id, a profile, or an architecture such as Gemma3ForCausalLM.
     Only with --trust does a model's own code run.
     """
+    try:
+        gpu = find_gpu(gpu).name
+    except ValueError as error:
+        raise HarnessError(str(error)) from None
     plugins = shared.suite_options().plugins
     make_case = functools.partial(
         serve_case,
@@ -127,6 +157,7 @@ def command(
         trust=shared.trust,
         gpu=gpu,
         gpus=gpus,
+        gpu_memory_mib=gpu_memory,
         upto="serve" if upto == "run" else upto,
         plugins=plugins,
         traced=not untraced and upto in ("serve", "run"),
@@ -138,6 +169,6 @@ def command(
         case = None
     known = shared.known_list()
     with shared.session() as (session, progress):
-        case = case or make_case(derive=functools.partial(architecture_case, session, find_gpu(gpu).name))
+        case = case or make_case(derive=functools.partial(architecture_case, session, gpu))
         report, outcome = run_try(session, case, generate=upto == "run", known=known, listener=progress)
     return shared.finish(report, verdict_lines(report, case, outcome, verbose=verbose))

@@ -13,6 +13,7 @@ from vllm_harness.records.events import Listener, PhaseStarted, ignore
 from vllm_harness.records.finding import severity_of
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report, SuiteResult, interruptible
+from vllm_harness.reports.text import plural
 from vllm_harness.runner.search import count_outcome
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.engine.case import EngineCase, Stage
@@ -36,6 +37,7 @@ class Comparison:
     agrees: bool
     command: str
     detail: str  # the error or the finding, and its place
+    not_judged: str = ""  # why its output could not be; such a row neither agrees nor disagrees
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def _observe_all(
 def run_fidelity(
     session: Session, rows: Sequence[HardwareRow], upto: Stage = "serve", listener: Listener = ignore
 ) -> tuple[Report, list[Comparison]]:
-    report, comparisons, unseen = Report("fidelity", session.target.to_json()), [], []
+    report, comparisons = Report("fidelity", session.target.to_json()), []
     listener(PhaseStarted("config", f"running {len(rows)} recorded cases"))
     for index, seen in _observe_all(session, [row.case for row in rows], upto, report).items():
         row = rows[index]
@@ -98,12 +100,17 @@ def run_fidelity(
         agrees = (seen.result == row.result or stopped) and seen.where.endswith(row.where)
         agrees &= all(part in seen.raised for part in row.error.split(": ", 1))
         detail = f"{seen.message} ({seen.where})" if seen.where else seen.message
-        comparisons.append(Comparison(row.n, row.result, seen.result, agrees, row.case.describe(), detail))
-        if seen.not_judged:
-            unseen.append(f"row {row.n}: its output was not judged: {seen.not_judged}")
-    report.suites["config"].notes = {"lines": [*agreement_lines(comparisons), *unseen]}
+        # Whether it serves at all can be told without its output.
+        unjudged = (
+            seen.not_judged if row.result not in ("died", "refused") and seen.result == "served" else ""
+        )
+        compared = (row.n, row.result, seen.result, agrees and not unjudged)
+        comparisons.append(Comparison(*compared, row.case.describe(), detail, unjudged))
+    report.suites["config"].notes = {"lines": agreement_lines(comparisons)}
+    if comparisons and all(comparison.not_judged for comparison in comparisons):
+        report.problems.append("the output of no row could be judged")
     report.extra = {"rows": [to_plain(comparison) for comparison in comparisons]}
-    report.failed = not all(comparison.agrees for comparison in comparisons)
+    report.failed = not all(comparison.agrees or comparison.not_judged for comparison in comparisons)
     return report, comparisons
 
 
@@ -141,10 +148,16 @@ def record_hardware(
 
 
 def agreement_lines(comparisons: Sequence[Comparison]) -> list[str]:
+    unjudged = [comparison for comparison in comparisons if comparison.not_judged]
+    comparisons = [comparison for comparison in comparisons if not comparison.not_judged]
     totals = collections.Counter(comparison.hardware for comparison in comparisons)
     agreed = collections.Counter(comparison.hardware for comparison in comparisons if comparison.agrees)
     lines = [f"{agreed.total()} of {totals.total()} rows agree with the hardware"]
     lines += [f"{result}: {agreed[result]} of {count}" for result, count in totals.most_common()]
+    lines += [f"{plural(len(unjudged), 'more row')} served, with output that could not be judged"] * bool(
+        unjudged
+    )
+    lines += [f"row {item.n}: its output was not judged: {item.not_judged}" for item in unjudged]
     return lines + [
         f"row {item.n}: the hardware says {item.hardware}, the software GPU {item.simulated}: {item.command}"
         + (f"; {item.detail}" if item.detail else "")

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 
+import yaml
+
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.known import NOTHING_KNOWN, KnownList
 from vllm_harness.records.events import Listener, PhaseStarted, ignore
+from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report, SuiteResult
 from vllm_harness.runner.search import count_outcome
@@ -50,6 +53,8 @@ def run_try(
         PhaseStarted("config", f"starting vLLM on {'the GPU' if on_hardware else f'a simulated {case.gpu}'}")
     )
     outcome = _with_all_weights(session, case, _started(session, case, known, report))
+    if case.yaml and outcome.verdict == "accepted":
+        _compare_file_with_flags(session, case, known, report)
     if generate and outcome.verdict == "accepted":
         listener(PhaseStarted("config", "generating tokens, and comparing them"))
         # Untraced, since only then can a wrong answer be followed to its layer.
@@ -68,6 +73,8 @@ def run_try(
         "case": case.to_json(),
         "outcome": to_plain(outcome),
     }
+    if outcome.stage != "config":
+        report.extra["weights"] = "made up"
     if memory := outcome.facts.get("memory"):
         report.extra["memory"] = memory
     return report, outcome
@@ -94,6 +101,20 @@ def _started(session: Session, case: EngineCase, known: KnownList, report: Repor
     return dataclasses.replace(outcome, facts=outcome.facts | facts)
 
 
+def _compare_file_with_flags(session: Session, case: EngineCase, known: KnownList, report: Report) -> None:
+    """What a --config file sets must take effect as the same flags would, unless a flag overrides it."""
+    overridden = {"model", *(name.partition(".")[0] for name in case.all_options(""))}
+    stated = {str(name).replace("_", "-"): value for name, value in yaml.safe_load(case.yaml).items()}
+    options = {name: value for name, value in stated.items() if name not in overridden and value is not None}
+    alone = case.replace(upto="config", traced=False, yaml="", arguments=(), draft="", draft_config={})
+    # One at a time, since a flag such as --headless has no way to say false.
+    for name, value in options.items():
+        as_flag = alone.replace(options={name: value})
+        if session.run(as_flag).verdict == "accepted":
+            through_file = as_flag.replace(via="yaml")
+            _record(session, through_file, session.judge("config", through_file), known, report)
+
+
 def _with_all_weights(session: Session, case: EngineCase, outcome: Outcome) -> Outcome:
     """Where the weights filled the GPU before all were loaded, `build`, which has no limit, counts them."""
     memory = outcome.facts.get("memory")
@@ -106,7 +127,13 @@ def _with_all_weights(session: Session, case: EngineCase, outcome: Outcome) -> O
 def _examine(session: Session, case: Case, known: KnownList, report: Report) -> Outcome:
     trial, violations = session.examine(case.SUITE, case, fresh=True)
     count_outcome(report.suites.setdefault(case.SUITE, SuiteResult()), trial.outcome)
+    _record(session, case, violations, known, report)
+    return trial.outcome
+
+
+def _record(
+    session: Session, case: Case, violations: list[Violation], known: KnownList, report: Report
+) -> None:
     triage = Triage(session, case.SUITE, report, ignore, known.finding)
     for violation in violations:
         triage.record(case, violation)
-    return trial.outcome

@@ -1,58 +1,68 @@
-"""Downloads the small files of a model on the Hub."""
+"""Reads the small files of a model on the Hub, through huggingface_hub and its cache."""
 
 from __future__ import annotations
 
-import http.client
-import json
-import os
-import urllib.error
-import urllib.parse
-import urllib.request
+import re
+from pathlib import Path
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.strategies.engine.carried import MOST_BYTES
 
-# Asked for one by one where a mirror lists no files.
-_USUAL_FILES = (
-    *("config.json", "params.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tekken.json", "chat_template.jinja"),
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-)
+_ANY_MODEL_HAS = ("config.json", "params.json", "tokenizer_config.json")  # one of these
+_ADVICE = "; check its name, and if it is gated, run `hf auth login` or set HF_TOKEN"
 
 
 class Repository:
-    def __init__(self, name: str, revision: str = "main") -> None:
-        self._name, self._revision = name, urllib.parse.quote(revision, safe="")
-        self._endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+    def __init__(self, name: str, revision: str = "main", token: str = "") -> None:
+        """With no `token`, it is that of HF_TOKEN or of `hf auth login`."""
+        import huggingface_hub  # here, since few commands need it
+
+        huggingface_hub.utils.disable_progress_bars()
+        token = token.strip() or huggingface_hub.get_token() or ""
+        if not re.fullmatch(r"[!-~]*", token):  # the error of an HTTP library would show it
+            raise HarnessError("the token for the Hub holds a space or a character that no token has")
+        self._name, self._revision = name, revision
+        self._api = huggingface_hub.HfApi(token=token or False)
+        self._cached: Path | None = None
 
     def names(self) -> list[str]:
+        """List every file. With no way to the Hub, those in the local cache, as vLLM would."""
         try:
-            listing = json.loads(self._get(f"api/models/{self._name}/revision/{self._revision}"))
-            return [str(file["rfilename"]) for file in listing["siblings"]]
-        except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
-            return list(_USUAL_FILES)
+            listing = self._api.model_info(self._name, revision=self._revision, timeout=60)
+            return [file.rfilename for file in listing.siblings]
+        except Exception as error:
+            self._cached = None if _status(error) else self._snapshot()
+            if self._cached is None:
+                raise self._failure("list of files", error) from None
+        return [str(path.relative_to(self._cached)) for path in self._cached.rglob("*") if path.is_file()]
 
-    def read(self, file: str) -> bytes | None:
-        """None if it has no such file."""
+    def read(self, file: str) -> bytes:
+        """`file` is one of `names`."""
         try:
-            return self._get(f"{self._name}/resolve/{self._revision}/{urllib.parse.quote(file)}")
-        except urllib.error.HTTPError as error:
-            if error.code == 404:
-                return None
-            hint = "; check its name, and set HF_TOKEN if it is gated" if error.code in (401, 403) else ""
-            raise self.failure(file, f"HTTP {error.code}{hint}") from None
-        except (OSError, http.client.HTTPException) as error:
-            raise self.failure(file, getattr(error, "reason", error)) from None
+            path = (
+                self._cached / file
+                if self._cached
+                else Path(self._api.hf_hub_download(self._name, file, revision=self._revision))
+            )
+            with path.open("rb") as stream:
+                return stream.read(MOST_BYTES + 1)
+        except Exception as error:
+            raise self._failure(file, error) from None
 
-    def failure(self, file: str, cause: object) -> HarnessError:
-        return HarnessError(f"{self._name} is no local folder, and its {file} cannot be downloaded: {cause}")
+    def _snapshot(self) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
 
-    def _get(self, path: str) -> bytes:
-        if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
-            raise OSError("HF_HUB_OFFLINE is set")
-        request = urllib.request.Request(f"{self._endpoint}/{path}")
-        if token := os.environ.get("HF_TOKEN"):
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
-        with urllib.request.urlopen(request, timeout=60) as response:
-            content: bytes = response.read(MOST_BYTES + 1)
-        return content
+        found = (try_to_load_from_cache(self._name, name, revision=self._revision) for name in _ANY_MODEL_HAS)
+        return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+    def _failure(self, what: str, error: Exception) -> HarnessError:
+        status = _status(error) or _status(error.__cause__)
+        cause = f"HTTP {status}" if status else " ".join(str(error).split())[:300] or type(error).__name__
+        advice = _ADVICE if status in (401, 403, 404) else "; try again later" if status else ""
+        return HarnessError(
+            f"{self._name} is no local folder, and its {what} cannot be downloaded: {cause}{advice}"
+        )
+
+
+def _status(error: BaseException | None) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)

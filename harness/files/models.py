@@ -49,22 +49,25 @@ def is_architecture(model: str) -> bool:
 
 def read_model(model: str) -> tuple[str, Config]:
     """A profile's name with no config, or a name that is no profile's with the whole config."""
-    return read_whole_model(model, only=("config.json",))[:2]
+    name, config, files = read_whole_model(model, only_config=True)
+    if files:
+        raise HarnessError(f"vLLM cannot read the config.json of {model}: save it as UTF-8 without a BOM")
+    return name, config
 
 
 def read_whole_model(
-    model: str, *, code: bool = False, revision: str = "main", only: tuple[str, ...] = ()
+    model: str, *, code: bool = False, revision: str = "main", token: str = "", only_config: bool = False
 ) -> Model:
     """With `code`, its Python files too."""
     path = Path(model).expanduser()
     if path.is_file():
-        beside = path.name == "config.json" and not only
-        name, config = path.absolute().parent.name, read_json(path)
+        beside = path.name == "config.json" and not only_config
+        name, (config, own) = path.absolute().parent.name, _read_config(path)
         files = read_folder(path.parent, code=code) if beside else {}
-    elif (path / "config.json").exists() or ((path / "params.json").exists() and not only):
+    elif (path / "config.json").exists() or ((path / "params.json").exists() and not only_config):
         name = path.resolve().name if path.name in ("", "..") else path.name
-        files = {} if only else read_folder(path, code=code)
-        config = read_json(path / "config.json") if (path / "config.json").exists() else {}
+        files = {} if only_config else read_folder(path, code=code)
+        config, own = _read_config(path / "config.json") if (path / "config.json").exists() else ({}, {})
     elif model in PROFILES:
         return Model(model, {}, {})
     elif path.is_dir():
@@ -74,16 +77,26 @@ def read_whole_model(
             f"the model {model!r} is not a folder; only the models suite takes an architecture"
         )
     elif HUB_ID.fullmatch(model):
-        name, (config, files) = model, _download(Repository(model, revision), code, only)
+        name, repository = model, Repository(model, revision, token)
+        names = set(repository.names())
+        config, own = _download_config(repository) if "config.json" in names else ({}, {})
+        files = {} if only_config else _small_files(names - {"config.json"}, repository.read, code)
     else:
         raise HarnessError(
             f"the model {model!r} is not a folder with a config.json, "
             f"a Hub id or a profile ({', '.join(PROFILES)})"
         )
     if not config and "params.json" not in files:
-        raise HarnessError(f"the config.json of {model} is empty")
+        raise HarnessError(f"the config.json of {model} is empty or missing")
     files.pop("config.json", None)
-    return Model(f"{name}-folder" if name in PROFILES or not name else name, config, files)
+    return Model(f"{name}-folder" if name in PROFILES or not name else name, config, files | own)
+
+
+def _read_config(path: Path) -> tuple[Config, Files]:
+    """Return its content, and the file as well if its encoding could matter to vLLM."""
+    config, encoding = read_json(path), json.detect_encoding(read_bytes(path))
+    as_saved = {"config.json": packed(json.dumps(redacted(config)).encode(encoding))}
+    return config, {} if encoding == "utf-8" else as_saved
 
 
 def read_folder(folder: Path, *, code: bool = False) -> Files:
@@ -92,11 +105,11 @@ def read_folder(folder: Path, *, code: bool = False) -> Files:
     return _small_files(names, lambda name: read_bytes(folder / name), code)
 
 
-def read_repository(name: str, *, code: bool = False, revision: str = "main") -> Files:
-    repository = Repository(name, revision)
+def read_repository(name: str, *, code: bool = False, token: str = "") -> Files:
+    repository = Repository(name, token=token)
     if files := _small_files(repository.names(), repository.read, code):
         return files
-    raise repository.failure("files", "HTTP 404; check its name, and set HF_TOKEN if it is gated")
+    raise HarnessError(f"{name} on the Hub has none of the files of a model or a tokenizer")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -130,7 +143,7 @@ def _clean(data: Json, key: str = "") -> Json:
     return cast(Table, redacted({key: data}))[key]
 
 
-def _small_files(names: Iterable[str], read: Callable[[str], bytes | None], code: bool) -> Files:
+def _small_files(names: Iterable[str], read: Callable[[str], bytes], code: bool) -> Files:
     """Only what a loader is known to read, since a folder may hold anything."""
     files: Files = {}
     for name in sorted(names):
@@ -138,7 +151,7 @@ def _small_files(names: Iterable[str], read: Callable[[str], bytes | None], code
         if _MISTRAL_WEIGHTS.fullmatch(name):
             files["consolidated.safetensors"] = packed(_NO_TENSORS)
         elif is_vocabulary or _SETTINGS.fullmatch(name) or (code and _CODE.fullmatch(name)):
-            files |= {} if (content := read(name)) is None else {name: packed(without_secrets(name, content))}
+            files[name] = packed(without_secrets(name, read(name)))
     if sum(map(len, files.values())) > _MOST_PACKED_BYTES:
         largest = max(files, key=lambda name: len(files[name]))
         raise HarnessError(
@@ -147,14 +160,8 @@ def _small_files(names: Iterable[str], read: Callable[[str], bytes | None], code
     return files
 
 
-def _download(repository: Repository, code: bool, only: tuple[str, ...]) -> tuple[Config, Files]:
-    content = repository.read("config.json")
-    files = {} if only else _small_files(set(repository.names()) - {"config.json"}, repository.read, code)
-    if content is None:
-        if "params.json" in files:
-            return {}, files
-        raise repository.failure("config.json", "HTTP 404; check its name, and set HF_TOKEN if it is gated")
+def _download_config(repository: Repository) -> tuple[Config, Files]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "config.json")
-        file.write_bytes(content)
-        return read_json(file), files
+        file.write_bytes(repository.read("config.json"))
+        return _read_config(file)

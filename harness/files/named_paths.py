@@ -22,9 +22,9 @@ _NAMES = re.compile(r"(.*\.)?(model|served-model-name|root-path|name)")  # howev
 class NamedPaths:
     """What start-up reads is copied into `files`. Any other path that exists is made absolute."""
 
-    def __init__(self, *, code: bool = False) -> None:
+    def __init__(self, *, code: bool = False, token: str = "") -> None:
         self.files: Files = {}
-        self._code = code
+        self._code, self._token = code, token
 
     def moved(self, value: Any, option: str = "") -> Any:
         if isinstance(value, dict):
@@ -57,15 +57,22 @@ class NamedPaths:
             return text
         if not exists:
             is_remote = _MODELS.fullmatch(option) and HUB_ID.fullmatch(text)
-            return self._carry(text, read_repository(text, code=self._code)) if is_remote else text
+            return (
+                self._carry(text, read_repository(text, code=self._code, token=self._token))
+                if is_remote
+                else text
+            )
         if not _READ_AT_START.fullmatch(option):
             is_a_path = re.search(r"[/.]", text) and not _NAMES.fullmatch(option)
             return str(path.absolute()) if is_a_path else text
         if path.is_dir():
             files = read_folder(path, code=self._code)
             return self._carry(path.resolve().name, files) if files else str(path.absolute())
-        name = _safe(path.name)
-        return f"{self._carry('file', {name: packed(without_secrets(name, read_bytes(path)))})}/{name}"
+        return self.carry_file(path.name, without_secrets(_safe(path.name), read_bytes(path)))
+
+    def carry_file(self, name: str, content: bytes) -> str:
+        """Return the path at which vLLM finds it."""
+        return f"{self._carry('file', {_safe(name): packed(content)})}/{_safe(name)}"
 
     def _carry(self, name: str, files: Files) -> str:
         """The folder keeps its name, from which vLLM guesses a draft's method."""

@@ -62,7 +62,22 @@ def _notice_every_edit(overlay: str) -> None:
     SourceFileLoader.path_stats = path_stats  # type: ignore[method-assign, assignment]
 
 
+def _rebuild_damaged_bytecode() -> None:
+    """Python checks only the header of a cached module, and fails for good on one that is cut short."""
+    get_code = SourceFileLoader.get_code
+
+    def passing_on_code(loader: SourceFileLoader, name: str) -> Any:
+        try:
+            return get_code(loader, name)
+        except (EOFError, ValueError, TypeError, SystemError):
+            Path(bytecode_paths.cache_from_source(loader.path)).unlink(missing_ok=True)
+        return get_code(loader, name)
+
+    SourceFileLoader.get_code = passing_on_code  # type: ignore[method-assign, assignment]
+
+
 def main() -> None:
+    _rebuild_damaged_bytecode()
     launch = json.loads(Path("launch").read_text())
     _die_with_controller(launch["lifeline"], [launch["requests"], launch["replies"]])
     if launch["extras"]:

@@ -70,10 +70,12 @@ class KernelFailure(Observed):
 
 
 class Stalled(Observed):
-    def __init__(self, scheduling: FunctionType) -> None:
+    def __init__(self, scheduling: FunctionType, condition: str) -> None:
         file = vllm_path(scheduling.__code__.co_filename) or ""
-        site = ErrorSite("Stall", file, scheduling.__qualname__, template="stall")
-        super().__init__(site, "the engine stalls: a request is admitted, and never ends")
+        site = ErrorSite("Stall", file, scheduling.__qualname__, template="stall", expression=condition)
+        super().__init__(
+            site, f"the engine stalls: a request is admitted, and never ends, held by `{condition}`"
+        )
 
 
 def enter_stage(stage: str) -> None:

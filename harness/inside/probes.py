@@ -16,6 +16,7 @@ import importlib.util
 import json
 import marshal
 import os
+import zlib
 from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -136,11 +137,12 @@ class _Instrumenter:
         key = hashlib.sha256(f"{self._version} {file} {sorted(lines)}".encode() + source).hexdigest()
         stored = self._cache / key[:32]
         try:
-            code: CodeType = marshal.loads(stored.read_bytes())
-        except (OSError, EOFError, ValueError, TypeError):
+            code: CodeType = marshal.loads(zlib.decompress(stored.read_bytes()))
+        except (OSError, zlib.error):
             code = compile(self.tree(path, source), path, "exec", dont_inherit=True)
             with contextlib.suppress(OSError):
-                (partial := stored.with_suffix(f".{os.getpid()}")).write_bytes(marshal.dumps(code))
+                partial = stored.with_suffix(f".{os.getpid()}")
+                partial.write_bytes(zlib.compress(marshal.dumps(code), 1))
                 partial.replace(stored)
         _imp._fix_co_filename(code, path)  # type: ignore[attr-defined]
         return code

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 
@@ -21,7 +22,18 @@ def failed_stand_in(error: BaseException) -> str:
     found = isinstance(error, TypeError) and (_BAD_CALL.match(str(error)) or _ABSTRACT.match(str(error)))
     if found and found[1] in _own_names():
         return f"our stand-in does not fit: {error}"
+    if missing := next(_results_never_computed(error), None):
+        return f"the case needs the result of {missing}, which needs nvcc"
     return ""
+
+
+def _results_never_computed(error: BaseException) -> Iterator[str]:
+    """Yield the kernels whose stand-in results were at hand where the error arose."""
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[-1:]:
+        for value in list(frame.f_locals.values()):
+            for item in value[:16] if type(value) in (list, tuple) else [value]:
+                if type(item).__module__.startswith(_OURS) and getattr(item, "never_computed", ""):
+                    yield item.never_computed
 
 
 def _own_names() -> Iterator[str]:

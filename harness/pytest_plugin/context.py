@@ -93,7 +93,7 @@ class Context:
 
     def run(self, case: Case) -> Outcome:
         with as_failure():
-            outcome = self.session().run(case)
+            outcome = self.session().verdict_on(case)
         if outcome.verdict == "unsupported":
             warnings.warn(UnsupportedCaseWarning(printable(outcome.message)), stacklevel=2)
         return outcome

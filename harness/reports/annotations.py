@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import urllib.parse
 from collections.abc import Iterator
@@ -20,6 +21,21 @@ from vllm_harness.strategies.plain import Table
 
 _LONGEST_TEXT = 4_000
 _NO_PLACE = "vllm/__init__.py"  # GitHub refuses a SARIF result that has no file
+_SHOWN = 10  # of each level, by GitHub, for one step
+_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+_RULES = {
+    "fail-open": "vLLM accepts a command that cannot work",
+    "ignored-option": "vLLM overrides an option without a word",
+    "crash": "vLLM ends in an internal error",
+    "assert-guard": "Only an assert refuses this input",
+    "bad-advice": "An error gives advice that does not help",
+    "inconsistent": "Two things that must agree do not",
+    "mismatch": "The output differs from the reference",
+    "out-of-bounds": "Memory is used outside its bounds",
+    "regression": "A defect that was fixed is back",
+    "not-run": "No case ran these changed statements",
+    "not-tested": "This changed file cannot be tested",
+}
 
 
 @dataclass(frozen=True)
@@ -43,13 +59,17 @@ def render_sarif(report: Report) -> str:
             {"level": "error", "message": {"text": text}} for text in report.problems
         ],
     }
-    rules = [{"id": rule} for rule in dict.fromkeys(note.rule for note in notes)]
+    rules = [
+        {"id": rule, "shortDescription": {"text": text}, "fullDescription": {"text": f"{text}."}}
+        for rule in dict.fromkeys(note.rule for note in notes)
+        for text in [_RULES.get(rule, f"vLLM behaves otherwise than on the base: {rule}")]
+    ]
     run = {
         "tool": {"driver": {"name": "vllm-harness", "rules": rules}},
         "invocations": [invocation],
         "results": list(map(_result, notes)),
     }
-    return json.dumps({"version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
 def _result(note: _Note) -> Table:
@@ -64,18 +84,35 @@ def _result(note: _Note) -> Table:
         "level": note.level,
         "message": {"text": text},
         "locations": [{"physicalLocation": place}],
+        "partialFingerprints": {"vllmHarness/v1": _fingerprint(note)},
     }
 
 
+def _fingerprint(note: _Note) -> str:
+    """A finding or a change has an id that outlasts edits. Lines that did not run have only their place."""
+    place = f"{note.file}:{note.first}" if note.rule.startswith("not-") else ""
+    return hashlib.sha256(f"{note.title} {place}".encode(errors="replace")).hexdigest()[:32]
+
+
 def render_annotations(report: Report) -> str:
+    """GitHub drops all but the first few of each level, so the last of those counts the rest."""
+    notes = [*_notes(report), *(_Note("", "error", "vllm-harness", text, "") for text in report.problems)]
+    notes.sort(key=lambda note: note.rule.startswith("not-"))
     lines = []
-    for note in _notes(report):
-        place = {"file": note.file, "line": str(note.first), "endLine": str(note.last)} if note.file else {}
-        pairs = (f"{name}={_escaped(value, ':,')}" for name, value in (place | {"title": note.title}).items())
-        lines.append(f"::{note.level} {','.join(pairs)}::{_escaped(note.text[:_LONGEST_TEXT])}")
-    lines += [f"::error title=vllm-harness::{_escaped(problem)}" for problem in report.problems]
+    for level in ("error", "warning"):
+        own = [note for note in notes if note.level == level]
+        if len(own) > _SHOWN:
+            rest = f"and {len(own) - _SHOWN + 1} more {level}s: see the job's summary"
+            own[_SHOWN - 1 :] = [_Note("", own[0].level, "vllm-harness", rest, "")]
+        lines += map(_command, own)
     lines.append(f"::notice title=vllm-harness::{_escaped(conclusion(report))}")
     return "\n".join(lines) + "\n"
+
+
+def _command(note: _Note) -> str:
+    place = {"file": note.file, "line": str(note.first), "endLine": str(note.last)} if note.file else {}
+    pairs = (f"{name}={_escaped(value, ':,')}" for name, value in (place | {"title": note.title}).items())
+    return f"::{note.level} {','.join(pairs)}::{_escaped(note.text[:_LONGEST_TEXT])}"
 
 
 def _escaped(text: str, more: str = "") -> str:
@@ -83,6 +120,7 @@ def _escaped(text: str, more: str = "") -> str:
 
 
 def _notes(report: Report) -> Iterator[_Note]:
+    """The most important first: findings by severity, changes, untested files, then lines not run."""
     coverage = coverage_of(report) or ChangeCoverage([])
     placed = {item.id: (item.file, item.line, item.line) for item in coverage.locations}
 
@@ -97,8 +135,8 @@ def _notes(report: Report) -> Iterator[_Note]:
         if change.fails_gate:
             text = f"{change_text(change)}\n{change.replay}"
             yield _Note(change.kind, "error", change.id, text, *place(change.id, change.head.where))
-    level = "error" if coverage.unmet_percent else "warning"
-    for stretch in stretches(coverage):
-        yield _Note("not-run", level, "Not run", stretch.reason, stretch.file, stretch.first, stretch.last)
     for item in coverage.not_tested:
         yield _Note("not-tested", "warning", "Not tested", item.reason, item.file)
+    level = "error" if coverage.unmet_percent else "warning"
+    for stretch in sorted(stretches(coverage), key=lambda stretch: stretch.first - stretch.last):
+        yield _Note("not-run", level, "Not run", stretch.reason, stretch.file, stretch.first, stretch.last)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from vllm_harness.records.facts.engine import Memory
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.gpus import GPUS
 
 _GIB = 1 << 30
 # Of a GPU's memory. NCCL's buffers, libraries' workspaces and the graphs themselves are not counted.
@@ -26,7 +25,7 @@ def memory_notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
         f"KV cache {cache}, of {memory['available'] / _GIB:.1f} GiB that vLLM may use"
     )
     spare = _spare_bytes(memory, outcome)
-    if spare is not None and abs(spare) < _DOUBT * (GPUS[case.gpu].memory_mib << 20):
+    if spare is not None and abs(spare) < _DOUBT * (case.simulated_gpu.cuda_memory_mib << 20):
         side = "to spare" if spare >= 0 else "short"
         yield f"the margin is too thin to call: {abs(spare) / _GIB:.1f} GiB {side}, and a real GPU may differ"
 
@@ -38,5 +37,5 @@ def _spare_bytes(memory: Memory, outcome: Outcome) -> float | None:
         longest = outcome.facts.get("settings", {}).get("model_config.max_model_len")
         return memory["kv_cache"] * (1 - longest / tokens) if tokens and longest else None
     if needed := re.search(r"([\d.]+) GiB KV cache is needed", outcome.message):
-        return memory["kv_cache"] - float(needed[1]) * _GIB
+        return min(memory["kv_cache"] - float(needed[1]) * _GIB, -1)  # its message rounds the figure
     return memory["kv_cache"] if memory["kv_cache"] < 0 else None

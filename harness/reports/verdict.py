@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from vllm_harness.records.facts import facts_of
 from vllm_harness.records.facts.engine import ServeFacts
 from vllm_harness.records.facts.values import RunFacts
+from vllm_harness.records.finding import worst_first
 from vllm_harness.records.outcome import RUNNING_STAGES, Outcome
 from vllm_harness.records.report import Report
 from vllm_harness.reports.memory import memory_notes
@@ -15,7 +16,6 @@ from vllm_harness.reports.terminal import Line
 from vllm_harness.reports.text import clipped, plural
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
-from vllm_harness.strategies.gpus import GPUS
 from vllm_harness.strategies.models.case import ModelCase
 from vllm_harness.strategies.models.parts import missing_parts
 
@@ -28,7 +28,8 @@ _STYLES = {
 _IMPORT_NOISE = re.compile(
     r"Traceback \(most|C\+\+ trace|(?i:(failed to|could not|cannot) import)|fails? to import"
 )
-_LONGEST_WARNING = 400
+_HEADLINES = {"wrong-output": "wrong output", "outage": "an outage", "rough-edge": "a rough edge"}
+_LONGEST_WARNING, _LONGEST_HEADLINE = 400, 200
 _NEXT = {
     "model's own code": "if you trust the model's Python files, pass --trust to try",
     "tokenizer or processor": "give a folder or a Hub id that has the tokenizer's and the processor's files",
@@ -49,7 +50,13 @@ def verdict_lines(
     machine = outcome.facts.get("hardware") or f"{case.gpus} x {case.gpu} (simulated)"
     yield f"Target: {report.target['description']}, on {machine}", ""
     preposition = "through" if outcome.verdict == "accepted" else "at"
-    yield f"\n{outcome.verdict} {preposition} {outcome.stage}", _STYLES[outcome.verdict]
+    ending = f"{outcome.verdict} {preposition} {outcome.stage}"
+    if outcome.verdict == "accepted" and (findings := worst_first(report.findings)):
+        worst = findings[0]
+        yield f"\n{_HEADLINES[str(worst.severity)]}: {clipped(worst.summary, _LONGEST_HEADLINE)}", "bold red"
+        yield f"  vLLM raised no error up to the end of {outcome.stage}", ""
+    else:
+        yield f"\n{ending}", _STYLES[outcome.verdict]
     if outcome.message:
         message = outcome.message if verbose else outcome.message.partition("C++ trace")[0].rstrip()
         yield "  " + message.replace("\n", "\n  "), ""
@@ -98,12 +105,13 @@ def _after_a_gap(outcome: Outcome) -> Iterator[str]:
 
 
 def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
-    facts, gpu = outcome.facts, GPUS[case.gpu]
+    facts, gpu = outcome.facts, case.simulated_gpu
     if isinstance(case, ModelCase):
         yield "the config is its class's defaults, with few layers: memory is not the real model's"
     elif case.model not in PROFILES and outcome.stage != "config" and (missing := missing_parts(case)):
         yield f"made up, since the model came with none: its {' and '.join(missing)}"
     if "gaps" in facts:
+        yield "the weights are made up: this judges vLLM's arithmetic, and says nothing of a checkpoint"
         yield from _compared(facts_of(RunFacts, outcome))
     if "hardware" in facts:
         return
@@ -115,7 +123,8 @@ def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
         if shared := served["shared_memory"]:
             yield f"shared memory: up to {max(shared.values()):,} of {gpu.shared_memory:,} bytes"
         yield from (
-            f"a request was turned away: {reason}" for reason in dict.fromkeys(served["refused_requests"])
+            f"a request was turned away, as the command or the model demands: {reason}"
+            for reason in dict.fromkeys(served["refused_requests"])
         )
     elif (weights := facts.get("weight_bytes", 0) / 2**30) >= 1:
         size = f"{weights:.1f} GiB on each GPU of {gpu.memory_mib / 1024:.0f} GiB"

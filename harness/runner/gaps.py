@@ -33,11 +33,7 @@ class Gaps:
         if not _any_expects(self._account, case, cause):
             return "nothing expects that"
         base = self._base or self._session.lender()
-        if (
-            case
-            and base
-            and base.suite(case.SUITE).established(case, base.run(case)).verdict != "unsupported"
-        ):
+        if case and base and base.examine(case.SUITE, case)[0].outcome.verdict != "unsupported":
             return f"{base.target.describe()} has no such gap"
         return None
 

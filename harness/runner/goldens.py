@@ -51,7 +51,7 @@ def _attempt(session: Session, check: Check, *, fresh: bool) -> CheckResult:
         trial, violations = session.examine(check.suite or check.case.SUITE, check.case, fresh=fresh)
         outcome = trial.outcome
     else:
-        outcome = session.run(check.case, fresh=fresh)
+        outcome = session.verdict_on(check.case, fresh=fresh)
     if outcome.verdict == "unsupported":
         return CheckResult(check, "unsupported", outcome.message, outcome)
     found = [differences(expect, outcome, violations) for expect in expectations]

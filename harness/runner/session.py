@@ -15,8 +15,9 @@ from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.runner.scheduling import map_by_group
 from vllm_harness.strategies.case import Case
 from vllm_harness.suites.base import Suite, SuiteOptions
-from vllm_harness.suites.imports import modules_import
+from vllm_harness.suites.evidence import backed_by_evidence
 from vllm_harness.suites.registry import suite_class
+from vllm_harness.suites.shared_oracles import SHARED_ORACLES
 from vllm_harness.targets.target import Target
 from vllm_harness.workers.cluster import ClusterPool
 from vllm_harness.workers.machine import default_jobs
@@ -91,11 +92,21 @@ class Session:
     def examine(
         self, suite: str, case: Case, *, fresh: bool = False, wanted: Callable[[Violation], bool] = always
     ) -> tuple[Trial[Case], list[Violation]]:
-        """Run a case and apply a suite's oracles. That a case is `unsupported` is never a finding."""
+        """Run a case and apply a suite's oracles. That a case is `unsupported` is never a finding.
+
+        A case in which they see nothing wrong is a pass only if it has its evidence.
+        """
         run = functools.partial(self.run, fresh=fresh)
         trial = Trial(case, self.suite(case.SUITE).established(case, run(case)), run, wanted)
         oracles = () if trial.outcome.verdict == "unsupported" else self.suite(suite).oracles(case)
-        return trial, [violation for oracle in (modules_import, *oracles) for violation in oracle(trial)]
+        violations = [violation for oracle in (*SHARED_ORACLES, *oracles) for violation in oracle(trial)]
+        if not violations:
+            trial = dataclasses.replace(trial, outcome=backed_by_evidence(case, trial.outcome))
+        return trial, violations
+
+    def verdict_on(self, case: Case, *, fresh: bool = False) -> Outcome:
+        """Run a case for a caller that judges the outcome itself. It is `accepted` only with its evidence."""
+        return backed_by_evidence(case, self.run(case, fresh=fresh))
 
     def judge(self, suite: str, case: Case, *, fresh: bool = False) -> list[Violation]:
         return self.examine(suite, case, fresh=fresh)[1]

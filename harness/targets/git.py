@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import os
 import re
@@ -45,7 +46,7 @@ def commit_files(repository: Path, commit: str, wanted: re.Pattern[str] = _PACKA
             digests[path] = digest
     if wanted is _PACKAGE and "vllm/__init__.py" not in digests:
         raise HarnessError(f"commit {commit[:12]} of {repository} holds no vllm/ package")
-    missing = sorted({digest for digest in digests.values() if not blob_path(digest).exists()})
+    missing = sorted({digest for digest in digests.values() if not _is_stored(digest)})
     blobs = io.BytesIO(git(repository, "cat-file", "--batch", stdin="\n".join([*missing, ""]).encode()))
     for digest in missing:
         size = blobs.readline().split()[-1]
@@ -53,3 +54,13 @@ def commit_files(repository: Path, commit: str, wanted: re.Pattern[str] = _PACKA
             raise HarnessError(f"{repository} lacks some files of commit {commit[:12]}; fetch it in full")
         store_blob(blobs.read(int(size) + 1)[:-1], digest)
     return {path: blob_path(digest) for path, digest in digests.items()}
+
+
+def _is_stored(digest: str) -> bool:
+    """Whether the cache has the blob, undamaged. git names one by a hash of its content."""
+    content = path.read_bytes() if (path := blob_path(digest)).exists() else None
+    algorithm = "sha1" if len(digest) == 40 else "sha256"
+    return (
+        content is not None
+        and hashlib.new(algorithm, b"blob %d\0%s" % (len(content), content)).hexdigest() == digest
+    )

@@ -74,7 +74,7 @@ def blob_path(digest: str) -> Path:
 def store_blob(content: bytes, digest: str = "") -> Path:
     """Stored by content, so that trees that share a file also share its cached bytecode."""
     path = blob_path(digest or hashlib.sha256(content).hexdigest())
-    if not path.exists():
+    if not (path.exists() and path.read_bytes() == content):
         write_atomically(path, content, durable=False)
     return path
 

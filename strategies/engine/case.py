@@ -22,7 +22,7 @@ from vllm_harness.strategies.engine.requests import (
     describe_requests,
     simpler_requests,
 )
-from vllm_harness.strategies.gpus import DEFAULT_GPU, find_gpu
+from vllm_harness.strategies.gpus import DEFAULT_GPU, Gpu, find_gpu
 from vllm_harness.strategies.plain import suggestion, to_plain
 
 Stage = Literal["config", "build", "compile", "serve", "run"]
@@ -68,6 +68,9 @@ class EngineCase(Case):
     model_files: Files = field(default_factory=dict)  # what lies beside config.json, bar the weights
     draft_files: Files = field(default_factory=dict)
     files: Files = field(default_factory=dict)  # those that options name, as "carried/PATH"
+    gpu_memory_mib: int = 0  # in place of that GPU's own
+    # Set by the search alone, where it has bent a profile into a config.json that no checkpoint would have.
+    odd_config: bool = False
 
     def __post_init__(self) -> None:
         check_paths(self.model_files, self.draft_files, self.files)
@@ -78,6 +81,8 @@ class EngineCase(Case):
         object.__setattr__(self, "arguments", tuple(redacted_words(self.arguments)))
         if self.gpus < 1:
             raise ValueError(f"gpus is {self.gpus}; it must be at least 1")
+        if self.gpu_memory_mib < 0:
+            raise ValueError(f"gpu_memory_mib is {self.gpu_memory_mib}; it cannot be negative")
         for name, config in ((self.model, self.model_config), (self.draft or "small", self.draft_config)):
             if (
                 name not in PROFILES
@@ -97,6 +102,10 @@ class EngineCase(Case):
     @property
     def draft_json(self) -> Config:
         return PROFILES.get(self.draft, {}) | self.draft_config if self.draft else {}
+
+    @property
+    def simulated_gpu(self) -> Gpu:
+        return find_gpu(self.gpu).with_memory(self.gpu_memory_mib)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -155,6 +164,7 @@ class EngineCase(Case):
         for name, changes in ((self.model, self.model_config), (self.draft, self.draft_config)):
             if changes and name in PROFILES:
                 extras.append(f"{name} with {json.dumps(changes)}")
+        extras += [f"with {self.gpu_memory_mib} MiB"] if self.gpu_memory_mib else []
         extras += [f"platform {self.platform}"] if self.platform != "cuda" else []
         extras += [f"given through {self.via}"] if self.via != "flags" else []
         extras += ["with a --config file"] if self.yaml else []
@@ -181,7 +191,7 @@ class EngineCase(Case):
         yield from (self.replace(env=_without(self.env, name)) for name in self.env)
         yield from self._simpler_models()
         plain = EngineCase()
-        for name in ("traced", "via", "platform", "gpus", "gpu"):
+        for name in ("traced", "via", "platform", "gpus", "gpu_memory_mib", "gpu"):
             if getattr(self, name) != getattr(plain, name):
                 yield self.replace(**{name: getattr(plain, name)})
         for name, value in self.options.items():

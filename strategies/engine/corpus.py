@@ -28,7 +28,7 @@ from vllm_harness.strategies.engine.factors import (
 from vllm_harness.strategies.engine.option_context import context_for
 from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS, MTP_TARGETS
-from vllm_harness.strategies.gpus import GPUS
+from vllm_harness.strategies.gpus import CHECKED_GPUS
 
 _LONG = 1 << 17  # tokens
 _VALUES_EACH = 4  # of a number; every member of a choice is tried
@@ -129,7 +129,7 @@ def triton_grid(base: EngineCase) -> Iterator[EngineCase]:
     pairs = [("dense", "TRITON_ATTN"), ("mla", "TRITON_MLA")]
     if base.model != "dense":
         pairs = [(base.model, "TRITON_MLA" if "kv_lora_rank" in base.target_json else "TRITON_ATTN")]
-    for gpu, (model, backend), cache in itertools.product(GPUS, pairs, ("auto", "fp8")):
+    for gpu, (model, backend), cache in itertools.product(CHECKED_GPUS, pairs, ("auto", "fp8")):
         # float16, because every GPU has it.
         options = {BACKEND: backend, CACHE_DTYPE: cache, "dtype": "float16"}
         yield base.with_options(options).replace(gpu=gpu, model=model, upto="serve")

@@ -9,7 +9,7 @@ from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS, TARGETS, Config
-from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
+from vllm_harness.strategies.gpus import CHECKED_GPUS, DEFAULT_GPU
 from vllm_harness.strategies.plain import Json
 
 TRITON_BACKENDS = ("TRITON_ATTN", "TRITON_MLA")
@@ -66,7 +66,7 @@ _DEFAULT = {"default": Change()}
 
 # The first level of each factor changes nothing. strategies/engine/pairs.jsonl covers each pair of these.
 FACTORS: dict[str, dict[str, Change]] = {
-    "gpu": _DEFAULT | {name: Change(fields={"gpu": name}) for name in GPUS if name != DEFAULT_GPU},
+    "gpu": _DEFAULT | {name: Change(fields={"gpu": name}) for name in CHECKED_GPUS if name != DEFAULT_GPU},
     "model": _DEFAULT | {name: Change(fields={"model": name}) for name in TARGETS if name != "dense"},
     "dtype": _DEFAULT | _each("dtype", "float16", "float32"),
     "cache": _DEFAULT | _each(CACHE_DTYPE, "fp8", "fp8_e5m2", "float16", "bfloat16"),

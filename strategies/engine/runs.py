@@ -101,7 +101,8 @@ def hardware_obstacle(case: EngineCase) -> str:
     words = (*case.options.items(), *((word, 0) for word in (*case.arguments, case.yaml)))
     obstacles = {
         "it stops before the model runs": case.upto in ("config", "build"),
-        "it names a GPU or a platform of its own": case.gpu != DEFAULT_GPU or case.platform != "cuda",
+        "it names a GPU or a platform of its own": (case.gpu, case.gpu_memory_mib, case.platform)
+        != (DEFAULT_GPU, 0, "cuda"),
         "it has several ranks": any(re.search("parallel.size", name) and size != 1 for name, size in words),
     }
     return next((cause for cause, holds in obstacles.items() if holds), "")

@@ -33,11 +33,13 @@ def _has_processor(config: Config) -> bool:
     return config.get("model_type") == "llava"
 
 
-def tokenizer_files(config: Config) -> dict[str, Any]:
+def tokenizer_files(config: Config, size: int = 0) -> dict[str, Any]:
+    """With a `size`, ordinary words fill the vocabulary up to it."""
     special = ("<unk>", "<s>", "</s>", "<image>", "<think>", "</think>")
     words = {word: token for token, word in enumerate(special)} | {
         "<image>": config.get("image_token_index", 3)
     }
+    ordinary = {f"w{token}": token for token in range(size) if token not in words.values()}
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
         "tokenizer.json": {
@@ -46,7 +48,7 @@ def tokenizer_files(config: Config) -> dict[str, Any]:
                 {"id": token, "content": word, "special": True, **plain} for word, token in words.items()
             ],
             "pre_tokenizer": {"type": "Whitespace"},
-            "model": {"type": "WordLevel", "vocab": words, "unk_token": "<unk>"},
+            "model": {"type": "WordLevel", "vocab": words | ordinary, "unk_token": "<unk>"},
         },
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"},
         **(_processor_files(config) if _has_processor(config) else {}),

@@ -52,7 +52,7 @@ class Behaviour:
 def observe(session: Session, case: Case, *, fresh: bool = False) -> Behaviour:
     """An engine's result is what it resolved. That of computed values is what the oracles make of them."""
     if isinstance(case, EngineCase) and case.upto != "run":
-        return Behaviour(Trial(case, session.run(case, fresh=fresh), session.run))
+        return Behaviour(Trial(case, session.verdict_on(case, fresh=fresh), session.run))
     # An engine's other faults show in its verdict and its settings.
     wanted = _is_about_values if isinstance(case, EngineCase) else always
     trial, violations = session.examine(case.SUITE, case, fresh=fresh, wanted=wanted)

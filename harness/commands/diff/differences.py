@@ -13,7 +13,6 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import STAGES, EngineCase
 from vllm_harness.strategies.gpus import find_gpu
-from vllm_harness.suites.config.oracles.errors import has_plausible_models
 from vllm_harness.targets.target import Target
 
 _NUMBER = re.compile(r"(?<![A-Za-z\d])-?\d[\d.,]*")
@@ -50,11 +49,7 @@ def _of_endings(
     if (kind := _kind_of_ending(base, head)) is None:
         return
     # A search garbles config.json to reach guards. That new code trips over one says nothing about it.
-    if (
-        "crashed" in (base.verdict, head.verdict)
-        and isinstance(case, EngineCase)
-        and not has_plausible_models(case)
-    ):
+    if "crashed" in (base.verdict, head.verdict) and isinstance(case, EngineCase) and case.odd_config:
         return
     # A guard that only one side has explains all that it does: what it refuses, and what it refuses sooner.
     for side, outcome, other in (("added", head, targets[0]), ("removed", base, targets[1])):

@@ -19,6 +19,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine import corpus
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.combinations import Combinations, mention_count
+from vllm_harness.strategies.engine.odd_configs import marked_if_odd
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.operator.case import OperatorCase
@@ -207,7 +208,7 @@ class EnginePlan:
             # A guard that was added is only on the head, and one that was removed only on the base.
             for suite in self._suites:
                 aimed = suite.steering.cases(plain, rng, _CASES_A_ROUND // 4, words)
-                cases += [case.replace(upto="config", gpu=DEFAULT_GPU) for case in aimed]
+                cases += [marked_if_odd(case.replace(upto="config", gpu=DEFAULT_GPU)) for case in aimed]
             yield self._new(rng.sample(cases, len(cases)))
 
 

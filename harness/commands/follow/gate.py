@@ -27,6 +27,7 @@ from vllm_harness.records.events import Listener, PhaseStarted
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.report import Report, interruptible
 from vllm_harness.records.trial import Trial
+from vllm_harness.reports.text import plural
 from vllm_harness.runner.goldens import run_goldens
 from vllm_harness.runner.search import Search
 from vllm_harness.runner.session import Session
@@ -176,12 +177,8 @@ class Gate:
         """Where time may run out: first what the change names, and what enters code that no other has."""
         cases = self._listed(part)
         if self._has_budget:
-            compass, entered, plain = Compass(self._session), 0, set()
-            for key in keys:
-                if not (own := self._reach.entered(key)) & ~entered:
-                    plain.add(key)
-                entered |= own
-            keys = sorted(keys, key=lambda key: (not compass.mentions(cases[key]), key in plain))
+            compass, covering = Compass(self._session), self._reach.covering(keys)
+            keys = sorted(keys, key=lambda key: (not compass.mentions(cases[key]), key not in covering))
         return [cases[key] for key in keys]
 
     def _share(self, among: int) -> Callable[[], bool]:
@@ -232,7 +229,22 @@ class Gate:
             part.hangs.report(report, part.name, len(part.waiting))
         else:
             self._left_out.append(LeftOut(part.name, len(part.waiting), may_reach=True))
+            if part.waiting and (shortfall := self._shortfall(part)):
+                report.problems.append(
+                    f"the budget ended with {len(part.waiting):,} {part.name} cases still to run, "
+                    f"and {shortfall}; raise --budget, or leave it out"
+                )
         self._left_out.append(LeftOut(part.name, part.apart, may_reach=False))
+
+    def _shortfall(self, part: _Part) -> str:
+        """Why the cases that have run do not cover the change, if they do not."""
+        if part.search.result.cases <= self._session.jobs:
+            return "no time for more than its first"
+        if missed := self._session.not_run():
+            return f"no case has yet run {plural(len(missed), 'changed statement')}"
+        return (
+            "" if self._session.edits.statements else "the change has no statement that could show what ran"
+        )
 
     def _allow_hollow(self, suite: str) -> None:
         """The few that a change reaches may all be of a sort that is expected not to run."""

@@ -79,6 +79,15 @@ class ReachMap:
         """As of the latest record."""
         return traces[0].own if (traces := self._traces.get(key)) else 0
 
+    def covering(self, keys: Iterable[str]) -> set[str]:
+        """Return those that enter code which none before them does."""
+        entered, found = 0, set()
+        for key in keys:
+            if (own := self.entered(key)) & ~entered:
+                found.add(key)
+            entered |= own
+        return found
+
     def known_of(self, numbers: Iterable[int]) -> int:
         return _as_bits([self._bits[number] for number in numbers if number in self._bits])
 

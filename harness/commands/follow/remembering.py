@@ -49,8 +49,9 @@ class _RememberingPool(Pool):
             return super().run(spec, case, timeout, fresh=fresh)
         key = joint_digest([repr(spec), case.key()])
         if not fresh and key in self._stored:
-            plain, facts = json.loads(zlib.decompress(self._stored[key]))
-            return dataclasses.replace(from_plain(Outcome, plain), facts=facts)
+            with contextlib.suppress(zlib.error, TypeError):  # a damaged entry is made again
+                plain, facts = json.loads(zlib.decompress(self._stored[key]))
+                return dataclasses.replace(from_plain(Outcome, plain), facts=facts)
         outcome = super().run(spec, case, timeout, fresh=fresh)
         # The machine may be the cause of these.
         if outcome.verdict != "unsupported" and not (outcome.error and outcome.error.exception == HANG):

@@ -89,6 +89,19 @@ class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
         self.given_bytes = min(self.available_bytes, self._ample_cache_bytes())
         return [min(size, self.given_bytes) for size in available]
 
+    def initialize_from_config(self, kv_cache_configs: list[Any]) -> None:
+        self._planned_blocks = min(config.num_blocks for config in kv_cache_configs)
+        super().initialize_from_config(kv_cache_configs)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """An extensible KV cache gets its final size from what is free after the warm-up."""
+        results = super().compile_or_warm_up_model()
+        measured = [getattr(result, "num_kv_blocks", None) for result in results or ()]
+        blocks = min((count for count in measured if count is not None), default=self._planned_blocks)
+        if blocks < self._planned_blocks:
+            self.available_bytes = self.given_bytes = self.given_bytes * blocks // self._planned_blocks
+        return results
+
     def _ample_cache_bytes(self) -> int:
         """A tiny model would fill a GPU with millions of blocks, which take seconds to list."""
         model, parallel = self.model_config, self.parallel_config

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm_harness.inside.errors import Stalled
 from vllm_harness.inside.gpu.patching import replace, returning
+from vllm_harness.inside.stalls import why_nothing_runs
 
 _IDLE_STEPS = 50  # in which nothing is scheduled or returned, after which the engine has stalled
 
@@ -26,14 +27,36 @@ class FrontEnd:
         )
         self.core, self.config = core, core.vllm_config
         self.seen: collections.Counter[str] = collections.Counter()
+        self.sent: collections.Counter[str] = collections.Counter()  # by the kind of request
+        self.finished: collections.Counter[str] = collections.Counter()
+        self._kinds: dict[str, str] = {}
         self._idle = 0
         self._count_scheduling(core.scheduler)
 
+    def add(self, kind: str, prompt: dict[str, Any], params: Any, **more: Any) -> str:
+        """Render a prompt as the server does, send it, and return the request's name."""
+        from vllm.renderers.inputs.preprocess import parse_model_prompt
+
+        (rendered,) = self.llm.renderer.render_cmpl([parse_model_prompt(self.config.model_config, prompt)])
+        self.llm.add_request(name := str(len(self._kinds)), rendered, params, **more)
+        self._kinds[name] = kind
+        self.sent[kind] += 1
+        return name
+
+    def abort(self, name: str) -> None:
+        self.llm.abort_request([name])
+        self.sent[self._kinds[name]] -= 1
+
     def step(self) -> list[Any]:
         self._idle += 1
-        outputs: list[Any] = self.llm.step()
         if self._idle > _IDLE_STEPS:
-            raise Stalled(type(self.core.scheduler).schedule)
+            raise Stalled(type(self.core.scheduler).schedule, why_nothing_runs(self.llm.step))
+        outputs: list[Any] = self.llm.step()
+        self.finished.update(
+            self._kinds[output.request_id]
+            for output in outputs
+            if output.finished and output.request_id in self._kinds and not _has_failed(output)
+        )
         return outputs
 
     def finish(self) -> Iterator[Any]:
@@ -79,3 +102,9 @@ class FrontEnd:
         for name, drafts in step.scheduled_spec_decode_tokens.items():
             if tokens := len(sampled.get(name, ())):
                 self.seen.update({"drafts accepted": tokens - 1, "drafts rejected": len(drafts) + 1 - tokens})
+
+
+def _has_failed(output: Any) -> bool:
+    """The engine ends a request that it cannot serve with no token, and says why."""
+    completions = output.outputs if isinstance(output.outputs, list) else ()
+    return any(item.finish_reason in ("error", "abort") or not item.token_ids for item in completions)

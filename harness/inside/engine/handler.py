@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+import shutil
 
 from vllm_harness.inside.engine.asserts import drop_asserts
 from vllm_harness.inside.engine.isolation import Baseline
@@ -25,7 +26,8 @@ from vllm_harness.strategies.models.case import RegistrySurvey
 class EngineHandler(Handler):
     def __init__(self, setup: dict[str, str]) -> None:
         super().__init__(setup)
-        use_real_gpu() if setup.get("device") == "cuda" else plug_in(GPUS[setup["gpu"]])
+        gpu = GPUS[setup["gpu"]].with_memory(int(setup.get("memory", 0)))
+        use_real_gpu() if setup.get("device") == "cuda" else plug_in(gpu)
         # Only now, since these import torch.
         from vllm_harness.inside.engine.config_stage import ServeCommand
         from vllm_harness.inside.engine.simulation import import_vllm_on
@@ -74,6 +76,8 @@ class EngineHandler(Handler):
         missed = {name: case.env[name] for name in self._read_early & set(case.env) if name not in os.environ}
         os.environ.update(case.env)
         drop_asserts(case.optimized)
+        if case.upto != "config":  # what an earlier case left there holds no code, and vLLM would warn of it
+            shutil.rmtree("torch_compile_cache", ignore_errors=True)
         DEVICE.gpus = case.gpus
         stages = self._stages(case, self._serve)
         informed: list[str] = []

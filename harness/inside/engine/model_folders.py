@@ -14,6 +14,7 @@ from vllm_harness.strategies.models.own_class import class_files
 from vllm_harness.strategies.models.parts import TOKENIZER, missing_parts, reasons, tokenizer_files
 
 MODELS_FOLDER = "models"
+_WORDS = 64  # vLLM may hold `allowed_token_ids` to the size of the tokenizer
 
 
 def write_folders(case: EngineCase) -> tuple[str, str]:
@@ -44,8 +45,11 @@ def model_folder(name: str, config: Config, files: Files | None = None) -> str:
     folder = Path(MODELS_FOLDER, hashlib.sha256(content.encode()).hexdigest()[:8], label)
     if not (folder / ".written").exists():
         if not any(map(TOKENIZER.fullmatch, files)):
-            _write(folder, {file: json.dumps(content) for file, content in tokenizer_files(config).items()})
-        _write(folder, files | ({"config.json": text} if config else {}) | {".written": ""})
+            _write(
+                folder,
+                {file: json.dumps(content) for file, content in tokenizer_files(config, _WORDS).items()},
+            )
+        _write(folder, ({"config.json": text} if config else {}) | files | {".written": ""})
     return str(folder)
 
 

@@ -12,6 +12,7 @@ import torch
 
 from vllm_harness.inside.engine import built_engine, start_up
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
+from vllm_harness.inside.engine.dummy_weights import keep_scales_positive
 from vllm_harness.inside.engine.fitting import does_not_fit, is_out_of_memory
 from vllm_harness.inside.engine.forward_passes import handle_forward_passes
 from vllm_harness.inside.engine.front_end import FrontEnd
@@ -165,11 +166,12 @@ class Stages:
                 compute_at_entry_points()
                 DEVICE.computes = DEVICE.poisons = True
             run_operators()
+        keep_scales_positive()
         load_format = self._values.load_format if self._values else "dummy"
         return start_up.start_engine(self._config, RanksExecutor, load_format)
 
     def _serve(self, front: FrontEnd, sampled: list[str]) -> None:
-        traffic, executor = Traffic(front), front.core.model_executor
+        traffic, executor = Traffic(front, self._case), front.core.model_executor
         with self._running_the_model():
             if self._values:
                 self.facts |= self._values.run(front)
@@ -184,6 +186,8 @@ class Stages:
             sampled=sampled,
             traced=self._case.traced,
             traffic=dict(+front.seen),
+            sent_requests=dict(+front.sent),
+            finished_requests=dict(front.finished),
             refused_requests=traffic.refused,
             memory=memory,
             kv_cache_tokens=tokens,

@@ -6,8 +6,11 @@ from typing import Any
 
 from vllm_harness.inside.engine.adapters import write_adapter
 from vllm_harness.inside.engine.front_end import FrontEnd
-from vllm_harness.inside.errors import one_line
+from vllm_harness.inside.engine.refusals import excuse_or_raise, is_a_refusal
+from vllm_harness.inside.handler import Unsupported
+from vllm_harness.strategies.engine.case import EngineCase
 
+_NEEDED = ("plain", "long", "image")  # kinds of request that use no feature which a command could turn off
 _LONGEST_PROMPT = 1200
 _MAY_WRAP = 1 << 15  # tokens in a step, from which the rows of a wide model reach 2**31 elements
 _SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "min_p": 0.01, "seed": 1}
@@ -15,17 +18,27 @@ _PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_pen
 
 
 class Traffic:
-    def __init__(self, front: FrontEnd) -> None:
-        self._front, self._config = front, front.config
-        self._count = 0
-        self.refused: list[str] = []  # the front end may turn a request away, with a message
+    def __init__(self, front: FrontEnd, case: EngineCase) -> None:
+        self._front, self._config, self._case = front, front.config, case
+        self.refused: list[str] = []  # for a reason that lies in the command or the model
 
     def serve(self, *, briefly: bool = False) -> None:
         tasks = self._front.llm.get_supported_tasks()
         if self._config.model_config.runner_type == "pooling":
             self._pool(tasks)
-        elif "generate" in tasks or "transcription" in tasks:
+        elif "generate" in tasks and not self._config.model_config.is_encoder_decoder:
             self._generate(briefly)
+        else:
+            self._generate_for_an_encoder(briefly)
+
+    def _generate_for_an_encoder(self, briefly: bool) -> None:
+        """Such a model may well want audio or an image with each prompt."""
+        try:
+            self._generate(briefly)
+        except Exception as error:
+            if self._front.sent or not is_a_refusal(error):
+                raise
+            raise Unsupported("the case needs the model's own kind of prompt") from None
 
     def _prompt(self, length: int) -> dict[str, Any]:
         """In shapes mode the model always says token 0, so a drafter that looks for repeats finds that."""
@@ -34,16 +47,11 @@ class Traffic:
         length = min(length, max(1, model.max_model_len - 8))
         return {"prompt_token_ids": (pattern * length)[:length]}
 
-    def _add(self, prompt: dict[str, Any], params: Any, **more: Any) -> None:
-        self._count += 1
+    def _add(self, kind: str, prompt: dict[str, Any], params: Any, **more: Any) -> None:
         try:
-            self._front.llm.add_request(str(self._count), prompt, params, **more)
-        except (ValueError, NotImplementedError) as error:
-            self.refused.append(one_line(error)[:200])
+            self._front.add(kind, prompt, params, **more)
         except Exception as error:
-            if "Validation" not in type(error).__name__:
-                raise
-            self.refused.append(one_line(error)[:200])
+            self.refused.append(excuse_or_raise(error, self._case, is_needed=kind in _NEEDED))
 
     def _generate(self, briefly: bool) -> None:
         from vllm import SamplingParams
@@ -54,11 +62,11 @@ class Traffic:
         front, scheduler = self._front, self._front.core.scheduler
         block = self._config.cache_config.block_size
         long = self._prompt(min(_LONGEST_PROMPT, max(70, block + 9)))
-        self._add(self._prompt(6), params(6))
+        self._add("plain", self._prompt(6), params(6))
         front.step()
         if not briefly:
-            self._add(long, params(2))
-            self._add(self._prompt(14), params(4, logprobs=2, **_SAMPLING, **_PENALTIES))
+            self._add("long", long, params(2))
+            self._add("sampled", self._prompt(14), params(4, logprobs=2, **_SAMPLING, **_PENALTIES))
         # As if other requests had used most of this step's budget, so that the long prompt is cut.
         budget, chunks = (
             scheduler.max_num_scheduled_tokens,
@@ -69,8 +77,10 @@ class Traffic:
         scheduler.max_num_scheduled_tokens = budget
         list(front.finish())
         if not briefly:
-            self._add(long, params(2))
-            self._add(self._prompt(3), params(2, prompt_logprobs=1, logit_bias={1: 1.0}, min_tokens=1))
+            self._add("long", long, params(2))
+            self._add(
+                "scored", self._prompt(3), params(2, prompt_logprobs=1, logit_bias={1: 1.0}, min_tokens=1)
+            )
             self._add_extras(params(2))
             list(front.finish())
             self._largest_step(params(1))
@@ -81,7 +91,7 @@ class Traffic:
         length = min(config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len)
         if length >= _MAY_WRAP:
             adapter = write_adapter(config, runner) if config.lora_config else None
-            self._add(self._prompt(length), params, lora_request=adapter)
+            self._add("largest", self._prompt(length), params, lora_request=adapter)
             list(self._front.finish())
 
     def _pool(self, tasks: tuple[str, ...]) -> None:
@@ -89,16 +99,16 @@ class Traffic:
 
         for task in (task for task in tasks if task != "plugin"):
             for length in (1, 70):
-                self._add(self._prompt(length), PoolingParams(task=task))
+                self._add(task, self._prompt(length), PoolingParams(task=task))
             self._add_extras(PoolingParams(task=task))
             list(self._front.finish())
 
     def _add_extras(self, params: Any) -> None:
         runner = self._front.core.model_executor.runner
         if self._config.lora_config and (adapter := write_adapter(self._config, runner)):
-            self._add(self._prompt(9), params, lora_request=adapter)
+            self._add("adapter", self._prompt(9), params, lora_request=adapter)
         if prompt := self._with_an_image():
-            self._add(prompt, params)
+            self._add("image", prompt, params)
 
     def _with_an_image(self) -> dict[str, Any] | None:
         """Made by the model's own builder of dummy inputs, which knows its placeholders."""

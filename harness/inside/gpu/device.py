@@ -53,7 +53,7 @@ class Device:
 
     @property
     def memory(self) -> int:
-        return self.gpu.memory_mib << 20
+        return self.gpu.cuda_memory_mib << 20
 
     @property
     def free(self) -> int:

@@ -25,8 +25,10 @@ def stand_in_for_compilers() -> None:
 class _Unbuilt:
     """A library that was never built, one of its functions, or the result of a call, which has no value."""
 
-    def __init__(self, library: str, function: str = "kernel") -> None:
+    def __init__(self, library: str, function: str = "kernel", *, is_result: bool = False) -> None:
         self._library, self._function = library, function
+        # An error in a function that holds such a result is no finding: see stand_in_errors.py.
+        self.never_computed = f"{library} {function}" if is_result else ""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -35,9 +37,10 @@ class _Unbuilt:
 
     def __call__(self, *_: Any, **__: Any) -> Any:
         DEVICE.lacks(f"{self._library} {self._function}")
+        result = _Unbuilt(self._library, self._function, is_result=True)
         if "plan_with_staged" in self._function:  # vLLM may read this plan, so it cannot be made up
-            return self, 0
-        return next((answer for word, answer in _ANSWERS.items() if word in self._function), self)
+            return result, 0
+        return next((answer for word, answer in _ANSWERS.items() if word in self._function), result)
 
     def __getitem__(self, _key: Any) -> Any:
         return self
@@ -46,6 +49,7 @@ class _Unbuilt:
         raise Unsupported(f"the case needs the result of {self._library} {self._function}, which needs nvcc")
 
     __iter__ = __len__ = __int__ = __index__ = __float__ = __lt__ = __gt__ = __add__ = __mul__ = _needed
+    __dlpack__ = __dlpack_device__ = _needed
 
     def __bool__(self) -> bool:
         return True

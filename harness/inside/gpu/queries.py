@@ -43,9 +43,8 @@ def _answer_nvml_queries(nvml: Any) -> None:
         return index
 
     def memory(*_: Any, **__: Any) -> SimpleNamespace:
-        return SimpleNamespace(
-            total=DEVICE.memory, free=DEVICE.free, used=DEVICE.memory - DEVICE.free, reserved=0
-        )
+        total, used = gpu.memory_mib << 20, DEVICE.memory - DEVICE.free
+        return SimpleNamespace(total=total, free=DEVICE.free, used=used, reserved=total - DEVICE.memory)
 
     peers = nvml.NVML_P2P_STATUS_OK if gpu.nvlink else nvml.NVML_P2P_STATUS_NOT_SUPPORTED
     replace_present(

@@ -8,6 +8,7 @@ from typing import Any
 from vllm_harness.inside.scheduler.breach import Broken
 from vllm_harness.inside.scheduler.client import Client
 from vllm_harness.inside.scheduler.worker import ShadowWorker
+from vllm_harness.inside.stalls import why_nothing_runs
 from vllm_harness.strategies.scheduler.actions import Abort, Add, Reset, Step, Transfer
 from vllm_harness.strategies.scheduler.case import Trace
 
@@ -99,8 +100,9 @@ class Player:
             self._step()
         if self._client.waiting:
             name = next(iter(self._client.waiting))
-            detail = f"request {name} waits for ever, with a pool of {len(self.worker.pool.pages)} blocks"
-            raise Broken("ends", "an admitted request never ends", detail)
+            blocks, condition = len(self.worker.pool.pages), why_nothing_runs(self._step)
+            detail = f"request {name} waits for ever, with a pool of {blocks} blocks, held by `{condition}`"
+            raise Broken("ends", "an admitted request never ends", detail, condition)
         if self._is_busy():
             raise Broken(
                 "ends", "the engine never becomes idle", f"{self._silent} steps after the last answer"

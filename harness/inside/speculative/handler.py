@@ -124,10 +124,10 @@ def _attempt(stage: str, job: Callable[[], Mapping[str, object]]) -> Outcome:
 
 
 def _within_bounds(outcome: Outcome) -> Outcome:
-    """What follows a stray access proves nothing, so it counts as the crash that it may be on a GPU."""
+    """Add the log of faults. What follows a stray access proves nothing, so that counts as a crash."""
     fault = next((fault for fault in DEVICE.faults if fault["kind"] == "stray"), None)
     if fault is None or outcome.verdict == "unsupported":
-        return outcome
+        return dataclasses.replace(outcome, facts=outcome.facts | {"kernel_faults": list(DEVICE.faults)})
     file, _, kernel = fault["where"].rpartition(":")
     access = f"{fault['access']} outside {fault['argument']}"
     site = ErrorSite("OutOfBounds", file, kernel, fault["line"], template=access)

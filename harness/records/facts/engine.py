@@ -79,7 +79,9 @@ class Served(DeviceLog):
     sampled: list[str]  # repeated work of which only a part was done
     traced: bool  # by Dynamo
     traffic: dict[str, int]  # how often each kind of step really happened
-    refused_requests: list[str]
+    sent_requests: dict[str, int]  # by kind, less those that we aborted
+    finished_requests: dict[str, int]
+    refused_requests: list[str]  # for a reason that lies in the command or the model
     memory: Memory
     kv_cache_tokens: int
 

@@ -10,6 +10,7 @@ class Breach(TypedDict):
     promise: Promise
     cause: str  # free of values
     message: str
+    condition: str  # for a hang, the source of the test that holds the request back
 
 
 class Lines(TypedDict):

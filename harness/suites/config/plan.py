@@ -17,6 +17,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine import corpus
 from vllm_harness.strategies.engine.aiming import Aim, Subject
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.odd_configs import marked_if_odd
 from vllm_harness.strategies.engine.option_space import OptionSpace, Survey
 from vllm_harness.strategies.engine.profiles import PROFILES, TARGETS
 from vllm_harness.strategies.engine.runs import hardware_obstacle, run_case, run_corpus, run_grid
@@ -26,7 +27,7 @@ from vllm_harness.strategies.plain import Table, from_plain
 from vllm_harness.suites.base import Near, Suite
 from vllm_harness.suites.config.oracles.advice import bad_advice
 from vllm_harness.suites.config.oracles.equivalence import inconsistent
-from vllm_harness.suites.config.oracles.errors import assert_guard, crash, has_plausible_models
+from vllm_harness.suites.config.oracles.errors import assert_guard, crash
 from vllm_harness.suites.config.oracles.ignored import ignored_option
 from vllm_harness.suites.config.oracles.rules import FAIL_OPEN
 from vllm_harness.suites.config.oracles.users import load_oracles
@@ -48,6 +49,7 @@ class ConfigSuite(Suite):
     def worker(self, case: EngineCase | Survey) -> WorkerSpec:
         setup = {"gpu": case.gpu, "platform": case.platform, "plugins": json.dumps(case.plugins)}
         real_gpu = self._is_on_hardware(case)
+        setup |= {"memory": str(size)} if (size := getattr(case, "gpu_memory_mib", 0)) else {}
         setup |= {"device": "cuda"} if real_gpu else {}
         # A worker watches when vLLM reads its own switches; other libraries may read theirs on import.
         foreign = sorted(item for item in getattr(case, "env", {}).items() if not item[0].startswith("VLLM_"))
@@ -75,7 +77,7 @@ class ConfigSuite(Suite):
         users = [oracle for module in self.options.oracles for oracle in load_oracles(module)]
         own = (wrong_output, assert_guard, bad_advice, inconsistent, *users)
         ignored = functools.partial(ignored_option, documentation=self._documentation)
-        return (crash, *FAIL_OPEN, ignored, *own) if has_plausible_models(case) else (bad_advice,)
+        return (bad_advice,) if case.odd_config else (crash, *FAIL_OPEN, ignored, *own)
 
     @functools.cached_property
     def space(self) -> OptionSpace:
@@ -221,4 +223,5 @@ def is_validation(file: str) -> bool:
 
 def _distinct(cases: Iterable[EngineCase]) -> list[EngineCase]:
     """Configs first: they share a process, which each build replaces."""
-    return sorted({case.key(): case for case in cases}.values(), key=lambda case: case.upto != "config")
+    marked = {case.key(): case for case in map(marked_if_odd, cases)}
+    return sorted(marked.values(), key=lambda case: case.upto != "config")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain
 
 from vllm_harness.records.finding import Kind, Violation
 from vllm_harness.records.outcome import RUNNING_STAGES, ErrorSite, Outcome
@@ -23,8 +22,11 @@ _SLIP = re.compile(
 
 
 def established(case: ModelCase, outcome: Outcome, run: Run, run_on_base: Run | None) -> Outcome:
-    """A failure that may be the derived config's own is `unsupported`, as is a run with no reference."""
-    if not (failure := _failure(case, outcome, run)):
+    """An error that may be the derived config's own is `unsupported`, as is a run with no reference.
+
+    Wrong values are never the config's: vLLM has accepted it, and transformers says what it means.
+    """
+    if not (failure := _failure(outcome)):
         if outcome.verdict == "accepted" and (reason := outcome.facts.get("no_reference")):
             return _gap(case, outcome, f"it is not compared, since {reason}")
         if outcome.verdict == "accepted" and case.is_a_draft:
@@ -37,21 +39,15 @@ def established(case: ModelCase, outcome: Outcome, run: Run, run_on_base: Run | 
         return plain if plain.verdict == "unsupported" else outcome
     if case.like_a_checkpoint or _SLIP.match(outcome.message):
         return outcome
-    if (
-        run_on_base
-        and (before := run_on_base(case)).verdict == "accepted"
-        and not _failure(case, before, run_on_base)
-    ):
+    if run_on_base and run_on_base(case).verdict == "accepted":
         return outcome
     return _gap(case, outcome, f"its derived config {failure}")
 
 
-def _failure(case: ModelCase, outcome: Outcome, run: Run) -> str:
-    if outcome.verdict in ("refused", "crashed"):
-        return f"ends at {outcome.stage}, in {(outcome.error or ErrorSite('')).where}: {outcome.message}"
-    trial = Trial(case, outcome, run)
-    wrong = next(chain(never_filled(trial), differs(trial)), None)
-    return f"gives other values than transformers: {wrong.message}" if wrong else ""
+def _failure(outcome: Outcome) -> str:
+    if outcome.verdict not in ("refused", "crashed"):
+        return ""
+    return f"ends at {outcome.stage}, in {(outcome.error or ErrorSite('')).where}: {outcome.message}"
 
 
 def _gap(case: ModelCase, outcome: Outcome, cause: str) -> Outcome:

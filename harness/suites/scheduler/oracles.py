@@ -68,4 +68,12 @@ def _breach(
 ) -> Iterator[Violation]:
     breach = facts_of(TraceFacts, trial.outcome)["breach"] if trial.outcome.verdict == "accepted" else None
     if breach and breach["promise"] == promise:
-        yield Violation(kind, where, breach["cause"], breach["message"], by_features=True, severity=severity)
+        yield Violation(
+            kind,
+            where,
+            breach["cause"],
+            breach["message"],
+            by_features=True,
+            expression=breach["condition"],
+            severity=severity,
+        )

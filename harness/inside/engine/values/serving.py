@@ -9,11 +9,11 @@ from typing import Any
 
 from vllm_harness.inside.engine.adapters import write_adapter
 from vllm_harness.inside.engine.front_end import FrontEnd
-from vllm_harness.inside.errors import one_line
+from vllm_harness.inside.engine.refusals import excuse_or_raise
 from vllm_harness.inside.handler import Unsupported
-from vllm_harness.inside.statements import without_values
 from vllm_harness.records.facts.values import Answer, Row
-from vllm_harness.strategies.engine.requests import Request, ordinary_tokens
+from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, ordinary_tokens
 
 _LIKELIEST = 8
 _ELEMENTS = 128  # of a pooled vector
@@ -24,8 +24,9 @@ def _row(values: dict[int, float]) -> Row:
 
 
 class Serving:
-    def __init__(self, front: FrontEnd, requests: Sequence[Request]) -> None:
-        self._front, self.requests, model = front, requests, front.config.model_config
+    def __init__(self, front: FrontEnd, case: EngineCase) -> None:
+        requests, model = case.requests or USUAL_REQUESTS, front.config.model_config
+        self._front, self._case, self.requests = front, case, requests
         tasks = front.llm.get_supported_tasks()
         self.task = next((task for task in ("generate", "embed", "classify") if task in tasks), "")
         if not self.task or model.is_encoder_decoder:
@@ -40,7 +41,6 @@ class Serving:
         numbers = {request.adapter for request in requests} - {0} if front.config.lora_config else set()
         runner = front.core.model_executor.runner
         self._adapters = {number: write_adapter(front.config, runner, number) for number in sorted(numbers)}
-        self._names = map(str, itertools.count())
 
     def adapter_folder(self, number: int) -> str:
         return getattr(self._adapters.get(self.requests[number].adapter), "lora_path", "")
@@ -55,7 +55,7 @@ class Serving:
                 if step == request.arrives:
                     names[number] = self._add(number, self._prompt(number))
                 elif request.aborted and step == request.arrives + request.aborted:
-                    llm.abort_request([names[number]])
+                    self._front.abort(names[number])
             if llm.has_unfinished_requests():
                 outputs |= {output.request_id: output for output in self._front.step()}
             elif step >= last:
@@ -80,7 +80,7 @@ class Serving:
     def _add(self, number: int, prompt: list[int], *, scoring: bool = False) -> str:
         from vllm import PoolingParams, SamplingParams
 
-        request, name = self.requests[number], next(self._names)
+        request = self.requests[number]
         if self.task != "generate":
             params = PoolingParams(task=self.task)
         elif scoring:
@@ -96,14 +96,11 @@ class Serving:
                 ignore_eos=True,
                 detokenize=False,
             )
+        kind, adapter = "scored" if scoring else self.task, self._adapters.get(request.adapter)
         try:
-            adapter = self._adapters.get(request.adapter)
-            self._front.llm.add_request(name, {"prompt_token_ids": prompt}, params, lora_request=adapter)
+            return self._front.add(kind, {"prompt_token_ids": prompt}, params, lora_request=adapter)
         except Exception as error:
-            if not isinstance(error, ValueError) and "Validation" not in type(error).__name__:
-                raise
-            raise Unsupported(f"vLLM turns a request away: {without_values(one_line(error))}") from None
-        return name
+            return excuse_or_raise(error, self._case, is_needed=True)
 
     def _likeliest_of(self, row: dict[int, Any]) -> Row:
         """vLLM lists the text's own token too, however unlikely."""

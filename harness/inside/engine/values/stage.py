@@ -32,7 +32,6 @@ from vllm_harness.records.facts.values import (
     widest,
 )
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.engine.requests import USUAL_REQUESTS
 
 
 class RunStage:
@@ -66,7 +65,7 @@ class RunStage:
     def run(self, front: FrontEnd) -> Ran:
         if not DEVICE.is_real:
             poison_freed_blocks(front.core)
-        serving = Serving(front, self._case.requests or USUAL_REQUESTS)
+        serving = Serving(front, self._case)
         answers, seen_together = serving.together(), self._taken()
         generates = serving.task == "generate"
         scored = serving.in_one_prefill([answer["text"] for answer in answers]) if generates else []

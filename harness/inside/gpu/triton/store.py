@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
 import pickle
 import uuid
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,12 +30,13 @@ def remembered(key: str, make: Callable[[], T], made_by: str = "*.py") -> T:
     if key not in _in_memory:
         name = hashlib.sha256(f"{_own_code(made_by)} {key}".encode()).hexdigest()[:32]
         path = Path(os.environ.get("TRITON_CACHE_DIR", "."), "software-gpu", name)
-        if path.exists():
-            _in_memory[key] = pickle.loads(path.read_bytes())
-        else:
+        with contextlib.suppress(FileNotFoundError, zlib.error):  # zlib's checksum tells a damaged entry
+            _in_memory[key] = pickle.loads(zlib.decompress(path.read_bytes()))
+        if key not in _in_memory:
             _in_memory[key] = make()
             path.parent.mkdir(parents=True, exist_ok=True)
-            (partial := path.with_suffix(f".{uuid.uuid4().hex}")).write_bytes(pickle.dumps(_in_memory[key]))
+            partial = path.with_suffix(f".{uuid.uuid4().hex}")
+            partial.write_bytes(zlib.compress(pickle.dumps(_in_memory[key]), 1))
             partial.replace(path)
     found: T = _in_memory[key]
     return found

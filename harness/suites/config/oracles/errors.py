@@ -8,20 +8,11 @@ from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import RUNNING_STAGES
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.engine.factors import VARIED_KEYS, is_ordinary
+from vllm_harness.strategies.engine.factors import is_ordinary
 from vllm_harness.strategies.engine.option_context import can_be_built
 from vllm_harness.strategies.engine.profiles import PROFILES, deepened
-from vllm_harness.strategies.engine.runs import SHORTENED_KEYS
 
 _FILES_FOLLOWED = 4
-
-
-def has_plausible_models(case: EngineCase) -> bool:
-    """False where the search has bent a profile into a config.json that no checkpoint would have."""
-    pairs = ((case.model, case.model_config), (case.draft, case.draft_config))
-    return all(
-        name not in PROFILES or set(changes) <= VARIED_KEYS | SHORTENED_KEYS for name, changes in pairs
-    )
 
 
 def holds_at_real_depth(trial: Trial[EngineCase]) -> bool:

@@ -10,9 +10,9 @@ import functools
 from collections.abc import Callable, Iterator
 
 from vllm_harness.records.facts import facts_of
-from vllm_harness.records.facts.engine import FAULT_NAMES, BuildFacts, ServeFacts
+from vllm_harness.records.facts.engine import BuildFacts
 from vllm_harness.records.finding import Severity, Violation
-from vllm_harness.records.outcome import RUNNING_STAGES, Outcome
+from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.gpus import GPUS
@@ -46,15 +46,6 @@ def rule(reason: str, *, where: str = _VALIDATION, severity: Severity = "outage"
 
 def _built(trial: Trial[EngineCase]) -> BuildFacts:
     return facts_of(BuildFacts, trial.outcome)
-
-
-def launches_stay_in_bounds(trial: Trial[EngineCase]) -> Iterator[Violation]:
-    """What a GPU lets a Triton kernel do in silence."""
-    if trial.outcome.verdict == "accepted" and trial.outcome.stage in RUNNING_STAGES:
-        for fault in facts_of(ServeFacts, trial.outcome)["kernel_faults"]:
-            what = f"{FAULT_NAMES[fault['kind']]} in a {fault['access']} through {fault['argument']}"
-            message = f"{what}, {fault['detail']} (line {fault['line']})"
-            yield Violation("out-of-bounds", fault["where"], what, message)
 
 
 @rule("nothing will ever be drafted")
@@ -147,7 +138,6 @@ def budgets_admit_a_request(trial: Trial[EngineCase]) -> str | None:
 
 
 FAIL_OPEN: tuple[Oracle, ...] = (
-    launches_stay_in_bounds,
     speculation_has_a_speculator,
     piecewise_capture_has_pieces,
     cache_has_the_models_dtype,

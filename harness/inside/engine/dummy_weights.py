@@ -1,0 +1,25 @@
+"""Makes vLLM's dummy weights into values that a checkpoint could hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_harness.inside.gpu.device import DEVICE, LARGE_BYTES
+from vllm_harness.inside.gpu.patching import replace
+from vllm_harness.inside.gpu.tensors import on_host
+
+
+def keep_scales_positive() -> None:
+    """vLLM draws every dummy weight around zero, and then checks that a scale is above it."""
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    load = DummyModelLoader.load_weights
+
+    def passing_on_load(loader: Any, model: Any, model_config: Any) -> None:
+        load(loader, model, model_config)
+        for name, weight in model.named_parameters():
+            has_values = weight.is_floating_point() and not weight.is_meta and weight.nbytes <= LARGE_BYTES
+            if "scale" in name.rpartition(".")[2] and has_values:
+                (weight.data if DEVICE.is_real else on_host(weight.data)).fill_(1)
+
+    replace(DummyModelLoader, "load_weights", passing_on_load)
