@@ -15,9 +15,11 @@ _ADVICE = "; check its name, and if it is gated, run `hf auth login` or set HF_T
 class Repository:
     def __init__(self, name: str, revision: str = "main", token: str = "") -> None:
         """With no `token`, it is that of HF_TOKEN or of `hf auth login`."""
-        import huggingface_hub  # here, since few commands need it
+        # Here, since few commands need it.
+        import huggingface_hub
+        from huggingface_hub.utils import disable_progress_bars
 
-        huggingface_hub.utils.disable_progress_bars()
+        disable_progress_bars()
         token = token.strip() or huggingface_hub.get_token() or ""
         if not re.fullmatch(r"[!-~]*", token):  # the error of an HTTP library would show it
             raise HarnessError("the token for the Hub holds a space or a character that no token has")

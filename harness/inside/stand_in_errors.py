@@ -32,7 +32,7 @@ def _results_never_computed(error: BaseException) -> Iterator[str]:
     for frame, _ in list(traceback.walk_tb(error.__traceback__))[-1:]:
         for value in list(frame.f_locals.values()):
             for item in value[:16] if type(value) in (list, tuple) else [value]:
-                if type(item).__module__.startswith(_OURS) and getattr(item, "never_computed", ""):
+                if type(item).__module__.startswith(_OURS) and getattr(item, "never_computed", None):
                     yield item.never_computed
 
 

@@ -98,7 +98,7 @@ def render_annotations(report: Report) -> str:
     """GitHub drops all but the first few of each level, so the last of those counts the rest."""
     notes = [*_notes(report), *(_Note("", "error", "vllm-harness", text, "") for text in report.problems)]
     notes.sort(key=lambda note: note.rule.startswith("not-"))
-    lines = []
+    lines: list[str] = []
     for level in ("error", "warning"):
         own = [note for note in notes if note.level == level]
         if len(own) > _SHOWN:

@@ -45,7 +45,7 @@ def package_files(package: Path) -> Files:
 
 def overlay_target(files: Files, base: Target, name: str, built: Sequence[str] = ()) -> Target:
     """`built` are the patterns of the tree's .gitignore, which tell what a build makes beside binaries."""
-    lent, borrowed = package_files(base.package), {}
+    lent, borrowed = package_files(base.package), dict[str, Path]()
     for pattern in built or _USUALLY_BUILT:
         matching = re.compile(fnmatch.translate(pattern.rstrip("/*") + "/*")).match
         own = [path for path in files if matching(f"{path}/") and not _BESIDE_BUILT.search(path)]

@@ -29,6 +29,7 @@ def worker_environment(spec: WorkerSpec, scratch: Path) -> dict[str, str]:
         **dict.fromkeys(("HOME", "TMPDIR", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
         **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"),
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # as the `vllm` command sets it, before all else
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",

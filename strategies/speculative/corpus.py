@@ -34,6 +34,8 @@ CRAMPED = RunCase(
     ),
     {DRAFT_LENGTH: 2, "max-model-len": 33, "num-gpu-blocks-override": 4, "max-num-batched-tokens": 16},
 )
+# A method's own architecture may have more groups of layers, each of which takes blocks.
+CRAMPED_HYBRID = dataclasses.replace(CRAMPED, options=CRAMPED.options | {"num-gpu-blocks-override": 10})
 CROWD = RunCase(
     (Request(prompt=2, temperature=1.0, copies=16),),
     {DRAFT_LENGTH: 4, DRAFT_SAMPLING: "probabilistic", "max-num-seqs": 16},

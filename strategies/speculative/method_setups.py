@@ -44,7 +44,7 @@ class MethodSetup:
     env: dict[str, str] = field(default_factory=dict)  # for engine cases
     target: Config | None = None  # in place of that of the known method
     options: Options = field(default_factory=dict)  # that each of its cases needs
-    gpu: str = DEFAULT_GPU  # for run cases
+    gpu: str = DEFAULT_GPU
 
     @property
     def tiny_target(self) -> Config:
@@ -72,7 +72,9 @@ class MethodSetup:
         )
 
     def engine_case(self, options: Options | None = None) -> EngineCase:
-        case = EngineCase(options=self._options(options or {}), env=self.env, plugins=self.plugins)
+        case = EngineCase(
+            options=self._options(options or {}), env=self.env, gpu=self.gpu, plugins=self.plugins
+        )
         if self.target or self.like == "dfly":  # no profile is of its family
             draft = self._draft_for(self.tiny_target) or {}
             return case.replace(

@@ -6,6 +6,9 @@ from rich.console import Console
 
 from vllm_harness.records.events import CaseFinished, PhaseStarted, StatusChanged
 from vllm_harness.reports import progress
+from vllm_harness.reports import progress as progress_module
+
+from ..spine.toy.fixtures import wait_for
 
 SEARCHING = PhaseStarted("config", "searching with seed 1")
 EVENTS = [
@@ -38,3 +41,9 @@ def test_plain_lines_keep_a_tally_for_each_suite(monkeypatch):
 
 def test_a_terminal_gets_a_live_line():
     assert TALLY in shown(terminal=True)
+
+
+def test_a_long_silence_is_broken(monkeypatch, capsys):
+    monkeypatch.setattr(progress_module, "_PLAIN_INTERVAL_SECONDS", 0.02)
+    with progress_module.Progress():
+        wait_for(lambda: "still working" in capsys.readouterr().err)

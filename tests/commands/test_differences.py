@@ -138,6 +138,6 @@ def test_steps_favour_the_options_that_the_words_mention():
 
 def test_a_crash_counts_only_with_a_config_json_that_could_be_real():
     crashed = stopped("TypeError", "crashed")
-    garbled = EngineCase(model_config={"block_size": []})
+    garbled = EngineCase(model_config={"block_size": []}, odd_config=True)
     assert found(accepted(), crashed) == [("newly-crashes", None)]
     assert found(*(Behaviour(Trial(garbled, side.outcome, None)) for side in (accepted(), crashed))) == []

@@ -50,7 +50,7 @@ BROKEN = {
 
 
 def test_each_rule_is_tested():
-    assert {*BROKEN, rules.launches_stay_in_bounds} == set(rules.FAIL_OPEN)
+    assert set(BROKEN) == set(rules.FAIL_OPEN)
 
 
 @pytest.mark.parametrize("rule", BROKEN, ids=lambda rule: rule.__name__)

@@ -10,9 +10,9 @@ from vllm_harness.strategies import EngineCase, engine_cases
 from vllm_harness.strategies.engine import corpus as engine_corpus
 from vllm_harness.strategies.engine.corpus import target_levels
 from vllm_harness.strategies.engine.factors import CACHE_DTYPE, DCP, FACTORS, METHOD, TP
+from vllm_harness.strategies.engine.odd_configs import marked_if_odd
 from vllm_harness.strategies.engine.option_space import GuardSite, Option, OptionSpace
 from vllm_harness.strategies.engine.steering import Steering
-from vllm_harness.suites.config.oracles.errors import has_plausible_models
 
 SPACE = OptionSpace(
     options=(Option("depth", values=(2, 4), edges=(0,), default=1), Option("wide", values=(True,)))
@@ -80,8 +80,8 @@ def test_a_value_that_steering_makes_up_for_a_usual_key_is_not_taken_for_a_real_
     aimed = Steering(OptionSpace(guards=(guard,)), {}).cases(EngineCase(), random.Random(0), 40)
     bent = [case for case in aimed if "head_dim" in case.model_config]
     assert bent
-    assert not any(map(has_plausible_models, bent))
-    assert has_plausible_models(EngineCase(model_config={"head_dim": 48}))
+    assert all(marked_if_odd(case).odd_config for case in bent)
+    assert not marked_if_odd(EngineCase(model_config={"head_dim": 48})).odd_config
 
 
 def test_steering_learns_which_case_moves_a_setting():

@@ -106,7 +106,8 @@ def test_a_budget_runs_the_nearest_first_and_says_what_it_cut(gate, checkout):
     checkout.edit("import sys\n", "import sys, json\n")
     run = gate("--budget", "0.001s")
     assert sizes(run) == [95]
-    assert "the budget left out 3 cases" in run.headline
+    assert run.status == 2
+    assert "the budget ended with 3 config cases still to run" in run.report["problems"][0]
 
 
 def test_a_budget_is_shared_between_shallow_cases_and_deep_ones(gate, monkeypatch):

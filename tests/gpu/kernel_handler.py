@@ -1,5 +1,7 @@
 """A worker's handler that runs one of this file's functions on the software GPU, with values."""
 
+from pathlib import Path
+
 from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.inside.gpu.power import plug_in
 from vllm_harness.inside.handler import Handler
@@ -73,3 +75,20 @@ def top_k_and_top_p():
         odds = best.values.softmax(0)
         wanted.append(sorted(best.indices[odds.cumsum(0) - odds < mass].tolist()))
     return {"kept": [row.nonzero()[:, 0].tolist() for row in kept], "wanted": wanted}
+
+
+def whole_model():
+    DEVICE.computes = DEVICE.poisons = False
+    resident = lambda: int(Path("/proc/self/statm").read_text().split()[1]) << 12  # noqa: E731
+    experts = [torch.zeros(1024, 1024, dtype=torch.int32, device="cuda") for _ in range(100)]
+    experts[1][500, 3] = 7
+    before = resident()
+    repacked = [(expert.T.contiguous() >> 0).clone() for expert in experts]
+    ones, on_host = experts[2] + 1, torch.zeros(1 << 20, 1 << 16)
+    on_host[-1, -1] = 5
+    values = (repacked[0][3, 500], repacked[1][3, 500], ones[9, 9], on_host[0, 0], on_host[-1, -1])
+    return {
+        "shown": repr(ones[0, :2].float()),
+        "grown": resident() - before,
+        "values": list(map(int, values)),
+    }

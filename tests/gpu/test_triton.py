@@ -36,3 +36,9 @@ def test_a_large_kernel_is_optimised_in_small_parts(run):
 def test_top_k_and_top_p_keep_the_right_tokens(run):
     facts = run("top_k_and_top_p").facts
     assert (facts["answer"]["kept"], facts["kernel_faults"]) == (facts["answer"]["wanted"], [])
+
+
+def test_zeros_that_are_only_moved_about_cost_no_memory(run):
+    answer = run("whole_model").facts["answer"]
+    assert (answer["grown"] < 200 << 20, answer["values"]) == (True, [0, 7, 1, 0, 5])
+    assert answer["shown"].startswith("tensor([1., 1.]")

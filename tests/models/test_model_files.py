@@ -1,14 +1,12 @@
 """What `try` takes from a model's folder, from the Hub and from paths in options."""
 
-import functools
-import http.server
 import json
-import threading
 
 import pytest
 
 from vllm_harness.cli.try_command import serve_case
 from vllm_harness.errors import HarnessError
+from vllm_harness.files.models import read_model
 from vllm_harness.reports.serve_script import invocation, what_it_lacks
 from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.engine.carried import unpacked
@@ -86,24 +84,10 @@ def test_relative_paths_are_carried_or_made_absolute(tmp_path, monkeypatch):
     assert "hunter2" not in case.key()
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for name in ("HF_HUB_OFFLINE", "HF_TOKEN"):
-            monkeypatch.delenv(name, raising=False)
-        write(tmp_path / "org/own/resolve/main", FILES)
-        yield tmp_path
-        server.shutdown()
-
-
-def test_a_hub_id_fetches_the_small_files(hub):
-    assert set(serve_case(["org/own"]).model_files) == CARRIED - {"1_Pooling/config.json"}
-    listing = json.dumps({"siblings": [{"rfilename": name} for name in (*FILES, "../up_config.json")]})
-    write(hub, {"api/models/org/own/revision/main": listing})
-    assert set(serve_case(["org/own"]).model_files) == CARRIED
-    with pytest.raises(HarnessError, match=r"org/other is no local folder.*HTTP 404"):
-        serve_case(["org/other"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_config_keeps_its_encoding_and_loses_its_secrets(tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(PROFILES["dense"] | {"api_key": "hunter2"}), encoding)
+    carried = unpacked(serve_case([str(tmp_path)]).model_files["config.json"])
+    assert (json.detect_encoding(carried), json.loads(carried)["api_key"]) == (encoding, "REDACTED")
+    with pytest.raises(HarnessError, match="save it as UTF-8 without a BOM"):
+        read_model(str(tmp_path))

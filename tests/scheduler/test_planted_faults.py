@@ -4,6 +4,7 @@ import pytest
 
 from vllm_harness.commands.check import run_check
 from vllm_harness.files.known import built_in_list, read_known
+from vllm_harness.runner.matching import Matcher
 from vllm_harness.runner.session import Session
 from vllm_harness.strategies.scheduler.actions import Abort, Add, Reset, Run, Step
 from vllm_harness.strategies.scheduler.case import Layer, Trace
@@ -62,6 +63,12 @@ FAULTS = {
         "if ON: self._free_request_blocks(request)\n        if not delay_free_blocks:",
     ),
     "no fence": (SCHEDULER, "self.defer_block_free = True", "self.defer_block_free = not ON"),
+    "tight budgets wait": (
+        SCHEDULER,
+        "request = request_queue.peek_request()\n",
+        "request = request_queue.peek_request()\n"
+        "                if ON and token_budget <= self.num_spec_tokens + 1:\n                    break\n",
+    ),
     "image kept": (SCHEDULER, "free_encoder_mm_hashes=self.", "free_encoder_mm_hashes=[] if ON else self."),
 }
 SWITCH = ("engine/core.py", "        load_general_plugins()\n")
@@ -152,13 +159,13 @@ def test_an_oracle_fires_with_the_fault_and_not_without(planted, fault, trace, w
     assert words in violation.message
 
 
-def test_a_copy_of_a_copy_is_a_breach_only_within_one_step(planted):
-    first, second, third = add(0, 5), add(1, 5, 1, 7), add(2, 5, 1, 2, 1)
-    engine = {"layers": (Layer(scale=2), Layer("mamba")), "max_len": 14, "budget": 13, "spare": 9}
-    together = Trace((first, second, third), options={"prefix-match-unit": 2}, **engine)
-    (violation,) = planted.judge("scheduler", together)
-    assert "copies from a block that it also copies to" in violation.message
-    assert planted.judge("scheduler", together.replace(steps=(first, second, Step(2), third))) == []
+def test_a_known_hang_excuses_no_other(planted):
+    (entry,) = [item for item in read_known(built_in_list()).finding if item.id == "fail-open-2bd8-f7cb6068"]
+    matcher = Matcher(planted, "scheduler", [entry])
+    for trace, excuse in ((entry.case, entry), (with_fault("tight budgets wait", entry.case), None)):
+        assert matcher.replay(entry).own
+        (hang,) = planted.judge("scheduler", trace)
+        assert ("never ends" in hang.message, matcher.excuse(trace, hang)) == (True, excuse)
 
 
 @pytest.mark.parametrize("fault", ["whole hit", "preemption keeps blocks", "null block counted"])

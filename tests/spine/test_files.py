@@ -208,7 +208,7 @@ def test_an_endless_file_is_refused(tmp_path):
 
 def test_try_reads_a_config_and_a_model_saved_on_windows(tmp_path):
     (tmp_path / "config.json").write_text('{\r\n"hidden_size": 64\r\n}', encoding="utf-8-sig")
-    (tmp_path / "serve.yaml").write_text("# ours\r\nmodel: .\r\nmax-model-len: 8\r\n", encoding="utf-16")
+    (tmp_path / "serve.yaml").write_text("# ours\r\nmodel: .\r\nmax-model-len: 8\r\n", encoding="utf-8-sig")
     with contextlib.chdir(tmp_path):
         case = serve_case(["--config", "serve.yaml"])
     assert (case.model_config, case.yaml) == ({"hidden_size": 64}, "model: .\nmax-model-len: 8\n")

@@ -130,7 +130,10 @@ def test_what_the_base_lacks_goes_into_the_cache_and_not_into_the_base(index, tm
 def test_a_requirement_that_cannot_be_had_ends_with_advice(index, toy, tmp_path):
     target, said = resolved(tree_with(tmp_path / "tree", ["nowhere"], [], init="import nowhere"), toy.name)
     assert "Going on without them" in said
-    with Session(target, jobs=1) as session, pytest.raises(HarnessError, match=r"named 'nowhere'; add it to"):
+    with (
+        Session(target, jobs=1) as session,
+        pytest.raises(HarnessError, match=r"(?s)named 'nowhere'.*add it to"),
+    ):
         session.run(case())
 
 

@@ -133,6 +133,7 @@ def test_every_import_from_vllm_is_in_the_table():
         if isinstance(node, ast.Constant)
         and re.fullmatch(r"vllm(\.\w+)+", str(node.value))
         and file != "sources.py"
+        and not node.value.endswith("_plugins")  # groups of entry points
     }
     assert {name for name in imported if not any(item[: len(name)] == name for item in listed)} == set()
 
@@ -144,7 +145,7 @@ NOT_VLLMS = """
     num_experts_per_tok gpu_only crop_size size text_config fuzz_setup do_not_compile signal collect
     entry_points dictConfig get_device_capability run compile _compile_fx_inner prune_configs _bench
     check_disk_cache error_message data_ptr isend irecv empty init_process_group new_group _is_in_bad_fork
-    build_and_load prepare filter_metainfo choose_one
+    build_and_load prepare filter_metainfo choose_one never_computed _tensor_str
 """
 
 

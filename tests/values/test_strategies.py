@@ -6,9 +6,9 @@ from hypothesis import Phase, find, settings
 from vllm_harness.records.facts.values import NOT_FINITE, distance, distances
 from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.engine import runs
+from vllm_harness.strategies.engine.odd_configs import marked_if_odd
 from vllm_harness.strategies.engine.requests import Request
 from vllm_harness.strategies.engine.run_strategies import request_lists, run_cases
-from vllm_harness.suites.config.oracles.errors import has_plausible_models
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_the_simplest_case_is_one_short_request():
 
 def test_every_fixed_case_is_judged():
     base = EngineCase()
-    assert all(map(has_plausible_models, (*runs.run_corpus(base), *runs.run_grid(base))))
+    assert not any(marked_if_odd(case).odd_config for case in (*runs.run_corpus(base), *runs.run_grid(base)))
 
 
 def test_the_plain_twin_keeps_what_changes_the_answer():

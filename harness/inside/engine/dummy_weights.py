@@ -8,6 +8,8 @@ from vllm_harness.inside.gpu.device import DEVICE, LARGE_BYTES
 from vllm_harness.inside.gpu.patching import replace
 from vllm_harness.inside.gpu.tensors import on_host
 
+_SCALE = 0.5  # vLLM warns of a scale of one, as of one that was never calibrated
+
 
 def keep_scales_positive() -> None:
     """vLLM draws every dummy weight around zero, and then checks that a scale is above it."""
@@ -20,6 +22,6 @@ def keep_scales_positive() -> None:
         for name, weight in model.named_parameters():
             has_values = weight.is_floating_point() and not weight.is_meta and weight.nbytes <= LARGE_BYTES
             if "scale" in name.rpartition(".")[2] and has_values:
-                (weight.data if DEVICE.is_real else on_host(weight.data)).fill_(1)
+                (weight.data if DEVICE.is_real else on_host(weight.data)).fill_(_SCALE)
 
     replace(DummyModelLoader, "load_weights", passing_on_load)

@@ -57,8 +57,23 @@ def handle_forward_passes(captured: list[str], around: Around | None) -> None:
 
     for (module, owner), functions in _PASSES.items():
         after_import(module, functools.partial(wrap_all, owner, functions))
+    if around is None:
+        after_import("vllm.v1.worker.gpu.model_runner", _skip_drafters_own_graphs)
     after_import("vllm.compilation.compiler_interface", _skip_inductor_warm_up)
     after_import("vllm.utils.jit_monitor", lambda module: replace(module, "activate", returning()))
+
+
+def _skip_drafters_own_graphs(module: Any) -> None:
+    """A speculator that captures graphs without a manager runs the model, which needs the skipped passes."""
+    capture_model = module.GPUModelRunner.capture_model
+
+    def passing_on_capture(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        capture = getattr(runner.speculator, "capture", None)
+        if capture and "CUDAGraph" in inspect.unwrap(capture).__code__.co_names:
+            runner.speculator.capture = returning()
+        return capture_model(runner, *args, **kwargs)
+
+    replace(module.GPUModelRunner, "capture_model", passing_on_capture)
 
 
 def _modes_captured(arguments: dict[str, Any]) -> list[Any]:

@@ -22,6 +22,8 @@ from vllm_harness.strategies.engine.case import STAGES, EngineCase
 from vllm_harness.strategies.gpus import GPUS
 from vllm_harness.strategies.models.case import RegistrySurvey
 
+_OF_THE_SIMULATION = re.compile("autotune cache entries")  # nothing is timed here, so nothing is tuned
+
 
 class EngineHandler(Handler):
     def __init__(self, setup: dict[str, str]) -> None:
@@ -85,5 +87,6 @@ class EngineHandler(Handler):
             outcome = stages.attempt()
         self._preloader.note_imports()
         lines = [line[:400] for line in informed if "with config:" not in line]
+        own = tuple(text for text in warnings if DEVICE.is_real or not _OF_THE_SIMULATION.search(text))
         facts = stages.facts | {"informed": lines, "restart_with_env": missed}
-        return dataclasses.replace(outcome, warnings=tuple(warnings), chosen=stages.choices(), facts=facts)
+        return dataclasses.replace(outcome, warnings=own, chosen=stages.choices(), facts=facts)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import mmap
+import os
+from pathlib import Path
 
 SIZE = 1 << 42
 GRANULE = 2 << 20
@@ -14,8 +17,13 @@ _libc = ctypes.CDLL(None)
 _mappings: list[mmap.mmap] = []
 
 
+def free_pages(size: int) -> mmap.mmap:
+    """Zeros, which may be more than the machine has."""
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+
+
 def reserve(size: int) -> int:
-    _mappings.append(pages := mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE))
+    _mappings.append(pages := free_pages(size))
     return ctypes.addressof(ctypes.c_char.from_buffer(pages))
 
 
@@ -44,6 +52,20 @@ def clear(address: int, size: int) -> None:
     ctypes.memset(address, 0, first - address)
     ctypes.memset(last, 0, address + size - last)
     _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_DONTNEED)
+
+
+def is_untouched(address: int, size: int) -> bool:
+    """Whether these are zeros that cost nothing. Of the pages, it reads only those at the two ends."""
+    first, last = -(-address // mmap.PAGESIZE), (address + size) // mmap.PAGESIZE
+    if last <= first or not START <= address < START + SIZE:
+        return False
+    ends = ((address, first * mmap.PAGESIZE), (last * mmap.PAGESIZE, address + size))
+    with contextlib.suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as pages:
+        # The top two bits of each entry say that the page is in memory, or swapped out.
+        states = os.pread(pages.fileno(), 8 * (last - first), 8 * first)[7::8]
+        is_absent = len(states) == last - first and max(states) < 0x40
+        return is_absent and not any(ctypes.string_at(start, end - start).strip(b"\0") for start, end in ends)
+    return False
 
 
 def poison(address: int, size: int) -> None:

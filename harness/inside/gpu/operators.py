@@ -10,9 +10,10 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vllm_harness.inside.gpu import memory, references, stand_ins
+from vllm_harness.inside.gpu import memory, references, stand_ins, thrift
 from vllm_harness.inside.gpu.device import DEVICE, LARGE_BYTES, LARGE_INTEGER_BYTES
 from vllm_harness.inside.gpu.own_work import OwnWork
+from vllm_harness.inside.gpu.patching import replace
 from vllm_harness.inside.gpu.tensors import NARROW_FLOATS, blank, on_host, tensors_in
 from vllm_harness.inside.handler import Unsupported
 
@@ -56,6 +57,7 @@ _READING_BACK: tuple[str, ...] = (
 _READING_BACK += ("_fft", "linalg_inv", "_linalg", "linalg_solve", "masked_scatter")
 # Without its result the experts' programs all return at once, and an offset that wraps is never seen.
 _SORTS_TOKENS, _MANY_ROUTES = "_moe_C::moe_align_block_size", 1 << 17
+_FEW_SCALES = 16
 _INDEXING = ("index", "index_put_", "index_put", "_index_put_impl_")
 
 
@@ -85,6 +87,9 @@ def run_operators() -> None:
     """For the rest of this thread."""
     torch.backends.cudnn.enabled = False  # it holds a runtime of its own; torch has kernels for all it does
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # torch prints a tensor with all modes off, where no kernel would give it the values.
+    show = torch._tensor_str._tensor_str
+    replace(torch._tensor_str, "_tensor_str", lambda tensor, indent: show(on_host(tensor), indent))
     _MODE.__enter__()
 
 
@@ -161,6 +166,8 @@ def _flex_attention(_func: Any, args: Arguments, _kwargs: Keywords) -> Any:
 
 
 def passing_on_allocation(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if (lazy := thrift.lazily_on_the_host(func, args, kwargs)) is not None:
+        return lazy
     DEVICE.copies_itself = True
     try:
         result = func(*args, **kwargs)
@@ -207,6 +214,12 @@ def passing_on_to_torch(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     # vLLM keeps what a rehearsal converts for later, such as a rotary table in the model's dtype.
     exact = DEVICE.values or (DEVICE.computes and name in _COPYING)
     wanted = exact or all(map(_has_values, given if name not in (*_INDEXING, "embedding") else given[1:]))
+    is_thrifty = (
+        not DEVICE.computes
+        and DEVICE.capture is None
+        and not any(isinstance(item, FakeTensor) for item in given)
+    )
+    wanted = wanted and not (is_thrifty and thrift.moves_only_zeros(name, given))
     DEVICE.copies_itself = not (wanted and name in _COPYING)
     try:
         result = func(*args, **kwargs)
@@ -226,6 +239,8 @@ def passing_on_to_torch(func: Any, args: Arguments, kwargs: Keywords) -> Any:
         DEVICE.do(
             functools.partial(_compute, func, on_host(args), host_kwargs, [] if mutates else on_host(results))
         )
+        for tensor in results if is_thrifty else ():
+            thrift.release_if_zero(tensor)
     elif not mutates:
         for tensor in results:
             _clear(tensor)
@@ -260,8 +275,10 @@ def _selects_by_mask(args: Arguments) -> bool:
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
-    """In shapes mode. Weights and activations have none."""
+    """In shapes mode. Weights and activations have none; a few scales in the model's dtype do."""
     if tensor.dtype.is_floating_point:
+        if tensor.itemsize == 2 and tensor.dim() <= 1 and tensor.numel() <= _FEW_SCALES:
+            return True
         return tensor.dtype not in NARROW_FLOATS and tensor.nbytes <= LARGE_BYTES
     return bool(tensor.nbytes <= (LARGE_INTEGER_BYTES if tensor.itemsize > 1 else LARGE_BYTES))
 

@@ -163,8 +163,9 @@ class SpeculativeSuite(Suite):
             if subject.starts:
                 cases += [*crossed_cases(setup), *spelling_cases(setup)]
             if not subject.obstacle:
-                crowd = [corpus.CROWD] if subject.method.needs_draft else []
-                cases += map(setup.run_case, (corpus.SERVED, corpus.CRAMPED, *crowd))
+                crowd = [corpus.CROWD] if subject.method.needs_draft or setup.target else []
+                cramped = corpus.CRAMPED_HYBRID if setup.target else corpus.CRAMPED
+                cases += map(setup.run_case, (corpus.SERVED, cramped, *crowd))
         for mode in self._modes(lossy=False):
             cases += [*corpus.exact_cases(mode), *corpus.statistical_cases(mode)]
         return [*cases, *map(corpus.control_case, self._modes(lossy=True))]

@@ -10,6 +10,14 @@ from vllm_harness.inside.errors import enter_stage, outcome_of
 from vllm_harness.inside.handler import Handler, Unsupported
 from vllm_harness.records.outcome import Outcome
 
+EVIDENCE = {
+    "settings": {"toy": True},
+    "attention": [],
+    "kernel_faults": [],
+    "sent_requests": {"plain": 1},
+    "finished_requests": {"plain": 1},
+}
+
 
 class ToyHandler(Handler):
     def __init__(self, setup):
@@ -32,6 +40,7 @@ class ToyHandler(Handler):
         except Exception as error:
             return outcome_of(error, "config")
         facts = {
+            **({} if options.get("blind") else EVIDENCE),
             "pid": os.getpid(),
             "cases_seen": engine.cases_seen,
             "environment": dict(os.environ) if options.get("tell") else {},

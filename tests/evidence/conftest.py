@@ -1,0 +1,1 @@
+from ..commands.conftest import *  # noqa: F403
