@@ -40,5 +40,6 @@ def test_top_k_and_top_p_keep_the_right_tokens(run):
 
 def test_zeros_that_are_only_moved_about_cost_no_memory(run):
     answer = run("whole_model").facts["answer"]
-    assert (answer["grown"] < 200 << 20, answer["values"]) == (True, [0, 7, 1, 0, 5])
+    assert answer["grown"] < 200 << 20
+    assert answer["values"] == [0, 7, 1, 0, 5]
     assert answer["shown"].startswith("tensor([1., 1.]")

@@ -21,8 +21,8 @@ FAULTS = {
     ),
     "null block counted": (
         "core/kv_cache_planning.py",
-        "if groups\n            else avail",
-        "if groups and not ON\n else avail",
+        "        memory - block_bytes\n",
+        "        memory - block_bytes * (not ON)\n",
     ),
     "salt ignored": ("request.py", "| None = cache_salt", "| None = None if ON else cache_salt"),
     "window short": (
@@ -31,9 +31,9 @@ FAULTS = {
         "max(0, ON + num_computed_tokens - self.num_ret",
     ),
     "state shared too soon": (
-        MANAGERS,
-        "block_hash in self.cached_blocks_this_step",
-        "block_hash in self.cached_blocks_this_step and not ON",
+        "core/block_pool.py",
+        "return block.block_id in self._unmaterialized_block_ids",
+        "return block.block_id in self._unmaterialized_block_ids and not ON",
     ),
     "no lookahead": (
         SCHEDULER,
@@ -45,7 +45,7 @@ FAULTS = {
         "num_computed_tokens -= num_rejected",
         "num_computed_tokens -= num_rejected * (not ON)",
     ),
-    "one adapter more": (SCHEDULER, "== self.lora_config.max_loras", "== self.lora_config.max_loras + ON"),
+    "one adapter more": (SCHEDULER, "_loras) == max_loras", "_loras) == max_loras + ON"),
     "one token more": ("core/sched/utils.py", ">= request.max_tokens", ">= request.max_tokens + ON"),
     "end keeps blocks": (
         SCHEDULER,
@@ -157,6 +157,15 @@ def test_an_oracle_fires_with_the_fault_and_not_without(planted, fault, trace, w
     assert (trial.outcome.verdict, violations) == ("accepted", []), trial.outcome.message
     (violation,) = planted.judge("scheduler", with_fault(fault, trace))
     assert words in violation.message
+
+
+def test_a_copy_of_a_copy_is_a_breach_only_within_one_step(planted):
+    first, second, third = add(0, 5), add(1, 5, 1, 7), add(2, 5, 1, 2, 1)
+    engine = {"layers": (Layer(scale=2), Layer("mamba")), "max_len": 14, "budget": 13, "spare": 9}
+    together = Trace((first, second, third), options={"prefix-match-unit": 2}, **engine)
+    (violation,) = planted.judge("scheduler", with_fault("state shared too soon", together))
+    assert "copies from a block that it also copies to" in violation.message
+    assert planted.judge("scheduler", together) == []
 
 
 def test_a_known_hang_excuses_no_other(planted):

@@ -14,7 +14,7 @@ def survey(pinned):
     return take_survey(pinned.run, ())
 
 
-def named(survey, name, **changes):
+def named(survey, name, /, **changes):
     return dataclasses.replace(next(method for method in survey.methods if method.name == name), **changes)
 
 

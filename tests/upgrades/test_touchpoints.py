@@ -65,7 +65,7 @@ def test_a_rename_is_named_and_its_cases_are_unsupported(pinned_target, file, na
         if case == "scheduler":
             case = session.suite("scheduler").check_cases()[0]
         elif case == "merge":
-            case = next(item for item in read_corpus() if item.kernel == "merge")
+            case = next(item for item in read_corpus(production=False) if item.kernel == "merge")
         outcome = session.run(case)
     assert (outcome.verdict, name in outcome.message, "doctor" in outcome.message) == (
         "unsupported",
