@@ -26,7 +26,14 @@ def established(case: ModelCase, outcome: Outcome, run: Run, run_on_base: Run | 
 
     Wrong values are never the config's: vLLM has accepted it, and transformers says what it means.
     """
-    if not (failure := _failure(outcome)):
+    if (
+        case.varied
+        and run_on_base
+        and _differs(case, outcome, run)
+        and _differs(case, run_on_base(case), run_on_base)
+    ):
+        return _gap(case, outcome, "its derived config gives other values than transformers, on the base too")
+    if not (failure := _failure(case, outcome, run)):
         if outcome.verdict == "accepted" and (reason := outcome.facts.get("no_reference")):
             return _gap(case, outcome, f"it is not compared, since {reason}")
         if outcome.verdict == "accepted" and case.is_a_draft:
@@ -39,15 +46,25 @@ def established(case: ModelCase, outcome: Outcome, run: Run, run_on_base: Run | 
         return plain if plain.verdict == "unsupported" else outcome
     if case.like_a_checkpoint or _SLIP.match(outcome.message):
         return outcome
-    if run_on_base and run_on_base(case).verdict == "accepted":
+    if (
+        run_on_base
+        and (before := run_on_base(case)).verdict == "accepted"
+        and not _failure(case, before, run_on_base)
+    ):
         return outcome
     return _gap(case, outcome, f"its derived config {failure}")
 
 
-def _failure(outcome: Outcome) -> str:
-    if outcome.verdict not in ("refused", "crashed"):
-        return ""
-    return f"ends at {outcome.stage}, in {(outcome.error or ErrorSite('')).where}: {outcome.message}"
+def _failure(case: ModelCase, outcome: Outcome, run: Run) -> str:
+    if outcome.verdict in ("refused", "crashed"):
+        return f"ends at {outcome.stage}, in {(outcome.error or ErrorSite('')).where}: {outcome.message}"
+    # transformers may name a weight otherwise than the published checkpoints do.
+    unfilled = next(never_filled(Trial(case, outcome, run)), None)
+    return f"is not loaded whole: {unfilled.message}" if unfilled else ""
+
+
+def _differs(case: ModelCase, outcome: Outcome, run: Run) -> bool:
+    return any(differs(Trial(case, outcome, run)))
 
 
 def _gap(case: ModelCase, outcome: Outcome, cause: str) -> Outcome:

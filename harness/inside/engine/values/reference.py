@@ -111,6 +111,10 @@ def _build(config: Config) -> Any:
     import transformers
 
     settings, kind = settings_and_class(config)
+    if config.get("prefix_lm"):
+        raise NoReference(
+            "it attends both ways over the prompt, and transformers is not told where that ends"
+        )
     make = kind._from_config if kind else transformers.AutoModelForCausalLM.from_config
     options = {"dtype": torch.float32, "attn_implementation": "eager"}  # the others leave out soft caps
     with torch.device("meta"):
