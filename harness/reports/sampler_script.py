@@ -19,7 +19,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-Unsupported = RuntimeError"""
+StandIn, Unsupported = SimpleNamespace, RuntimeError"""
 
 _VERIFY = """\
 for row, result in zip(case.rows, verify_batch(case)["rows"]):

@@ -85,9 +85,10 @@ def test_a_fault_behind_a_factor_of_one_shows_in_a_variant(planted):
     assert [violation.severity for violation in planted.judge("models", variant)] == ["wrong-output"]
 
 
-def test_a_key_that_vllm_has_always_ignored_is_an_expected_gap_that_names_it(pinned):
+def test_a_key_that_vllm_ignores_is_a_finding_unless_the_base_ignores_it_too(pinned, planted):
     variant = case_of(pinned, "CohereForCausalLM", compared_case).with_config({"tie_word_embeddings": False})
-    trial, violations = pinned.examine("models", variant)
+    assert [violation.kind for violation in pinned.judge("models", variant)] == ["mismatch"]
+    trial, violations = planted.examine("models", variant)
     assert (trial.outcome.verdict, violations) == ("unsupported", [])
     assert "(tie_word_embeddings = false)" in trial.outcome.message
     assert any(re.match(gap.cause, trial.outcome.message) for gap in pinned.suite("models").expected_gaps())

@@ -135,7 +135,8 @@ class Kernel:
             program = self._program()
             with OwnWork(f"running the kernel {self.name}"):
                 packed, programs = program.packed(arguments), range(math.prod(grid))
-                faults = program.run(packed, grid, programs, races=DEVICE.poisons)
+                # Dummy requests share their slots, and what they write there is thrown away.
+                faults = program.run(packed, grid, programs, races=DEVICE.poisons and not DEVICE.rehearses)
         except Untranslatable as what:
             DEVICE.not_computed.add(f"{self.name} ({what})")
             return
