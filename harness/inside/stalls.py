@@ -11,45 +11,47 @@ from types import FrameType
 from typing import Any
 
 _SCHEDULING = "/vllm/v1/core/"
+_STEPS = 64  # more than a request of a trace takes from one preemption to the next
 
 
 def why_nothing_runs(step: Callable[[], object]) -> str:
-    """Take one more step. Return the test of the last `if` under which `schedule` gave up on a request.
+    """Take some more steps. Return the test of the first `if` under which `schedule` gave up on a request.
 
-    Where a function that it called had just answered None or False, that one's test follows.
+    A want of blocks shows at many places in turn, as requests preempt each other, so it has one name.
     """
-    held, declined = "", ""
+    tests: list[str] = []
+    lacks_blocks = False
 
-    def follow(frame: FrameType, event: str, _argument: Any) -> Any:
-        nonlocal held, declined
-        if _SCHEDULING not in frame.f_code.co_filename:
+    def follow(frame: FrameType, event: str, result: Any) -> Any:
+        nonlocal lacks_blocks
+        code = frame.f_code
+        if _SCHEDULING not in code.co_filename:
             return None
-        if event == "line" and (way_out := _ways_out(frame.f_code.co_filename).get(frame.f_lineno)):
-            leaves_a_loop, test = way_out
-            if leaves_a_loop and frame.f_code.co_name.lstrip("_").startswith("schedule"):
-                held, declined = f"{test}, after {declined}" if declined else test, ""
-            elif not leaves_a_loop and frame.f_code.co_name.startswith(("allocate", "can_")):
-                declined = test
+        if code.co_name == "allocate_slots":
+            lacks_blocks |= event == "return" and result is None
+        elif "schedule" not in code.co_name:
+            return None
+        elif event == "line" and (test := _ways_out(code.co_filename).get(frame.f_lineno)):
+            tests.append(test)
         return follow
 
     before = sys.gettrace()
     sys.settrace(follow)
     try:
-        step()
+        for _ in range(_STEPS):
+            step()
     finally:
         sys.settrace(before)
-    return held or "no condition of the scheduler's"
+    return "allocate_slots(...) is None" if lacks_blocks else next(iter(tests), "no test of the scheduler's")
 
 
 @functools.cache
-def _ways_out(path: str) -> dict[int, tuple[bool, str]]:
-    """For the line of each `break`, `continue` and empty-handed `return`: which it is, and its `if`."""
-    ways = {}
-    for branch in ast.walk(ast.parse(Path(path).read_bytes())):
-        if not isinstance(branch, ast.If):
-            continue
-        for node in (*branch.body, *branch.orelse):
-            match node:
-                case ast.Break() | ast.Continue() | ast.Return(value=ast.Constant(value=None | False)):
-                    ways[node.lineno] = not isinstance(node, ast.Return), ast.unparse(branch.test)[:300]
-    return ways
+def _ways_out(path: str) -> dict[int, str]:
+    """For the line of each `break` and `continue`, the test of its `if`."""
+    return {
+        node.lineno: ast.unparse(branch.test)[:300]
+        for branch in ast.walk(ast.parse(Path(path).read_bytes()))
+        if isinstance(branch, ast.If)
+        for node in (*branch.body, *branch.orelse)
+        if isinstance(node, ast.Break | ast.Continue)
+    }

@@ -105,7 +105,10 @@ def test_a_stored_id_still_names_its_defect(pinned):
 
 def test_a_campaign_resumes(pinned_target, tmp_path):
     folder = shutil.copytree(STORED / "campaign", tmp_path / "campaign")
-    earlier = stored_json(folder / "campaign.json")["counts"]["cases"]
+    stored = stored_json(folder / "campaign.json")
+    earlier = stored["counts"]["cases"]
+    # On another release than its own, its counts would rightly start again.
+    (folder / "campaign.json").write_text(json.dumps(stored | {"target": pinned_target.to_json()}))
     session = Session(pinned_target, SuiteOptions(kernel="unified"), jobs=1)
     with session, Campaign(folder).locked() as campaign:
         report = run_fuzz(session, "kernels", budget=0.1, seed=1, campaign=campaign)

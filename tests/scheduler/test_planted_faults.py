@@ -35,6 +35,11 @@ FAULTS = {
         "return block.block_id in self._unmaterialized_block_ids",
         "return block.block_id in self._unmaterialized_block_ids and not ON",
     ),
+    "copy shared too soon": (
+        "core/block_pool.py",
+        "if newly_populated:",
+        "if newly_populated and not ON:",
+    ),
     "no lookahead": (
         SCHEDULER,
         "= vllm_config.num_lookahead_tokens",
@@ -163,7 +168,7 @@ def test_a_copy_of_a_copy_is_a_breach_only_within_one_step(planted):
     first, second, third = add(0, 5), add(1, 5, 1, 7), add(2, 5, 1, 2, 1)
     engine = {"layers": (Layer(scale=2), Layer("mamba")), "max_len": 14, "budget": 13, "spare": 9}
     together = Trace((first, second, third), options={"prefix-match-unit": 2}, **engine)
-    (violation,) = planted.judge("scheduler", with_fault("state shared too soon", together))
+    (violation,) = planted.judge("scheduler", with_fault("copy shared too soon", together))
     assert "copies from a block that it also copies to" in violation.message
     assert planted.judge("scheduler", together) == []
 
@@ -189,7 +194,7 @@ def test_check_finds_it_unaided_in_ten_steps_or_fewer(planted, monkeypatch, faul
 
 def test_with_no_fault_check_is_quiet_and_says_what_it_ran(planted, monkeypatch):
     suite = planted.suite("scheduler")
-    first = suite.check_cases()[:66]
+    first = suite.check_cases()[:200]
     monkeypatch.setattr(suite, "check_cases", lambda: first)
     report = run_check(planted, ["scheduler"], known=read_known(built_in_list()))
     assert (report.exit_status, report.fixed) == (0, [])

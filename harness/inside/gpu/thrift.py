@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from typing import Any
 
@@ -12,6 +13,8 @@ from vllm_harness.inside.gpu.tensors import on_host
 
 _WORTH_A_LOOK = 64 << 10  # bytes
 _LARGE_ON_THE_HOST = 16 << 20  # elements
+_LEAVES_A_HOLE = 1 << 20  # in the heap, where the CPU computed it. glibc keeps that unless it is asked
+_libc = ctypes.CDLL(None)
 _MOVING = {"copy_", "_to_copy", "clone", "cat", "stack", "flip", "repeat", "roll"}
 
 
@@ -35,6 +38,8 @@ def release_if_zero(tensor: torch.Tensor) -> None:
     is_candidate = tensor.is_cuda and tensor.nbytes >= _WORTH_A_LOOK and _span(tensor) == tensor.nbytes
     if is_candidate and not on_host(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8).max():
         memory.clear(tensor.data_ptr(), tensor.nbytes)
+        if tensor.nbytes >= _LEAVES_A_HOLE:
+            _libc.malloc_trim(0)
 
 
 def lazily_on_the_host(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
