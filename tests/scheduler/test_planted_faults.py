@@ -35,10 +35,10 @@ FAULTS = {
         "return block.block_id in self._unmaterialized_block_ids",
         "return block.block_id in self._unmaterialized_block_ids and not ON",
     ),
-    "copy shared too soon": (
-        "core/block_pool.py",
-        "if newly_populated:",
-        "if newly_populated and not ON:",
+    "copies are chained": (
+        SCHEDULER,
+        "= kv_cache_block_copies or None",
+        "= [*kv_cache_block_copies, *(type(c)(*c[::-1]) for c in kv_cache_block_copies if ON)] or None",
     ),
     "no lookahead": (
         SCHEDULER,
@@ -164,11 +164,11 @@ def test_an_oracle_fires_with_the_fault_and_not_without(planted, fault, trace, w
     assert words in violation.message
 
 
-def test_a_copy_of_a_copy_is_a_breach_only_within_one_step(planted):
+def test_a_copy_of_a_copy_within_one_step_is_a_breach(planted):
     first, second, third = add(0, 5), add(1, 5, 1, 7), add(2, 5, 1, 2, 1)
     engine = {"layers": (Layer(scale=2), Layer("mamba")), "max_len": 14, "budget": 13, "spare": 9}
     together = Trace((first, second, third), options={"prefix-match-unit": 2}, **engine)
-    (violation,) = planted.judge("scheduler", with_fault("copy shared too soon", together))
+    (violation,) = planted.judge("scheduler", with_fault("copies are chained", together))
     assert "copies from a block that it also copies to" in violation.message
     assert planted.judge("scheduler", together) == []
 
