@@ -13,6 +13,7 @@ from vllm_harness.records.outcome import Outcome
 EVIDENCE = {
     "settings": {"toy": True},
     "attention": [],
+    "requests": [{"best": [0]}],
     "kernel_faults": [],
     "sent_requests": {"plain": 1},
     "finished_requests": {"plain": 1},
