@@ -59,7 +59,7 @@ GPUS = {
 # One of each generation, for the fixed cases: each GPU costs a worker. A search draws from all.
 CHECKED_GPUS = ("T4", "A100", "A10G", "L40S", "H100", "B200", "RTXPRO6000")
 
-_ALSO_CALLED = {"A10080GB": "A100", "H10080GB": "H100", "DGXSPARK": "GB10", "PRO6000": "RTXPRO6000"}
+_ALSO_CALLED = {"A10080GB": "A100", "H10080GB": "H100", "DGXSPARK": "GB10"}
 _AMD = re.compile(r"AMD|ROCM|RADEON|INSTINCT|MI\d|GFX\d|RX\d")
 
 

@@ -154,9 +154,8 @@ def agreement_lines(comparisons: Sequence[Comparison]) -> list[str]:
     agreed = collections.Counter(comparison.hardware for comparison in comparisons if comparison.agrees)
     lines = [f"{agreed.total()} of {totals.total()} rows agree with the hardware"]
     lines += [f"{result}: {agreed[result]} of {count}" for result, count in totals.most_common()]
-    lines += [f"{plural(len(unjudged), 'more row')} served, with output that could not be judged"] * bool(
-        unjudged
-    )
+    if unjudged:
+        lines.append(f"{plural(len(unjudged), 'more row')} served, with output that could not be judged")
     lines += [f"row {item.n}: its output was not judged: {item.not_judged}" for item in unjudged]
     return lines + [
         f"row {item.n}: the hardware says {item.hardware}, the software GPU {item.simulated}: {item.command}"

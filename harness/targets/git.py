@@ -56,11 +56,13 @@ def commit_files(repository: Path, commit: str, wanted: re.Pattern[str] = _PACKA
     return {path: blob_path(digest) for path, digest in digests.items()}
 
 
+def blob_name(path: Path, algorithm: str = "sha1") -> str:
+    """Return the name that git gives a file with this content."""
+    content = path.read_bytes()
+    return hashlib.new(algorithm, b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest()
+
+
 def _is_stored(digest: str) -> bool:
-    """Whether the cache has the blob, undamaged. git names one by a hash of its content."""
-    content = path.read_bytes() if (path := blob_path(digest)).exists() else None
-    algorithm = "sha1" if len(digest) == 40 else "sha256"
-    return (
-        content is not None
-        and hashlib.new(algorithm, b"blob %d\0%s" % (len(content), content)).hexdigest() == digest
-    )
+    """Whether the cache has the blob, undamaged."""
+    path = blob_path(digest)
+    return path.exists() and blob_name(path, "sha1" if len(digest) == 40 else "sha256") == digest

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import time
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,23 +12,15 @@ from vllm_harness.files.cache import use_marker
 from vllm_harness.targets import releases
 from vllm_harness.targets.resolve import resolve_target
 
+from .toy.wheels import use_only, write_wheel
+
 
 @pytest.fixture
 def cache(toy, monkeypatch, tmp_path):
     (wheels := tmp_path / "wheels").mkdir()
     for version in ("9.0.0", "9.1.0"):
-        with zipfile.ZipFile(wheels / f"vllm-{version}-py3-none-any.whl", "w") as wheel:
-            info = f"vllm-{version}.dist-info"
-            wheel.writestr("vllm/__init__.py", "")
-            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
-            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-            wheel.writestr(f"{info}/RECORD", "")
-    (tmp_path / "uv.toml").write_text(f'offline = true\nno-index = true\nfind-links = ["{wheels}"]\n')
-    for name in [name for name in os.environ if name.startswith("UV_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
-    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
-    monkeypatch.setenv("VLLM_HARNESS_CACHE", str(tmp_path / "cache"))
+        write_wheel(wheels, "vllm", version)
+    use_only(wheels, monkeypatch, offline=True)
     return tmp_path / "cache"
 
 

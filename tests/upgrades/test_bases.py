@@ -3,12 +3,10 @@
 import functools
 import http.server
 import json
-import os
 import socket
 import subprocess
 import tarfile
 import threading
-import zipfile
 
 import pytest
 
@@ -22,23 +20,12 @@ from vllm_harness.targets.source_tree import SourceTree
 from ..spine.test_targets import git
 from ..spine.toy.fixtures import make_environment, make_tree
 from ..spine.toy.suite import case
+from ..spine.toy.wheels import use_only, write_wheel
 
 RELEASES = {
     "9.0.0": (["old-part"], ["a(int x)", "b(int x)"]),
     "9.1.0": (["old-part"], ["a(int x)", "b(int x, int y)", "c(int x)"]),
 }
-
-
-def write_wheel(folder, name, version, requires=()):
-    with zipfile.ZipFile(path := folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-        info, needs = f"{name}-{version}.dist-info", "".join(f"Requires-Dist: {item}\n" for item in requires)
-        wheel.writestr(f"{name}/__init__.py", f"VERSION = {version!r}\n")
-        wheel.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
-        )
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{info}/RECORD", "")
-    return path
 
 
 def tree_with(folder, requirements, schemas, init=""):
@@ -65,12 +52,7 @@ def index(toy, monkeypatch, tmp_path):
         prints[version] = SourceTree(tree_with(tmp_path / version, *declared)).declarations.fingerprint()
     (known := tmp_path / "prints.json").write_text(release_prints.as_json(prints))
     monkeypatch.setattr(release_prints, "COMMITTED", known)
-    (tmp_path / "uv.toml").write_text(f'no-index = true\nfind-links = ["{wheels}"]\n')
-    for name in [name for name in os.environ if name.startswith("UV_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
-    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
-    monkeypatch.setenv("VLLM_HARNESS_CACHE", str(tmp_path / "cache"))
+    use_only(wheels, monkeypatch, offline=False)
     return wheels
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from pathlib import Path
 
 from vllm_harness.records.changed import Untested
-from vllm_harness.targets.git import git
+from vllm_harness.targets.git import blob_name, git
 from vllm_harness.targets.target import Target
 
 SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".inl")
@@ -36,12 +35,7 @@ def _sources(target: Target) -> dict[str, str]:
     root = Path(target.name) if target.base else target.package.parent
     paths = (path for name in _ROOTS for path in (root / name, *(root / name).rglob("*")))
     return {
-        str(path.relative_to(root)): _blob_name(path)
+        str(path.relative_to(root)): blob_name(path)
         for path in paths
         if path.is_file() and not path.is_symlink()
     }
-
-
-def _blob_name(path: Path) -> str:
-    content = path.read_bytes()
-    return hashlib.sha1(b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest()

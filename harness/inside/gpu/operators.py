@@ -215,7 +215,8 @@ def passing_on_to_torch(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     exact = DEVICE.values or (DEVICE.computes and name in _COPYING)
     wanted = exact or all(map(_has_values, given if name not in (*_INDEXING, "embedding") else given[1:]))
     is_thrifty = (
-        not DEVICE.computes
+        wanted
+        and not DEVICE.computes
         and DEVICE.capture is None
         and not any(isinstance(item, FakeTensor) for item in given)
     )
