@@ -20,7 +20,7 @@ CASES, TURNS = 100, 15
 BARE = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from vllm_harness.inside.gpu.power import plug_in
+from vllm_harness.gpu.power import plug_in
 from vllm_harness.strategies.gpus import GPUS
 plug_in(GPUS["H100"])
 from vllm_harness.inside.engine.simulation import import_vllm_on

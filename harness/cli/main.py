@@ -26,6 +26,7 @@ from vllm_harness.strategies.credentials import redacted_text
 _COMMANDS = (
     "check",
     "try",
+    "exec",
     "fuzz",
     "diff",
     "replay",

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import click
 import yaml
 
+from vllm_harness.cli.gpu_options import gpu_options
 from vllm_harness.cli.shared import Shared, shared_options
 from vllm_harness.commands.trying import architecture_case, run_try
 from vllm_harness.errors import HarnessError
@@ -22,7 +23,6 @@ from vllm_harness.strategies.command_line import Options, from_words, pasted_com
 from vllm_harness.strategies.credentials import redacted
 from vllm_harness.strategies.engine.case import DEFAULT_GPUS, DRAFT_OPTION, STAGES, EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
-from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS, find_gpu, parse_memory
 from vllm_harness.strategies.models.case import ModelCase
 
 
@@ -92,13 +92,6 @@ def _hub_token(options: Options, env: Sequence[str]) -> str:
     return next((token for token in given if isinstance(token, str)), "")
 
 
-def _gpu_memory(_context: click.Context, _option: click.Parameter, text: str | None) -> int:
-    try:
-        return 0 if text is None else parse_memory(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
-
 class _NeedsTheTarget(Exception):
     pass
 
@@ -108,15 +101,7 @@ def _needs_the_target(_name: str, _stages: int) -> NoReturn:
 
 
 @click.command("try", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
-@click.option(
-    "--gpu", default=DEFAULT_GPU, show_default=True, help=f"{', '.join(GPUS)}, or sm89 and the like."
-)
-@click.option(
-    "--gpu-memory", metavar="SIZE", callback=_gpu_memory, help="In place of that GPU's own, such as 40GiB."
-)
-@click.option(
-    "--gpus", type=click.IntRange(1), default=DEFAULT_GPUS, show_default=True, help="GPUs in the node."
-)
+@gpu_options(usual_count=DEFAULT_GPUS)
 @click.option(
     "--upto",
     type=click.Choice(STAGES),
@@ -145,10 +130,6 @@ def command(
     MODEL is a folder with a config.json, a Hub id, a profile, or an architecture such as Gemma3ForCausalLM.
     Only with --trust does a model's own code run.
     """
-    try:
-        gpu = find_gpu(gpu).name
-    except ValueError as error:
-        raise HarnessError(str(error)) from None
     plugins = shared.suite_options().plugins
     make_case = functools.partial(
         serve_case,

@@ -1,4 +1,4 @@
-"""A worker's entry point, run as a script by the target's interpreter, which has no vllm_harness."""
+"""Where the target's interpreter, which has no vllm_harness, starts a worker or a process of `exec`."""
 
 from __future__ import annotations
 
@@ -64,25 +64,23 @@ def _notice_every_edit(overlay: str) -> None:
 
 def _rebuild_damaged_bytecode() -> None:
     """Python checks only the header of a cached module, and fails for good on one that is cut short."""
-    get_code = SourceFileLoader.get_code
+    usual = SourceFileLoader.get_code
 
-    def passing_on_code(loader: SourceFileLoader, name: str) -> Any:
+    def get_code(loader: SourceFileLoader, name: str) -> Any:
         try:
-            return get_code(loader, name)
+            return usual(loader, name)
         except (EOFError, ValueError, TypeError, SystemError):
             Path(bytecode_paths.cache_from_source(loader.path)).unlink(missing_ok=True)
-        return get_code(loader, name)
+        return usual(loader, name)
 
-    SourceFileLoader.get_code = passing_on_code  # type: ignore[method-assign, assignment]
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
 
 
-def main() -> None:
+def _find_packages(launch: dict[str, Any]) -> None:
     _rebuild_damaged_bytecode()
-    launch = json.loads(Path("launch").read_text())
-    _die_with_controller(launch["lifeline"], [launch["requests"], launch["replies"]])
-    if launch["extras"]:
+    for folder in reversed(launch["extras"]):
         installed = list(sys.path)
-        site.addsitedir(launch["extras"])  # which follows its .pth files
+        site.addsitedir(folder)  # which follows its .pth files
         sys.path[:] = [*sys.path[len(installed) :], *installed]
     if launch["overlay"]:
         _share_bytecode_between_overlays()
@@ -90,9 +88,41 @@ def main() -> None:
         sys.path.insert(0, launch["overlay"])
     sys.meta_path.insert(0, _PackageFinder(launch["packages"]))
 
+    from vllm_harness.gpu.errors import passes_on
+    from vllm_harness.inside import borrowed
+
+    passes_on(SourceFileLoader.get_code)
+    borrowed.DECLARED = launch["declared"]
+
+
+def main() -> None:
+    launch = json.loads(Path("launch").read_text())
+    _die_with_controller(launch["lifeline"], [launch["requests"], launch["replies"]])
+    _find_packages(launch)
+
     from vllm_harness.inside.serve import serve
 
     serve(launch)
+
+
+def start_process_of_exec(path: str) -> None:
+    """Called from a .pth file. Python would only print an error there, and go on with no GPU."""
+    if "vllm_harness" in sys.modules:  # Python reads the .pth files of a virtual environment twice
+        return
+    launch = json.loads(Path(path).read_text())
+    sys.pycache_prefix = sys.pycache_prefix or launch["bytecode"]  # so that none is written beside the source
+    try:
+        for folder in launch["sites"]:
+            site.addsitedir(folder)
+        _find_packages(launch)
+
+        from vllm_harness.inside.executing.start import start
+        from vllm_harness.records.execution import ExecSetup
+
+        start(ExecSetup(**launch["setup"]))
+    except Exception as error:
+        print(f"vllm-harness: cannot start the software GPU: {error}", file=sys.stderr, flush=True)
+        os._exit(2)
 
 
 if __name__ == "__main__":

@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.gpu.errors import Unsupported
+from vllm_harness.gpu.own_work import forget_own_work, own_work
 from vllm_harness.inside.errors import STAGE_FILE, one_line, vllm_path
-from vllm_harness.inside.gpu.own_work import forget_own_work, own_work
-from vllm_harness.inside.handler import Handler, Unsupported
+from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.imports import import_failures
 from vllm_harness.inside.probes import begin_case
 from vllm_harness.records.outcome import HANG, ErrorSite, Outcome

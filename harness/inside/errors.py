@@ -15,8 +15,8 @@ from pathlib import Path
 from types import FunctionType, TracebackType
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.gpu.errors import KernelFailure, Unsupported, is_passing_on
 from vllm_harness.inside import borrowed
-from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.network import NetworkRefused
 from vllm_harness.inside.stand_in_errors import failed_stand_in
 from vllm_harness.inside.statements import expression_at, guard_at, without_values
@@ -26,8 +26,6 @@ STAGE_FILE = Path("stage")  # in the worker's scratch folder; read if the child 
 
 PLUGIN_ROOTS: dict[str, str] = {}  # each loaded plugin's file or package folder, and its last part
 
-# Functions of ours with these names only hand a call on, so what it raises is the caller's doing.
-PASSING_ON = ("__torch_", "passing_on", "_passing_on")
 _OWN_FOLDER = str(Path(__file__).parents[1])
 # Never a way to tell users about their input, even when a library raises one by hand.
 _INTERNAL_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, RecursionError, StopIteration)
@@ -60,13 +58,6 @@ class Observed(Exception):
 
     def __str__(self) -> str:
         return self.message
-
-
-class KernelFailure(Observed):
-    """A GPU cannot compile a kernel, or cannot launch it."""
-
-    def __init__(self, file: str, kernel: str, cause: str, message: str) -> None:
-        super().__init__(ErrorSite(KERNEL_FAILURE, file, kernel, template=cause), message)
 
 
 class Stalled(Observed):
@@ -115,8 +106,13 @@ def outcome_of(error: BaseException, stage: str) -> Outcome:
     error = _unwrap_validation(error)
     if cause := simulation_gap(error):
         return Outcome("unsupported", stage, cause, ErrorSite(type(error).__name__, traceback=_trace(error)))
-    for failure in (link for link in chain_of(error) if isinstance(link, Observed)):
-        return Outcome("crashed", stage, failure.message, failure.site)
+    for link in chain_of(error):
+        if isinstance(link, Observed):
+            return Outcome("crashed", stage, link.message, link.site)
+        if isinstance(link, KernelFailure):
+            cause = ": ".join(filter(None, (link.cause, without_values(link.compiler_said))))
+            kernel = ErrorSite(KERNEL_FAILURE, link.file, link.kernel, template=cause)
+            return Outcome("crashed", stage, link.message, kernel)
     frames = list(_frames(error))
     name, text = type(error).__name__, str(error).strip()
     site = next((frame for frame in reversed(frames) if vllm_path(_file(frame))), None)
@@ -230,8 +226,7 @@ def _file(frame: TracebackType) -> str:
 
 
 def _is_ours(frame: TracebackType) -> bool:
-    passes_on = frame.tb_frame.f_code.co_name.startswith(PASSING_ON)
-    return _file(frame).startswith(_OWN_FOLDER + "/") and not passes_on
+    return _file(frame).startswith(_OWN_FOLDER + "/") and not is_passing_on(frame.tb_frame.f_code)
 
 
 def _is_raise(frame: TracebackType) -> bool:

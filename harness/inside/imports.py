@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vllm_harness.gpu.errors import passes_on
 from vllm_harness.inside.errors import chain_of, one_line, outcome_of, simulation_gap, vllm_folder, vllm_path
 from vllm_harness.records.outcome import ErrorSite, ImportFailure
 
@@ -27,7 +28,8 @@ def watch_imports() -> None:
     hooks: Any = machinery
     load = hooks._find_and_load
 
-    def passing_on_import(name: str, *args: Any, **kwargs: Any) -> Any:
+    @passes_on
+    def load_and_watch(name: str, *args: Any, **kwargs: Any) -> Any:
         try:
             return load(name, *args, **kwargs)
         except Exception as error:
@@ -41,7 +43,7 @@ def watch_imports() -> None:
                 _failures.append((name, error))
             raise
 
-    hooks._find_and_load = passing_on_import
+    hooks._find_and_load = load_and_watch
 
 
 def _importer() -> str:

@@ -6,6 +6,8 @@ import copy
 import functools
 from typing import Any
 
+from vllm_harness.gpu.errors import passes_on
+
 _KEPT = 64
 
 
@@ -16,15 +18,17 @@ def remember_parsed_configs(folder: str) -> None:
     parse = AutoConfig.from_pretrained
 
     @functools.lru_cache(_KEPT)
-    def passing_on_once(path: str, _classes: Any, **options: Any) -> Any:
+    @passes_on
+    def parse_once(path: str, _classes: Any, **options: Any) -> Any:
         return parse(path, **options)
 
-    def passing_on_parse(pretrained_model_name_or_path: Any, **options: Any) -> Any:
+    @passes_on
+    def from_pretrained(pretrained_model_name_or_path: Any, **options: Any) -> Any:
         path = pretrained_model_name_or_path
         plain = all(value is None or isinstance(value, bool | str) for value in options.values())
         if not (plain and str(path).startswith(f"{folder}/")) or options.get("trust_remote_code"):
             return parse(path, **options)
         # vLLM registers its own classes for some model types just before it asks.
-        return copy.deepcopy(passing_on_once(path, tuple(CONFIG_MAPPING._extra_content.items()), **options))
+        return copy.deepcopy(parse_once(path, tuple(CONFIG_MAPPING._extra_content.items()), **options))
 
-    AutoConfig.from_pretrained = staticmethod(passing_on_parse)
+    AutoConfig.from_pretrained = staticmethod(from_pretrained)

@@ -23,6 +23,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from vllm_harness.gpu.errors import passes_on
 from vllm_harness.inside import places
 from vllm_harness.inside.errors import vllm_folder
 from vllm_harness.inside.places import Outline, Statement
@@ -114,13 +115,14 @@ class _Instrumenter:
     def install(self) -> None:
         plain = SourceFileLoader.get_code
 
-        def passing_on_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        @passes_on
+        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             if file := self._probed_file(loader.path):
                 with contextlib.suppress(SyntaxError, ValueError):  # Python's own loader says what is wrong
                     return self._code(file, loader.path)
             return plain(loader, name)
 
-        SourceFileLoader.get_code = passing_on_code  # type: ignore[method-assign, assignment]
+        SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
         REWRITES.append(self._add_to_kernel)
 
     def tree(self, path: str, source: bytes) -> ast.Module:

@@ -35,7 +35,6 @@ def serve(launch: dict[str, Any]) -> None:
     watch_imports()
     plugins.SEARCH_PATH[:] = launch["plugin_path"]
     recorder = Recorder(launch["probes"]) if launch["probes"] else None
-    borrowed.DECLARED = launch["declared"]
     missing = missing_touchpoints(Path(vllm_folder() or "vllm"), Path(launch["names"]))
     gc.disable()  # imports make millions of objects, and none of them is garbage
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from vllm_harness.records.facts.engine import FAULT_NAMES
+from vllm_harness.gpu.log import fault_cause, fault_message
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.case import Case
@@ -19,12 +19,10 @@ def modules_import(trial: Trial[Case]) -> Iterator[Violation]:
 
 
 def launches_stay_in_bounds(trial: Trial[Case]) -> Iterator[Violation]:
-    """Report what a GPU lets a Triton kernel do in silence."""
+    """Report what a GPU lets a kernel do in silence."""
     if trial.outcome.verdict == "accepted" and not getattr(trial.case, "odd_config", False):
         for fault in trial.outcome.facts.get("kernel_faults", ()):
-            what = f"{FAULT_NAMES[fault['kind']]} in a {fault['access']} through {fault['argument']}"
-            message = f"{what}, {fault['detail']} (line {fault['line']})"
-            yield Violation("out-of-bounds", fault["where"], what, message)
+            yield Violation("out-of-bounds", fault["where"], fault_cause(fault), fault_message(fault))
 
 
 SHARED_ORACLES = (modules_import, launches_stay_in_bounds)

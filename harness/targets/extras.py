@@ -38,6 +38,15 @@ def extras_for(requirements: Sequence[Requirement], base: Target, say: Say) -> P
         for item in requirements
         if mark_of(item) not in shared and not item.url and (not item.marker or item.marker.evaluate())
     ]
+    try:
+        return install_beside(wanted, base, say, "what the tree requires and its base lacks")
+    except HarnessError as error:
+        say(f"Going on without them: {error}")
+        return None
+
+
+def install_beside(wanted: Sequence[Requirement], base: Target, say: Say, what: str) -> Path | None:
+    """Return a folder in the cache with those that the base lacks, or None if it lacks none."""
     installed = _installed(base.python) if wanted else {}
     lacking = sorted(str(item) for item in wanted if not _is_met(item, installed))
     if not lacking:
@@ -45,19 +54,19 @@ def extras_for(requirements: Sequence[Requirement], base: Target, say: Say) -> P
     key = hashlib.sha256(json.dumps([str(base.python), installed, lacking], sort_keys=True).encode())
     folder = cache_folder("extras") / key.hexdigest()[:20]
     if not folder.exists():
-        say(f"Installing into the cache what the tree requires and its base lacks: {', '.join(lacking)}")
-        try:
-            _install(lacking, installed, base.python, folder)
-        except HarnessError as error:
-            say(f"Going on without them: {error}")
-            return None
+        say(f"Installing into the cache {what}: {', '.join(lacking)}")
+        _install(lacking, installed, base.python, folder)
     return folder
+
+
+def is_tied_to_binaries(requirement: Requirement) -> bool:
+    return bool(_KEPT.fullmatch(canonicalize_name(requirement.name)))
 
 
 def _is_met(requirement: Requirement, installed: dict[str, str]) -> bool:
     name = canonicalize_name(requirement.name)
     is_there = name in installed and requirement.specifier.contains(installed[name], prereleases=True)
-    return is_there or bool(_KEPT.fullmatch(name))
+    return is_there or is_tied_to_binaries(requirement)
 
 
 def _installed(python: Path) -> dict[str, str]:

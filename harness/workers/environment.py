@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from vllm_harness.files.cache import cache_folder
 from vllm_harness.records.worker_spec import WorkerSpec
+from vllm_harness.targets.fingerprints import by_operator
+from vllm_harness.targets.target import Target
 
 # Nothing else is inherited: a VLLM_* switch in the user's shell would change verdicts unseen, and a token
 # that a worker never has cannot reach a report.
@@ -19,6 +22,16 @@ _PACKAGES = ("vllm_harness", "vllm_harness.strategies", "vllm_harness.kernels", 
 def own_packages() -> dict[str, Path]:
     """The folders from which a worker imports the harness."""
     return {name: Path(import_module(name).__file__ or "").parent for name in _PACKAGES}
+
+
+def where_to_import(target: Target, *extras: Path | None) -> dict[str, Any]:
+    """Return what boot.py needs to import the harness and the target. `extras` hold more packages."""
+    return {
+        "packages": {name: str(folder) for name, folder in own_packages().items()},
+        "overlay": str(target.package.parent) if target.base else "",
+        "extras": [str(folder) for folder in (*extras, target.extras) if folder],
+        "declared": None if target.schemas is None else by_operator(target.schemas),
+    }
 
 
 def worker_environment(spec: WorkerSpec, scratch: Path) -> dict[str, str]:

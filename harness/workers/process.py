@@ -22,10 +22,9 @@ from vllm_harness.records.probes import FACT as PROBES
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.plain import from_plain
-from vllm_harness.targets.fingerprints import by_operator
 from vllm_harness.targets.target import Target
 from vllm_harness.workers import warm
-from vllm_harness.workers.environment import own_packages, worker_environment
+from vllm_harness.workers.environment import own_packages, where_to_import, worker_environment
 
 _START_SECONDS = 900
 _MINIMUM_FREE_BYTES = 16 << 20
@@ -55,10 +54,7 @@ class Worker:
         python_path = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
         probes = self.spec.probes
         return {
-            "packages": {name: str(folder) for name, folder in own_packages().items()},
-            "overlay": str(self.target.package.parent) if self.target.base else "",
-            "extras": str(self.target.extras or ""),
-            "declared": None if self.target.schemas is None else by_operator(self.target.schemas),
+            **where_to_import(self.target),
             "names": str(cache_folder("names")),
             "plugin_path": [str(Path(entry).absolute()) for entry in (".", *python_path)],
             "handler": self.spec.handler,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from vllm_harness.gpu.log import KernelFault
+
 
 class OutOfBounds(Exception):
     """An unmasked lane of a load, store or atomic fell outside the storage of its argument."""
@@ -14,6 +16,18 @@ class OutOfBounds(Exception):
         self.file = file
         self.function = function
         self.line = line
+
+    @property
+    def fault(self) -> KernelFault:
+        """The same, as the software GPU would log it."""
+        return KernelFault(
+            kind="stray",
+            where=f"{self.file}:{self.function}",
+            line=self.line,
+            access=self.access,
+            argument=f"`{self.argument}`",
+            detail=self.detail,
+        )
 
 
 class NotInterpretable(NotImplementedError):

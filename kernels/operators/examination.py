@@ -6,7 +6,6 @@ import pkgutil
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from vllm_harness.kernels.examination import summary, writes
 from vllm_harness.kernels.memory import bits
@@ -26,9 +25,8 @@ def examine_operator(case: OperatorCase) -> KernelFacts:
     changed = [
         name for name, tensor, before in problem.watched if not torch.equal(bits(tensor).cpu(), before)
     ]
-    with _disable_current_modes():  # the software GPU would only hand each operation on
-        exact, plain = comparison.reference(torch.float64), comparison.reference(problem.dtype)
-        worsts = {name: _worst(actual[name], exact[name], plain[name], problem.dtype) for name in actual}
+    exact, plain = comparison.reference(torch.float64), comparison.reference(problem.dtype)
+    worsts = {name: _worst(actual[name], exact[name], plain[name], problem.dtype) for name in actual}
     name, worst = max(worsts.items(), key=lambda item: item[1].share)
     if worst.share <= 1:
         return summary(worst, writes(changed))

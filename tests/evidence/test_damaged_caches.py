@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 
-from vllm_harness.inside.gpu.triton import store
+from vllm_harness.gpu.triton import store
 
 from ..gate.conftest import checkout, gate, harness  # noqa: F401
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.power import plug_in
+from vllm_harness.gpu.device import DEVICE
+from vllm_harness.gpu.power import plug_in
 from vllm_harness.inside.handler import Handler
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.gpus import GPUS
@@ -14,8 +14,8 @@ import torch  # noqa: E402
 import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 
-from vllm_harness.inside.gpu.operators import run_operators  # noqa: E402
-from vllm_harness.inside.gpu.triton import launches, splitting, translation  # noqa: E402
+from vllm_harness.gpu.operators import run_operators  # noqa: E402
+from vllm_harness.gpu.triton import launches, splitting, translation  # noqa: E402
 
 
 class KernelHandler(Handler):

@@ -5,8 +5,8 @@ import textwrap
 import pytest
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside import errors
-from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.network import NetworkRefused
 from vllm_harness.inside.statements import expression_at, guards_of
 

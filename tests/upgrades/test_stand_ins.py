@@ -5,8 +5,8 @@ import torch
 
 from vllm_harness.commands.check import run_check
 from vllm_harness.files.known import KnownList, built_in_list, read_known
+from vllm_harness.gpu.collectives import all_gather
 from vllm_harness.inside import borrowed
-from vllm_harness.inside.gpu.collectives import all_gather
 from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.stand_in_errors import failed_stand_in
 from vllm_harness.kernels.adapters.backend_parts import StandIn

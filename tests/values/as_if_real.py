@@ -2,8 +2,8 @@
 
 import os
 
+from vllm_harness.gpu.device import DEVICE
 from vllm_harness.inside.engine.handler import EngineHandler
-from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.records.outcome import Outcome
 
 
@@ -12,9 +12,9 @@ class AsIfReal(EngineHandler):
         super().__init__(setup | {"device": "cpu"})
 
     def run(self, case):
+        from vllm_harness.gpu.operators import run_operators
+        from vllm_harness.gpu.tracing import skip_tracing
         from vllm_harness.inside.engine.forward_passes import handle_forward_passes
-        from vllm_harness.inside.gpu.operators import run_operators
-        from vllm_harness.inside.gpu.tracing import skip_tracing
 
         DEVICE.is_real = DEVICE.computes = True
         skip_tracing()

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.references import passing_on_to_cpu
+from vllm_harness.gpu.device import DEVICE
+from vllm_harness.gpu.references import passing_on_to_cpu
 
 aten = torch.ops.aten
 

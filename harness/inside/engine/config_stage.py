@@ -13,9 +13,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from vllm_harness.gpu.errors import Unsupported
+from vllm_harness.gpu.patching import replace, replace_present
 from vllm_harness.inside.engine.model_folders import write_folders
-from vllm_harness.inside.gpu.patching import replace, replace_present
-from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.command_line import nested
 from vllm_harness.strategies.engine.case import EngineCase
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_harness.inside.gpu.device import DEVICE, LARGE_BYTES
-from vllm_harness.inside.gpu.patching import replace
-from vllm_harness.inside.gpu.tensors import on_host
+from vllm_harness.gpu import installed
+from vllm_harness.gpu.device import LARGE_BYTES
+from vllm_harness.gpu.errors import passes_on
+from vllm_harness.gpu.patching import replace
+from vllm_harness.gpu.tensors import on_host
 
 _SCALE = 0.5  # vLLM warns of a scale of one, as of one that was never calibrated
 
@@ -17,11 +19,12 @@ def keep_scales_positive() -> None:
 
     load = DummyModelLoader.load_weights
 
-    def passing_on_load(loader: Any, model: Any, model_config: Any) -> None:
+    @passes_on
+    def load_weights(loader: Any, model: Any, model_config: Any) -> None:
         load(loader, model, model_config)
         for name, weight in model.named_parameters():
             has_values = weight.is_floating_point() and not weight.is_meta and weight.nbytes <= LARGE_BYTES
             if "scale" in name.rpartition(".")[2] and has_values:
-                (weight.data if DEVICE.is_real else on_host(weight.data)).fill_(_SCALE)
+                (on_host(weight.data) if installed() else weight.data).fill_(_SCALE)
 
-    replace(DummyModelLoader, "load_weights", passing_on_load)
+    replace(DummyModelLoader, "load_weights", load_weights)

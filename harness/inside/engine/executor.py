@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import cloudpickle
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.ranks import WORLD, RankFailed
-from vllm_harness.inside.gpu.runtime import MOST_DEVICES
-from vllm_harness.inside.handler import Unsupported
+from vllm_harness.gpu import installed
+from vllm_harness.gpu.cuda.properties import MOST_DEVICES
+from vllm_harness.gpu.errors import Unsupported
+from vllm_harness.gpu.ranks.world import FORKED, RankFailed
 
 
 class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
@@ -26,50 +26,51 @@ class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
     def _init_executor(self) -> None:
         RanksExecutor.latest, parallel = self, self.parallel_config
         size, stage = parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size
-        if size > 1 and DEVICE.is_real:
+        gpu = installed()
+        if size > 1 and gpu is None:
             raise Unsupported("a case with several ranks runs only on the software GPU")
-        step, main = 1 if DEVICE.values else stage, size - stage
-        WORLD.fork(range(0, size, step), main, lambda rank: rank % size // step * step)
-        if WORLD.rank == main:
+        step, main = 1 if gpu and gpu.computes_values else stage, size - stage
+        FORKED.fork(range(0, size, step), main, lambda rank: rank % size // step * step)
+        if FORKED.rank == main:
             self._start_worker()
             return
         try:
             self._start_worker()
             while True:
-                method, args, kwargs = cloudpickle.loads(WORLD.receive(main, "call"))
-                WORLD.send(main, "result", super().collective_rpc(method, args=args, kwargs=kwargs)[0])
+                method, args, kwargs = cloudpickle.loads(FORKED.receive(main, "call"))
+                FORKED.send(main, "result", super().collective_rpc(method, args=args, kwargs=kwargs)[0])
         except RankFailed:
             pass
         except BaseException as error:
-            WORLD.fail(main, RanksExecutor.judge(error))
-            WORLD.receive(main, "nothing")
+            FORKED.fail(main, RanksExecutor.judge(error))
+            FORKED.receive(main, "nothing")
         finally:
             os._exit(0)
 
     def _start_worker(self) -> None:
         super()._init_executor()
-        self.driver_worker.global_rank = WORLD.rank  # which picks its share of what goes to every rank
+        self.driver_worker.global_rank = FORKED.rank  # which picks its share of what goes to every rank
 
     def _distributed_args(self) -> tuple[str, int, int]:
-        if DEVICE.is_real:
+        if (gpu := installed()) is None:
             return super()._distributed_args()  # type: ignore[no-any-return]
-        on_node = min(self.parallel_config.local_world_size or 1, DEVICE.gpus, MOST_DEVICES)
-        return "tcp://127.0.0.1:0", WORLD.rank, WORLD.rank % on_node
+        on_node = min(self.parallel_config.local_world_size or 1, gpu.count, MOST_DEVICES)
+        return "tcp://127.0.0.1:0", FORKED.rank, FORKED.rank % on_node
 
     def collective_rpc(
         self, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None, **how: Any
     ) -> Any:
-        call = cloudpickle.dumps((method, args, kwargs)) if WORLD.peers else b""
-        for peer in WORLD.peers:
-            WORLD.send(peer, "call", call)
+        call = cloudpickle.dumps((method, args, kwargs)) if FORKED.peers else b""
+        for peer in FORKED.peers:
+            FORKED.send(peer, "call", call)
         own = super().collective_rpc(method, timeout, args, kwargs, **how)
         if isinstance(own, Future) and own.done():
             own.result()  # the others may be waiting for this rank
-        results = {peer: WORLD.receive(peer, "result") for peer in WORLD.peers}
+        results = {peer: FORKED.receive(peer, "result") for peer in FORKED.peers}
         if how.get("single_value") or not isinstance(own, list):
             return own
         return [
-            results.get(WORLD.stand_in_for(rank), own[0]) for rank in range(self.parallel_config.world_size)
+            results.get(FORKED.stand_in_for(rank), own[0]) for rank in range(self.parallel_config.world_size)
         ]
 
     def shutdown(self) -> None:

@@ -6,8 +6,8 @@ import dataclasses
 
 import torch
 
+from vllm_harness.gpu import installed
 from vllm_harness.inside.errors import chain_of
-from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.records.outcome import ErrorSite, Outcome
 
 
@@ -17,6 +17,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def does_not_fit(outcome: Outcome) -> Outcome:
     """For an allocation that failed before the model first ran."""
-    message = f"the model does not fit: the {DEVICE.gpu.name} runs out of memory while it is loaded"
+    name = gpu.model.name if (gpu := installed()) else "GPU"
+    message = f"the model does not fit: the {name} runs out of memory while it is loaded"
     site = dataclasses.replace(outcome.error or ErrorSite(""), statement="other", template="out of memory")
     return Outcome("refused", "build", message, site)

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from vllm_harness.inside.gpu.patching import after_import, replace, returning
+from vllm_harness.gpu.errors import passes_on
+from vllm_harness.gpu.patching import after_import, replace, returning
 
 _NO_OUTPUT = (torch.empty(0), torch.empty(0))
 _OF_A_RUNNER = {
@@ -39,16 +40,14 @@ def handle_forward_passes(captured: list[str], around: Around | None) -> None:
 
     def wrapped(function: Any, skipped: Any) -> Any:
         @functools.wraps(function)
-        def passing_on_pass(*args: Any, **kwargs: Any) -> Any:
+        @passes_on
+        def run_pass(*args: Any, **kwargs: Any) -> Any:
             if "capture" in function.__name__:
                 modes = _modes_captured(inspect.signature(function).bind(*args, **kwargs).arguments)
                 captured.extend(sorted({mode.name for mode in modes} - set(captured)))
-            if around is None:
-                return skipped
-            with around():
-                return function(*args, **kwargs)
+            return function(*args, **kwargs) if around else skipped
 
-        return passing_on_pass
+        return run_pass
 
     def wrap_all(owner_name: str, functions: dict[str, Any], module: Any) -> None:
         owner = getattr(module, owner_name) if owner_name else module
@@ -57,23 +56,49 @@ def handle_forward_passes(captured: list[str], around: Around | None) -> None:
 
     for (module, owner), functions in _PASSES.items():
         after_import(module, functools.partial(wrap_all, owner, functions))
-    if around is None:
+    if around:
+        run_passes_within(around)
+    else:
         after_import("vllm.v1.worker.gpu.model_runner", _skip_drafters_own_graphs)
     after_import("vllm.compilation.compiler_interface", _skip_inductor_warm_up)
     after_import("vllm.utils.jit_monitor", lambda module: replace(module, "activate", returning()))
+
+
+def run_passes_within(around: Around) -> None:
+    """Run each pass that the target has inside `around`, and change nothing else."""
+
+    def wrap_all(owner_name: str, names: list[str], module: Any) -> None:
+        owner = getattr(module, owner_name, None) if owner_name else module
+        for name in names:
+            if hasattr(owner, name):
+                setattr(owner, name, _within(around, getattr(owner, name)))
+
+    for (module, owner), functions in _PASSES.items():
+        after_import(module, functools.partial(wrap_all, owner, list(functions)))
+
+
+def _within(around: Around, function: Any) -> Any:
+    @functools.wraps(function)
+    @passes_on
+    def run_pass(*args: Any, **kwargs: Any) -> Any:
+        with around():
+            return function(*args, **kwargs)
+
+    return run_pass
 
 
 def _skip_drafters_own_graphs(module: Any) -> None:
     """A speculator that captures graphs without a manager runs the model, which needs the skipped passes."""
     capture_model = module.GPUModelRunner.capture_model
 
-    def passing_on_capture(runner: Any, *args: Any, **kwargs: Any) -> Any:
+    @passes_on
+    def capture_without_drafter(runner: Any, *args: Any, **kwargs: Any) -> Any:
         capture = getattr(runner.speculator, "capture", None)
         if capture and "CUDAGraph" in inspect.unwrap(capture).__code__.co_names:
             runner.speculator.capture = returning()
         return capture_model(runner, *args, **kwargs)
 
-    replace(module.GPUModelRunner, "capture_model", passing_on_capture)
+    replace(module.GPUModelRunner, "capture_model", capture_without_drafter)
 
 
 def _modes_captured(arguments: dict[str, Any]) -> list[Any]:

@@ -6,8 +6,9 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
+from vllm_harness.gpu.errors import passes_on
+from vllm_harness.gpu.patching import replace, returning
 from vllm_harness.inside.errors import Stalled
-from vllm_harness.inside.gpu.patching import replace, returning
 from vllm_harness.inside.stalls import why_nothing_runs
 
 _IDLE_STEPS = 50  # in which nothing is scheduled or returned, after which the engine has stalled
@@ -68,15 +69,17 @@ class FrontEnd:
         """What the requests really met, as against what they hoped to."""
         schedule, update = scheduler.schedule, scheduler.update_from_output
 
-        def passing_on_schedule(*args: Any, **kwargs: Any) -> Any:
+        @passes_on
+        def schedule_and_watch(*args: Any, **kwargs: Any) -> Any:
             self._count_step(scheduler, step := schedule(*args, **kwargs))
             return step
 
-        def passing_on_update(step: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+        @passes_on
+        def update_and_watch(step: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
             self._count_drafts(step, output)
             return update(step, output, *args, **kwargs)
 
-        scheduler.schedule, scheduler.update_from_output = passing_on_schedule, passing_on_update
+        scheduler.schedule, scheduler.update_from_output = schedule_and_watch, update_and_watch
 
     def _count_step(self, scheduler: Any, step: Any) -> None:
         counts = [(scheduler.requests[name], count) for name, count in step.num_scheduled_tokens.items()]

@@ -6,9 +6,10 @@ import re
 import traceback
 from pathlib import Path
 
+from vllm_harness.gpu.cuda.status import NO_STAND_IN_TEXT
+from vllm_harness.gpu.errors import KernelFailure, is_passing_on
 from vllm_harness.inside.engine.values.weights import is_about_the_checkpoint
-from vllm_harness.inside.errors import PASSING_ON, Observed, chain_of, vllm_path
-from vllm_harness.inside.gpu.runtime import NO_STAND_IN
+from vllm_harness.inside.errors import Observed, chain_of, vllm_path
 from vllm_harness.inside.imports import is_missing_optional, library_at_fault
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.engine.case import EngineCase
@@ -24,7 +25,7 @@ _PROCESSING = (
     r"|:.*(multimodal|mrope_input|mm_encoder)"
 )
 _GAPS = {
-    "a call to CUDA has no stand-in": rf"{NO_STAND_IN}|NVMLError|CUDA_ERROR_NOT_SUPPORTED",
+    "a call to CUDA has no stand-in": rf"{NO_STAND_IN_TEXT}|NVMLError|CUDA_ERROR_NOT_SUPPORTED",
     _NEEDS_TOKENIZER: (
         r"[Tt]okenizer.* `?skip_tokenizer_init=True"
         r"|[Cc]an't load (image |video )?(tokenizer|processor|feature)"
@@ -37,7 +38,7 @@ _GAPS = {
 
 def gap_in_simulation(error: BaseException, outcome: Outcome, case: EngineCase) -> str | None:
     """The cause, if the error or one that led to it is a gap."""
-    if isinstance(error, Observed):
+    if isinstance(error, Observed | KernelFailure):
         return None
     if stand_in := _failed_stand_in(error):
         return f"the stand-in {stand_in} cannot serve this case"
@@ -87,8 +88,8 @@ def _failed_stand_in(error: BaseException) -> str | None:
         code = frame.f_code
         if vllm_path(code.co_filename):
             break
-        if Path(code.co_filename).is_relative_to(Path(__file__).parents[1]):
-            return None if code.co_name.startswith(PASSING_ON) else code.co_name
+        if Path(code.co_filename).is_relative_to(Path(__file__).parents[2]):
+            return None if is_passing_on(code) else code.co_name
     return None
 
 

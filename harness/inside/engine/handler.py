@@ -7,29 +7,37 @@ import os
 import re
 import shutil
 
+from vllm_harness.errors import HarnessError
+from vllm_harness.gpu import installed
 from vllm_harness.inside.engine.asserts import drop_asserts
 from vllm_harness.inside.engine.isolation import Baseline
 from vllm_harness.inside.engine.model_folders import MODELS_FOLDER
 from vllm_harness.inside.engine.preloading import Preloader
-from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.power import plug_in, use_real_gpu
 from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.inside.parsed_configs import remember_parsed_configs
+from vllm_harness.inside.vllm_on_gpu import install_in_worker
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine.case import STAGES, EngineCase
+from vllm_harness.strategies.engine.case import DEFAULT_GPUS, STAGES, EngineCase
 from vllm_harness.strategies.gpus import GPUS
 from vllm_harness.strategies.models.case import RegistrySurvey
 
 _OF_THE_SIMULATION = re.compile("autotune cache entries")  # nothing is timed here, so nothing is tuned
 
 
+def _require_real_gpu() -> None:
+    import torch
+
+    if not torch.cuda.device_count():  # which asks NVML, and so leaves CUDA to be started after the fork
+        raise HarnessError("--device cuda needs a GPU, and the target's torch finds none")
+
+
 class EngineHandler(Handler):
     def __init__(self, setup: dict[str, str]) -> None:
         super().__init__(setup)
         gpu = GPUS[setup["gpu"]].with_memory(int(setup.get("memory", 0)))
-        use_real_gpu() if setup.get("device") == "cuda" else plug_in(gpu)
+        _require_real_gpu() if setup.get("device") == "cuda" else install_in_worker(gpu, count=DEFAULT_GPUS)
         # Only now, since these import torch.
         from vllm_harness.inside.engine.config_stage import ServeCommand
         from vllm_harness.inside.engine.simulation import import_vllm_on
@@ -43,7 +51,7 @@ class EngineHandler(Handler):
 
     def prepare(self, case: Case) -> None:
         # An import may start CUDA, and a real one does not survive the fork.
-        if isinstance(case, EngineCase) and not DEVICE.is_real:
+        if isinstance(case, EngineCase) and installed():
             self._preloader.load_for(case)
             self._baseline.find_caches()
 
@@ -80,13 +88,12 @@ class EngineHandler(Handler):
         drop_asserts(case.optimized)
         if case.upto != "config":  # what an earlier case left there holds no code, and vLLM would warn of it
             shutil.rmtree("torch_compile_cache", ignore_errors=True)
-        DEVICE.gpus = case.gpus
         stages = self._stages(case, self._serve)
         informed: list[str] = []
         with captured_warnings(informed) as warnings:
             outcome = stages.attempt()
         self._preloader.note_imports()
         lines = [line[:400] for line in informed if "with config:" not in line]
-        own = tuple(text for text in warnings if DEVICE.is_real or not _OF_THE_SIMULATION.search(text))
+        own = tuple(text for text in warnings if not (installed() and _OF_THE_SIMULATION.search(text)))
         facts = stages.facts | {"informed": lines, "restart_with_env": missed}
         return dataclasses.replace(outcome, warnings=own, chosen=stages.choices(), facts=facts)

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vllm_harness.inside.gpu.patching import after_import, replace
+from vllm_harness.gpu.patching import after_import, replace
 from vllm_harness.inside.plugins import import_user_module, source_of
 
 _GROUP = "vllm.platform_plugins"

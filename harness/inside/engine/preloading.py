@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vllm_harness.inside.gpu.patching import replace
+from vllm_harness.gpu.patching import replace
 from vllm_harness.strategies.engine.case import EngineCase
 
 _IMPORTED_BY_CHILDREN = Path("imported")

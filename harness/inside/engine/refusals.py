@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.errors import one_line
-from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.statements import without_values
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES

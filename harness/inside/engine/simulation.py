@@ -15,8 +15,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from vllm_harness.errors import HarnessError
+from vllm_harness.gpu.patching import after_import, replace, replace_everywhere, returning
 from vllm_harness.inside.engine.platform_plugins import offer_platforms
-from vllm_harness.inside.gpu.patching import after_import, replace, replace_everywhere, returning
 from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.inside.plugins import load_plugin
 from vllm_harness.strategies.engine.profiles import UNCOMPILED_ARCHITECTURE
@@ -59,7 +59,7 @@ def _remember_entry_points() -> None:
 def _keep_logging_as_it_is() -> None:
     """Each start configures logging anew, which is slow and could hide the lines that a case records."""
     logging.getLogger("vllm").setLevel(logging.INFO)
-    replace_everywhere(logging.config, "dictConfig", returning())
+    replace_everywhere(logging.config, "dictConfig", returning(), package="vllm")
 
 
 def _retry_without_waiting(module: Any) -> None:

@@ -10,6 +10,11 @@ from typing import Any, Protocol
 
 import torch
 
+from vllm_harness.gpu import installed, tracing
+from vllm_harness.gpu.device import ModeName
+from vllm_harness.gpu.errors import Unsupported
+from vllm_harness.gpu.log import Log
+from vllm_harness.gpu.ranks.world import RankFailed
 from vllm_harness.inside.engine import built_engine, start_up
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
 from vllm_harness.inside.engine.dummy_weights import keep_scales_positive
@@ -22,17 +27,14 @@ from vllm_harness.inside.engine.traffic import Traffic
 from vllm_harness.inside.engine.values.stage import RunStage
 from vllm_harness.inside.engine.values.weights import is_about_the_checkpoint
 from vllm_harness.inside.errors import enter_stage, outcome_of, raised_first
-from vllm_harness.inside.gpu import tracing
-from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.operators import run_operators
-from vllm_harness.inside.gpu.ranks import RankFailed
-from vllm_harness.inside.gpu.references.entry_points import compute_at_entry_points
-from vllm_harness.inside.handler import Unsupported
+from vllm_harness.inside.gpu_logs import facts_of_log, unless_unsupported
 from vllm_harness.records.facts.engine import Served
 from vllm_harness.records.outcome import KERNEL_FAILURE, ErrorSite, Outcome
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.strategies.engine.runs import SHARING
+
+_MODES: dict[str, ModeName] = {"config": "allocations", "build": "allocations", "run": "values"}
 
 
 class ValueStage(Protocol):
@@ -54,6 +56,7 @@ class Stages:
     ) -> None:
         self._case, self._command, self._make_values = case, command, values
         self._stage = "config"
+        self._gpu, self.log = installed(), Log()
         self._config: Any = None
         self._executor: Any = None
         self._captured: list[str] = []
@@ -61,16 +64,25 @@ class Stages:
         self.facts: dict[str, Any] = {"raised_first": []}
 
     def attempt(self) -> Outcome:
-        return DEVICE.unless_not_computed(self._attempt(self._run))
+        return self._attempt(self._run)
 
     def carry_on(self, job: Callable[[], Mapping[str, object]]) -> Outcome:
         """More work for an engine that is up. The outcome has the job's facts."""
         facts: dict[str, Any] = {}
         with self._running_the_model():
             outcome = self._attempt(lambda: facts.update(job()))
-        return DEVICE.unless_not_computed(dataclasses.replace(outcome, facts=facts))
+        return outcome if outcome.verdict == "unsupported" else dataclasses.replace(outcome, facts=facts)
 
     def _attempt(self, job: Callable[[], object]) -> Outcome:
+        if self._gpu is None:
+            return self._outcome_of(job)
+        mode = _MODES.get(self._case.upto, "shapes")
+        with self._gpu.mode(mode, sanitize=mode == "values", count=self._case.gpus, log=self.log):
+            outcome = self._outcome_of(job)
+        stage = "run" if mode == "values" and self.log.unsupported else outcome.stage
+        return unless_unsupported(self.log, dataclasses.replace(outcome, stage=stage))
+
+    def _outcome_of(self, job: Callable[[], object]) -> Outcome:
         try:
             job()
         except RankFailed as failure:
@@ -79,7 +91,11 @@ class Stages:
         except (Exception, SystemExit, Unsupported) as error:
             self.facts["raised_first"] = raised_first(error)
             executor = self._executor and self._executor.latest
-            if DEVICE.is_bounded and executor and (executor.available_bytes or is_out_of_memory(error)):
+            if (
+                self._case.upto != "build"
+                and executor
+                and (executor.available_bytes or is_out_of_memory(error))
+            ):
                 self.facts["memory"] = built_engine.memory_of(executor)
             return self._judged(error)
         return Outcome("accepted", self._case.upto)
@@ -102,7 +118,7 @@ class Stages:
 
     @contextlib.contextmanager
     def _rehearsing(self) -> Iterator[None]:
-        with self._running_the_model(), DEVICE.rehearsal():
+        with self._running_the_model(), self._gpu.rehearsal() if self._gpu else contextlib.nullcontext():
             yield
 
     def _judged(self, error: BaseException) -> Outcome:
@@ -128,7 +144,7 @@ class Stages:
     def _run(self) -> None:
         case = self._case
         self._enter("config")
-        if DEVICE.is_real:
+        if self._gpu is None:
             major, minor = torch.cuda.get_device_capability()
             self.facts |= {"hardware": torch.cuda.get_device_name(), "sm": 10 * major + minor}
             if case.model in PROFILES or case.upto == "run":  # the others are judged on whether they fit
@@ -141,7 +157,7 @@ class Stages:
         self._enter("build")
         serves = case.upto != "build"
         sampled: list[str] = []
-        if serves and not DEVICE.is_real:
+        if serves and self._gpu:
             start_up.sample_capture_sizes(sampled)
             start_up.sample_warm_up_sizes(sampled)
         core = self._start(serves)
@@ -154,18 +170,13 @@ class Stages:
         from vllm_harness.inside.engine.executor import RanksExecutor
 
         self._executor, RanksExecutor.judge = RanksExecutor, self._judged
-        DEVICE.runs_kernels = DEVICE.is_bounded = serves
         handle_forward_passes(self._captured, self._rehearsing if serves else None)
         if not self._case.graph_fallback:
             start_up.keep_configured_graph_mode(self._config)
         if self._case.upto == "run":
             self._values = self._make_values(self._case, self._config)
-        if not DEVICE.is_real:
+        if self._gpu:
             tracing.trace() if serves and self._case.traced else tracing.skip_tracing()
-            if self._values:
-                compute_at_entry_points()
-                DEVICE.computes = DEVICE.poisons = True
-            run_operators()
         keep_scales_positive()
         load_format = self._values.load_format if self._values else "dummy"
         return start_up.start_engine(self._config, RanksExecutor, load_format)
@@ -178,10 +189,10 @@ class Stages:
             else:
                 traffic.serve(briefly=self._case.upto == "compile")
         for log in {id(log): log for log in executor.collective_rpc(_log_of_other_rank) if log}.values():
-            DEVICE.add_log(log)
+            self.log.merge(log)
         memory, tokens = built_engine.memory_facts(front.core)
         self.facts |= Served(
-            **DEVICE.log(),
+            **facts_of_log(self.log),
             not_compiled=built_engine.not_triton(self._config),
             sampled=sampled,
             traced=self._case.traced,
@@ -195,9 +206,6 @@ class Stages:
 
 
 def _log_of_other_rank(worker: Any) -> object:
-    parallel = worker.parallel_config
-    return (
-        None
-        if worker.rank == parallel.world_size - parallel.world_size // parallel.pipeline_parallel_size
-        else DEVICE.log()
-    )
+    parallel, gpu = worker.parallel_config, installed()
+    is_own = worker.rank == parallel.world_size - parallel.world_size // parallel.pipeline_parallel_size
+    return gpu.log if gpu and not is_own else None

@@ -9,8 +9,8 @@ import signal
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from vllm_harness.inside.gpu.patching import after_import, replace, returning
-from vllm_harness.inside.handler import Unsupported
+from vllm_harness.gpu.errors import Unsupported, passes_on
+from vllm_harness.gpu.patching import after_import, replace, returning
 
 _SIZES_CAPTURED = 5
 _CAPTURE_SIZES = (
@@ -35,11 +35,12 @@ def start_engine(config: Any, executor: type, load_format: str = "dummy") -> Any
 
     Executor.get_class(config)  # for its checks; the processes that it would start are simulated
 
-    def passing_on_without_sockets(_process: Any, *_: Any, vllm_config: Any, **__: Any) -> None:
+    @passes_on
+    def start_without_sockets(_process: Any, *_: Any, vllm_config: Any, **__: Any) -> None:
         raise _EngineIsUp(core.EngineCore(vllm_config, executor, False))
 
     for process in (core.EngineCoreProc, core.DPEngineCoreProc):
-        replace(process, "__init__", passing_on_without_sockets)
+        replace(process, "__init__", start_without_sockets)
     replace(signal, "signal", returning())  # vLLM's handlers would hide a kill from outside
     # vLLM collects garbage before it measures memory. That takes most of a start's time, and frees little.
     collect = gc.collect
@@ -78,7 +79,8 @@ def sample_capture_sizes(sampled: list[str]) -> None:
     def thin(name: str, method: str, module: Any) -> None:
         list_graphs = getattr(owner := getattr(module, name), method, None)
 
-        def passing_on_listing(lister: Any, *args: Any, **kwargs: Any) -> Any:
+        @passes_on
+        def list_fewer(lister: Any, *args: Any, **kwargs: Any) -> Any:
             compilation = lister.compilation_config
             whole = {key: sizes for key in _CAPTURE_SIZES if (sizes := getattr(compilation, key, None))}
             for key, sizes in whole.items():
@@ -91,7 +93,7 @@ def sample_capture_sizes(sampled: list[str]) -> None:
             finally:
                 vars(compilation).update(whole)
 
-        replace(owner, method, passing_on_listing)
+        replace(owner, method, list_fewer)
 
     for module, name, method in _GRAPH_LISTERS:
         after_import(module, functools.partial(thin, name, method))
@@ -102,11 +104,12 @@ def sample_warm_up_sizes(sampled: list[str]) -> None:
     note = "DeepGEMM's warm-up for a few of its batch sizes"
 
     def thinned(list_sizes: Any) -> Any:
-        def passing_on_listing(*args: Any, **kwargs: Any) -> list[int]:
+        @passes_on
+        def list_fewer(*args: Any, **kwargs: Any) -> list[int]:
             sampled.extend({note} - set(sampled))
             return _some_of(list_sizes(*args, **kwargs), ())
 
-        return passing_on_listing
+        return list_fewer
 
     def thin(module: Any) -> None:
         for name in [name for name in vars(module) if name.endswith("_m_values")]:

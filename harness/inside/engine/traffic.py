@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.adapters import write_adapter
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.refusals import excuse_or_raise, is_a_refusal
-from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.engine.case import EngineCase
 
 _NEEDED = ("plain", "long", "image")  # kinds of request that use no feature which a command could turn off

@@ -14,9 +14,11 @@ import torch
 import triton
 
 from vllm_harness.errors import HarnessError
-from vllm_harness.inside.errors import KernelFailure, one_line, outcome_of, vllm_path
-from vllm_harness.inside.gpu.own_work import OwnWork
-from vllm_harness.inside.gpu.patching import replace
+from vllm_harness.gpu.errors import KernelFailure, passes_on
+from vllm_harness.gpu.own_work import OwnWork
+from vllm_harness.gpu.patching import replace
+from vllm_harness.inside.errors import one_line, outcome_of, vllm_path
+from vllm_harness.inside.gpu_logs import site_of
 from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.plugins import import_user_module
 from vllm_harness.inside.statements import without_values
@@ -104,10 +106,10 @@ class KernelHandler(Handler):
         except KernelFailure as failure:
             return outcome_of(failure, STAGE)
         except interpreter.OutOfBounds as stray:
-            file = vllm_path(stray.file) or Path(stray.file).name
-            access = f"{stray.access} outside `{stray.argument}`"
-            site = ErrorSite("OutOfBounds", file, stray.function, stray.line, template=access)
-            return Outcome("crashed", STAGE, f"{access}, {stray.detail}, at {file}:{stray.line}", site)
+            fault, file = stray.fault, vllm_path(stray.file) or Path(stray.file).name
+            cause = f"{fault['access']} outside {fault['argument']}"  # stored ids rest on these words
+            site = dataclasses.replace(site_of(fault, cause), file=file)
+            return Outcome("crashed", STAGE, f"{cause}, {fault['detail']}, at {file}:{fault['line']}", site)
         except (Lacks, interpreter.NotInterpretable) as gap:
             return Outcome("unsupported", STAGE, str(gap))
         except (torch.OutOfMemoryError, triton.runtime.OutOfResources):
@@ -119,11 +121,12 @@ class KernelHandler(Handler):
 def _count_interpreting_as_ours() -> None:
     interpret = triton.JITFunction.run
 
-    def passing_on_launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @passes_on
+    def launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         with OwnWork(f"interpreting the kernel {kernel.fn.__name__}"):
             return interpret(kernel, *args, **kwargs)
 
-    replace(triton.JITFunction, "run", passing_on_launch)
+    replace(triton.JITFunction, "run", launch)
 
 
 def import_kernel_of(case: AnyCase) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from vllm_harness.gpu.patching import after_import, replace, returning
 from vllm_harness.inside.engine.simulation import inspect_models_in_process
-from vllm_harness.inside.gpu.patching import after_import, replace, returning
-from vllm_harness.inside.gpu.power import plug_in
 from vllm_harness.inside.handler import Handler
+from vllm_harness.inside.vllm_on_gpu import install_in_worker
+from vllm_harness.strategies.engine.case import DEFAULT_GPUS
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 
 
@@ -38,5 +39,5 @@ def simulate_gpu() -> None:
 
 
 def _plug_in(*, launches: bool) -> None:
-    plug_in(GPUS[DEFAULT_GPU], launches=launches)
+    install_in_worker(GPUS[DEFAULT_GPU], count=DEFAULT_GPUS, runs_triton=launches)
     after_import("vllm.model_executor.models.registry", inspect_models_in_process)

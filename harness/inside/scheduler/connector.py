@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
-from vllm_harness.inside.gpu.patching import returning
+from vllm_harness.gpu.patching import returning
 from vllm_harness.inside.scheduler.sequence import Sequence
 from vllm_harness.strategies.scheduler.actions import Add
 from vllm_harness.strategies.scheduler.case import Trace

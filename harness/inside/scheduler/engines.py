@@ -9,9 +9,9 @@ from typing import Any
 
 from vllm.v1.engine import core
 
+from vllm_harness.gpu.errors import Unsupported
+from vllm_harness.gpu.patching import replace, returning
 from vllm_harness.inside.engine.config_stage import ServeCommand
-from vllm_harness.inside.gpu.patching import replace, returning
-from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.scheduler.executor import CacheAccepted, ShadowExecutor
 from vllm_harness.records.facts.scheduler import OPTION_MISSING
 from vllm_harness.strategies.command_line import nested

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.v1.executor.abstract import Executor
 
-from vllm_harness.inside.handler import Unsupported
+from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.scheduler.layers import layer_specs
 from vllm_harness.inside.scheduler.worker import ShadowWorker
 from vllm_harness.strategies.scheduler.case import Trace

@@ -8,11 +8,10 @@ import logging
 from vllm_harness.inside.engine.model_folders import MODELS_FOLDER
 from vllm_harness.inside.engine.preloading import Preloader
 from vllm_harness.inside.errors import outcome_of
-from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.power import plug_in
 from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.parsed_configs import remember_parsed_configs
 from vllm_harness.inside.scheduler.breach import Broken
+from vllm_harness.inside.vllm_on_gpu import install_in_worker
 from vllm_harness.records.facts.scheduler import TraceFacts
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.strategies.engine.case import DEFAULT_GPUS
@@ -23,8 +22,7 @@ from vllm_harness.strategies.scheduler.case import Trace
 class SchedulerHandler(Handler):
     def __init__(self, setup: dict[str, str]) -> None:
         super().__init__(setup)
-        plug_in(GPUS[DEFAULT_GPU])
-        DEVICE.gpus = DEFAULT_GPUS
+        install_in_worker(GPUS[DEFAULT_GPU], count=DEFAULT_GPUS)
         # Only now, since these import torch and vLLM.
         from vllm_harness.inside.engine.simulation import import_vllm_on
 

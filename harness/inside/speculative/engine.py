@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.config_stage import ServeCommand
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.stages import Stages
-from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.speculative.reference import Reference
 from vllm_harness.inside.speculative.weights import LOAD_FORMAT, register_loader
 from vllm_harness.inside.statements import without_values
@@ -29,6 +29,7 @@ class Engine:
 
     def __init__(self, case: RunCase, command: ServeCommand) -> None:
         self._stages = Stages(case.engine_case().with_options(_UNNEEDED), command, self._give_weights)
+        self.log = self._stages.log
 
     def start(self) -> Outcome:
         return dataclasses.replace(self._stages.attempt(), chosen=self._stages.choices())

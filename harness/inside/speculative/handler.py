@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import functools
 import importlib
 import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from vllm_harness.gpu import installed
+from vllm_harness.gpu.errors import Unsupported
+from vllm_harness.gpu.log import Log
 from vllm_harness.inside.engine.handler import EngineHandler
 from vllm_harness.inside.errors import enter_stage, outcome_of
-from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.handler import Unsupported
+from vllm_harness.inside.gpu_logs import site_of, unless_unsupported
 from vllm_harness.inside.logs import captured_warnings
 from vllm_harness.inside.plugins import load_plugin
 from vllm_harness.inside.speculative.snapshot import run_on_copy
-from vllm_harness.records.outcome import ErrorSite, Outcome
+from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.plain import to_plain
 from vllm_harness.strategies.speculative.case import MethodSurvey, RunCase
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, VerifyCase
@@ -41,7 +43,7 @@ class SpeculativeHandler(EngineHandler):
         self._engine: Engine | None = None
         self._warned: list[str] = []
         self._spent = False
-        if not DEVICE.is_real:
+        if installed():
             importlib.import_module("vllm.v1.worker.gpu.spec_decode.speculator")
 
     def prepare(self, case: Any) -> None:
@@ -64,11 +66,13 @@ class SpeculativeHandler(EngineHandler):
 
         enter_stage("run")
         if isinstance(case, VerifyCase | DistributionCase):
-            use_the_gpu()
-            DEVICE.faults.clear()
-            if isinstance(case, VerifyCase):
-                return _within_bounds(_attempt("run", lambda: sampler.verify_batch(case)))
-            return _within_bounds(_attempt("run", lambda: sampler.sample_sequences(case)))
+            gpu = installed()
+            with gpu.mode("values", sanitize=True) if gpu else contextlib.nullcontext(Log()) as log:
+                if isinstance(case, VerifyCase):
+                    outcome = _attempt("run", lambda: sampler.verify_batch(case))
+                else:
+                    outcome = _attempt("run", lambda: sampler.sample_sequences(case))
+            return _within_bounds(log, unless_unsupported(log, outcome))
         self._spent = True
         for name in case.plugins:
             load_plugin(name)
@@ -94,21 +98,12 @@ class SpeculativeHandler(EngineHandler):
         engine = self._engine
 
         def serve() -> Outcome:
-            return _within_bounds(engine.attempt(lambda: Scenario(engine, case).run()))
+            return _within_bounds(engine.log, engine.attempt(lambda: Scenario(engine, case).run()))
 
         # CUDA does not survive a fork, so on a GPU each case has an engine of its own.
-        outcome = None if DEVICE.is_real else run_on_copy(serve, _SECONDS_ON_A_COPY)
+        outcome = run_on_copy(serve, _SECONDS_ON_A_COPY) if installed() else None
         self._spent = outcome is None
         return outcome or serve()
-
-
-@functools.cache
-def use_the_gpu() -> None:
-    from vllm_harness.inside.gpu.operators import run_operators
-
-    if not DEVICE.is_real:
-        DEVICE.computes = DEVICE.poisons = True
-        run_operators()
 
 
 def _purpose(case: Any) -> str:
@@ -117,18 +112,17 @@ def _purpose(case: Any) -> str:
 
 def _attempt(stage: str, job: Callable[[], Mapping[str, object]]) -> Outcome:
     try:
-        outcome = Outcome("accepted", stage, facts=dict(job()))
+        return Outcome("accepted", stage, facts=dict(job()))
     except Exception as error:
-        outcome = outcome_of(error, stage)
-    return DEVICE.unless_not_computed(outcome)
+        return outcome_of(error, stage)
 
 
-def _within_bounds(outcome: Outcome) -> Outcome:
+def _within_bounds(log: Log, outcome: Outcome) -> Outcome:
     """Add the log of faults. What follows a stray access proves nothing, so that counts as a crash."""
-    fault = next((fault for fault in DEVICE.faults if fault["kind"] == "stray"), None)
+    fault = next((fault for fault in log.faults if fault["kind"] == "stray"), None)
     if fault is None or outcome.verdict == "unsupported":
-        return dataclasses.replace(outcome, facts=outcome.facts | {"kernel_faults": list(DEVICE.faults)})
-    file, _, kernel = fault["where"].rpartition(":")
-    access = f"{fault['access']} outside {fault['argument']}"
-    site = ErrorSite("OutOfBounds", file, kernel, fault["line"], template=access)
-    return Outcome("crashed", "run", f"{access}, {fault['detail']}", site, chosen=outcome.chosen)
+        return dataclasses.replace(outcome, facts=outcome.facts | {"kernel_faults": list(log.faults)})
+    cause = f"{fault['access']} outside {fault['argument']}"
+    return Outcome(
+        "crashed", "run", f"{cause}, {fault['detail']}", site_of(fault, cause), chosen=outcome.chosen
+    )

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.values.precision import FACTOR, Precision
 from vllm_harness.inside.engine.values.reference import NoReference, on_the_host, settings_and_class
-from vllm_harness.inside.handler import Unsupported
 from vllm_harness.inside.speculative.weights import seed_weights
 
 # In logits. float32 runs of one tiny model differ by about 1e-5, whatever the order of their sums.

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vllm_harness.inside.handler import Unsupported
+from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.kernels.adapters.backend_parts import StandIn
 
 

@@ -1,6 +1,8 @@
 """The facts of an engine case. Each record has those of the stages before it."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
+
+from vllm_harness.gpu.log import KernelFault
 
 Settings = dict[str, Any]  # every field and property of vLLM's config, by its dotted path
 
@@ -41,20 +43,6 @@ class Built(TypedDict):
 
 class BuildFacts(ConfigFacts, Built):
     pass
-
-
-FAULT_NAMES = {"stray": "an address outside its tensor", "race": "a race", "overflow": "a 32-bit overflow"}
-
-
-class KernelFault(TypedDict):
-    """Something that a launch did, which a GPU lets pass in silence."""
-
-    kind: Literal["stray", "race", "overflow"]
-    where: str
-    line: int
-    access: str
-    argument: str
-    detail: str
 
 
 class Memory(TypedDict):

@@ -7,7 +7,7 @@ import sys
 import time
 import types
 
-from vllm_harness.inside.gpu.own_work import OwnWork
+from vllm_harness.gpu.own_work import OwnWork
 
 SLOTS = types.SimpleNamespace(free=0)  # asking for any other is a defect of its own
 cases_seen = 0

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from vllm import engine
 
+from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside import child
 from vllm_harness.inside.errors import enter_stage, outcome_of
-from vllm_harness.inside.handler import Handler, Unsupported
+from vllm_harness.inside.handler import Handler
 from vllm_harness.records.outcome import Outcome
 
 EVIDENCE = {

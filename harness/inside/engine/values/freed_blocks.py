@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from vllm_harness.inside.gpu.tensors import on_host
+from vllm_harness.gpu.errors import passes_on
+from vllm_harness.gpu.tensors import on_host
 
 # Finite in every format, as what another request leaves in a block is. Kernels may multiply that by zero.
 _POISON_BYTE = 0x42
@@ -20,7 +20,8 @@ def poison_freed_blocks(core: Any) -> None:
         return
     blocks, written = scheduler.kv_cache_manager.block_pool.blocks, set[int]()
 
-    def passing_on_schedule(*args: Any, **kwargs: Any) -> Any:
+    @passes_on
+    def schedule_and_watch(*args: Any, **kwargs: Any) -> Any:
         step = schedule(*args, **kwargs)
         needed = {block.block_id for block in blocks if block.ref_cnt > 0 or block.block_hash is not None}
         needed |= {source for source, _ in getattr(step, "kv_cache_block_copies", None) or ()}
@@ -30,7 +31,7 @@ def poison_freed_blocks(core: Any) -> None:
         written.update(needed)
         return step
 
-    scheduler.schedule = passing_on_schedule
+    scheduler.schedule = schedule_and_watch
 
 
 def _fill(worker: Any, freed: list[int], count: int) -> None:
@@ -41,10 +42,9 @@ def _fill(worker: Any, freed: list[int], count: int) -> None:
         if hasattr(layer, "kv_cache")
     ]
     caches = [cache for item in held for cache in (item if isinstance(item, list | tuple) else [item])]
-    with _disable_current_modes():
-        for cache in caches:
-            # A kernel may split each block into several.
-            if torch.is_tensor(cache) and cache.is_cuda and cache.numel() and len(cache) % count == 0:
-                poison = torch.full((cache.itemsize,), _POISON_BYTE, dtype=torch.uint8).view(cache.dtype)
-                for block in freed:
-                    on_host(cache).unflatten(0, (count, -1))[block].copy_(poison)
+    for cache in caches:
+        # A kernel may split each block into several.
+        if torch.is_tensor(cache) and cache.is_cuda and cache.numel() and len(cache) % count == 0:
+            poison = torch.full((cache.itemsize,), _POISON_BYTE, dtype=torch.uint8).view(cache.dtype)
+            for block in freed:
+                on_host(cache).unflatten(0, (count, -1))[block].copy_(poison)

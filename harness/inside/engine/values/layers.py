@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_harness.gpu import installed
+from vllm_harness.gpu.tensors import on_host, tensors_in
 from vllm_harness.inside.errors import place_of_class
-from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.tensors import on_host, tensors_in
 
 Outputs = dict[str, list[Tensor]]  # by a name such as "layers.0.mlp", in the order in which they first ran
 
@@ -29,10 +29,9 @@ def watch_outputs(model: Any, outputs: Outputs) -> Iterator[Any]:
 
     def keep(name: str, _module: Any, _args: Any, kwargs: dict[str, Any], result: Any) -> None:
         given = tensors_in(result, kwargs.get("output"))
-        if given and given[0].dim() > 1 and DEVICE.values:
-            with torch._C._DisableTorchDispatch():
-                rows = on_host(given[0])
-                DEVICE.do(lambda: outputs.setdefault(name, []).append(rows.flatten(0, -2).clone()))
+        if given and given[0].dim() > 1 and (gpu := installed()) and gpu.computes_values:
+            rows = on_host(given[0])
+            gpu.enqueue(lambda: outputs.setdefault(name, []).append(rows.flatten(0, -2).clone()))
 
     for name, module in _parts(model).items():
         yield module.register_forward_hook(functools.partial(keep, name), with_kwargs=True)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_harness.gpu.errors import passes_on
+
 _ATTENTION_INPUTS = re.compile(
     r"\.([qkv]_proj|q_b_proj|kv_a_layernorm|qkv_proj|query|key|value|query_key_value)$"
 )
@@ -78,6 +80,7 @@ class Rounding(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._coarsely = coarsely
         return self
 
+    @passes_on
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.topk, Tensor.topk) and args[0].shape[:-1].numel() == len(self.tied):

@@ -14,13 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from vllm_harness.gpu.errors import Unsupported, passes_on
+from vllm_harness.gpu.own_work import OwnWork
 from vllm_harness.inside.engine.values.layers import Outputs, watch_outputs
 from vllm_harness.inside.engine.values.precision import Precision, Rounding, to_fp8
 from vllm_harness.inside.engine.values.seeding import seed_model
-from vllm_harness.inside.gpu.own_work import OwnWork
-from vllm_harness.inside.handler import Unsupported
 from vllm_harness.strategies.engine.profiles import Config
 
 _MOST_WEIGHTS = 150_000_000
@@ -43,7 +42,7 @@ class Expected:
 def on_the_host() -> Iterator[None]:
     """Whatever transformers cannot do says nothing of vLLM."""
     try:
-        with OwnWork("running the model in transformers"), _disable_current_modes(), torch.no_grad():
+        with OwnWork("running the model in transformers"), torch.no_grad():
             yield
     except NoReference:
         raise
@@ -155,6 +154,7 @@ def _norms_across_groups(module: Any) -> bool:
 class _matrices_left_blank(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Drawing the numbers that seeding would replace takes most of the time of building a model."""
 
+    @passes_on
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = [*args, *(kwargs or {}).values()][:1]
         if func.__name__.endswith(("normal_", "uniform_")) and given[0].dim() > 1:

@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.adapters import write_adapter
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.refusals import excuse_or_raise
-from vllm_harness.inside.handler import Unsupported
 from vllm_harness.records.facts.values import Answer, Row
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, ordinary_tokens

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from vllm_harness.gpu import installed
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.values import layers, weights
 from vllm_harness.inside.engine.values.freed_blocks import poison_freed_blocks
@@ -19,7 +19,6 @@ from vllm_harness.inside.engine.values.precision import FACTOR, Precision
 from vllm_harness.inside.engine.values.reference import Expected, NoReference, Reference
 from vllm_harness.inside.engine.values.serving import Serving
 from vllm_harness.inside.engine.values.unfilled import UNFILLED
-from vllm_harness.inside.gpu.device import DEVICE
 from vllm_harness.records.facts.values import (
     BETWEEN_RUNS,
     NOT_FINITE,
@@ -54,7 +53,7 @@ class RunStage:
 
     def _watch(self, model: Any) -> None:
         self._model = model
-        if not (self._case.traced or DEVICE.is_real):  # Dynamo would trace the hooks
+        if installed() and not self._case.traced:  # Dynamo would trace the hooks
             list(layers.watch_outputs(model, self._seen))
 
     def _taken(self) -> layers.Outputs:
@@ -63,7 +62,7 @@ class RunStage:
         return seen
 
     def run(self, front: FrontEnd) -> Ran:
-        if not DEVICE.is_real:
+        if gpu := installed():
             poison_freed_blocks(front.core)
         serving = Serving(front, self._case)
         answers, seen_together = serving.together(), self._taken()
@@ -76,12 +75,11 @@ class RunStage:
         between, gaps = BETWEEN_RUNS * tolerance if expected else tolerance, {}
 
         def against_reference(given: list[Answer], seen: layers.Outputs) -> Gap:
-            with _disable_current_modes():
-                gap = widest(dict(enumerate(map(_errors, given, expected))), tolerance)
-                if gap["size"] > tolerance:
-                    item = expected[gap["request"]]
-                    judged = ~item.tied & (torch.arange(len(item.tied)) <= gap["position"])
-                    gap["layer"] = layers.first_to_part(seen, *item.outputs, judged, FACTOR)
+            gap = widest(dict(enumerate(map(_errors, given, expected))), tolerance)
+            if gap["size"] > tolerance:
+                item = expected[gap["request"]]
+                judged = ~item.tied & (torch.arange(len(item.tied)) <= gap["position"])
+                gap["layer"] = layers.first_to_part(seen, *item.outputs, judged, FACTOR)
             return gap
 
         if expected:
@@ -98,9 +96,10 @@ class RunStage:
             suspect = max(gaps.values(), key=lambda gap: gap["size"] - gap["allowed"], default={"request": 0})
             at = suspect["request"]
             gaps["alone"] = widest({at: distances(answers[at], serving.alone(at), tied[at])}, between)
+        misuses = sorted(gpu.log.misuses) if gpu else []
         for gap in gaps.values():
             gap["layer"] = gaps["reference"]["layer"] if expected else ""
-            gap["where"] = layers.place_of(self._model, gap["layer"], in_attention=bool(DEVICE.misuses))
+            gap["where"] = layers.place_of(self._model, gap["layer"], in_attention=bool(misuses))
         return Ran(
             answers=answers,
             gaps=gaps,
@@ -108,7 +107,7 @@ class RunStage:
             tied=tied,
             unfilled=UNFILLED,
             no_reference=self._no_reference,
-            misuses=sorted(DEVICE.misuses),
+            misuses=misuses,
         )
 
     def _expect(self, serving: Serving, answers: list[Answer]) -> list[Expected]:

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from vllm_harness.inside.gpu.device import DEVICE
-from vllm_harness.inside.gpu.tensors import on_host
+from vllm_harness.gpu import installed
+from vllm_harness.gpu.tensors import on_host
 
 UNFILLED: list[str] = []  # of the one model that this process loads from a checkpoint
 
@@ -18,24 +17,22 @@ UNFILLED: list[str] = []  # of the one model that this process loads from a chec
 @contextlib.contextmanager
 def noting_unfilled(model: Any) -> Iterator[None]:
     """Each is NaN while the loader runs. What it leaves so gets back what it held, and the run goes on."""
-    with _disable_current_modes():
-        wide = {name: item for name, item in model.named_parameters() if _is_a_weight(name, item)}
-        before = {name: _values(item).clone() for name, item in wide.items()}
-        for item in wide.values():
-            _values(item).fill_(torch.nan)
+    wide = {name: item for name, item in model.named_parameters() if _is_a_weight(name, item)}
+    before = {name: _values(item).clone() for name, item in wide.items()}
+    for item in wide.values():
+        _values(item).fill_(torch.nan)
     yield
-    with _disable_current_modes():
-        for name, item in model.named_parameters():
-            if name in before and item.shape == before[name].shape:
-                values = _values(item)
-                if (missed := values.isnan()).any():
-                    values.copy_(torch.where(missed, before[name], values))
-                    # Zeros are padding that a loader need not touch.
-                    UNFILLED.extend([name] * bool(missed.all() or before[name][missed].ne(0).any()))
+    for name, item in model.named_parameters():
+        if name in before and item.shape == before[name].shape:
+            values = _values(item)
+            if (missed := values.isnan()).any():
+                values.copy_(torch.where(missed, before[name], values))
+                # Zeros are padding that a loader need not touch.
+                UNFILLED.extend([name] * bool(missed.all() or before[name][missed].ne(0).any()))
 
 
 def _values(item: torch.Tensor) -> torch.Tensor:
-    return on_host(item.data) if DEVICE.computes else item.data
+    return on_host(item.data) if installed() else item.data
 
 
 def _is_a_weight(name: str, item: torch.Tensor) -> bool:

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from vllm_harness.gpu.errors import passes_on
+from vllm_harness.gpu.patching import replace
 from vllm_harness.inside.engine.values.seeding import seeded
 from vllm_harness.inside.engine.values.unfilled import noting_unfilled
-from vllm_harness.inside.gpu.patching import replace
 
 
 def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
@@ -22,11 +23,12 @@ def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
     load = default_loader.DefaultModelLoader.load_weights
     loaded: list[Any] = []
 
-    def passing_on_load(loader: Any, model: Any, model_config: Any) -> None:
+    @passes_on
+    def load_weights(loader: Any, model: Any, model_config: Any) -> None:
         if checkpoint and not loaded:
             model_config = copy.copy(model_config)
             model_config.model = str(checkpoint)
-            _passing_on_checkpoint(load, loader, model, model_config)
+            _load_checkpoint(load, loader, model, model_config)
         else:
             dummy_loader.DummyModelLoader(loader.load_config).load_weights(model, model_config)
             _seed_in_place(model)
@@ -34,10 +36,11 @@ def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
         if len(loaded) == 1:
             then(model)
 
-    replace(default_loader.DefaultModelLoader, "load_weights", passing_on_load)
+    replace(default_loader.DefaultModelLoader, "load_weights", load_weights)
 
 
-def _passing_on_checkpoint(load: Callable[..., None], loader: Any, model: Any, model_config: Any) -> None:
+@passes_on
+def _load_checkpoint(load: Callable[..., None], loader: Any, model: Any, model_config: Any) -> None:
     with noting_unfilled(model):
         load(loader, model, model_config)
 
@@ -45,7 +48,7 @@ def _passing_on_checkpoint(load: Callable[..., None], loader: Any, model: Any, m
 def is_about_the_checkpoint(error: BaseException) -> bool:
     """We wrote the checkpoint, so an error in loading it is no refusal of the user's input."""
     frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_code is _passing_on_checkpoint.__code__ for frame, _ in frames)
+    return any(frame.f_code is _load_checkpoint.__code__ for frame, _ in frames)
 
 
 def _seed_in_place(model: Any) -> None:
