@@ -2,13 +2,14 @@
 
     vllm-harness exec -- python PATH/TO/run.py --seed 1 RESULTS.jsonl
 
-The files are those under tests/ that use CUDA and load no weights from the Hub. From each, it draws a few test
-functions, and one set of parameters for each. An interrupted run goes on from its results file.
+The files are those under tests/ that use CUDA and load no weights from the Hub. From each, it draws a few
+test functions, and one set of parameters for each. An interrupted run goes on from its results file.
 """
 
 import argparse
 import collections
 import json
+import multiprocessing
 import os
 import random
 import re
@@ -65,6 +66,7 @@ def run_file(file, options):
     """Each file gets a fork of this process, which has paid for the imports."""
     if (child := os.fork()) == 0:
         os.setpgid(0, 0)
+        multiprocessing.current_process().daemon = False  # so that its tests may start processes
         log = os.open(options.results.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         for stream in (1, 2):
             os.dup2(log, stream)
@@ -115,6 +117,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--files", type=int, default=150)
     parser.add_argument("--each", type=int, default=3, help="tests from each file")
+    parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     texts = {str(path): path.read_text() for path in sorted(Path("tests").rglob("test_*.py"))}
     eligible = [
@@ -124,9 +127,9 @@ def main():
     print(f"{len(files)} of {len(eligible)} files", flush=True)
     sys.path.insert(0, str(Path.cwd()))
     __import__("tests.conftest")
-    for file in files:
-        if file not in {row["file"] for row in read(options) if row["outcome"] == "done"}:
-            run_file(file, options)
+    done = {row["file"] for row in read(options) if row["outcome"] == "done"}
+    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+        pool.starmap(run_file, [(file, options) for file in files if file not in done], chunksize=1)
     summarise(read(options))
 
 

@@ -57,8 +57,7 @@ def run_try(
         _compare_file_with_flags(session, case, known, report)
     if generate and outcome.verdict == "accepted":
         listener(PhaseStarted("config", "generating tokens, and comparing them"))
-        # Untraced, since only then can a wrong answer be followed to its layer.
-        ran = _examine(session, case.replace(upto="run", traced=False), known, report)
+        ran = _generate(session, case.replace(upto="run"), known, report)
         facts = ran.facts | outcome.facts
         outcome = dataclasses.replace(ran, warnings=outcome.warnings, chosen=outcome.chosen, facts=facts)
     if outcome.verdict == "unsupported":
@@ -99,6 +98,15 @@ def _started(session: Session, case: EngineCase, known: KnownList, report: Repor
         "not_run": sorted({*outcome.facts["not_run"], *traced.facts["not_run"]}),
     }
     return dataclasses.replace(outcome, facts=outcome.facts | facts)
+
+
+def _generate(session: Session, case: EngineCase, known: KnownList, report: Report) -> Outcome:
+    """Untraced first, since only then can a wrong answer be followed to its layer."""
+    before = len(report.findings)
+    outcome = _examine(session, case.replace(traced=False), known, report)
+    if case.traced and outcome.verdict == "accepted" and len(report.findings) == before:
+        return _examine(session, case, known, report)
+    return outcome
 
 
 def _compare_file_with_flags(session: Session, case: EngineCase, known: KnownList, report: Report) -> None:

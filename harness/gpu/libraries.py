@@ -36,11 +36,16 @@ class _Unbuilt:
         return _Unbuilt(self._library, name)
 
     def __call__(self, *_: Any, **__: Any) -> Any:
-        DEVICE.lacks(f"{self._library} {self._function}")
+        name = f"{self._library} {self._function}"
         result = _Unbuilt(self._library, self._function, is_result=True)
+        answers = [answer for word, answer in _ANSWERS.items() if word in self._function]
+        if answers:  # only another kernel reads these, and that one has a reference or is logged itself
+            DEVICE.log.not_run.add(name)
+        else:
+            DEVICE.lacks(name)
         if "plan_with_staged" in self._function:  # vLLM may read this plan, so it cannot be made up
             return result, 0
-        return next((answer for word, answer in _ANSWERS.items() if word in self._function), result)
+        return next(iter(answers), result)
 
     def __getitem__(self, _key: Any) -> Any:
         return self

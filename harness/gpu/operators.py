@@ -46,6 +46,8 @@ _NOT_COMPILED = re.compile(r"aten|prims?|profiler|_?c10d\w*|inductor|higher_orde
 # Without its result the experts' programs all return at once, and an offset that wraps is never seen.
 _SORTS_TOKENS, _MANY_ROUTES = "_moe_C::moe_align_block_size", 1 << 17
 _FEW_SCALES = 16
+# Host code such as that of `2 ** tensor` wraps a number on the GPU, which torch cannot hand to Python.
+_NUMBER_ON_THE_GPU = "tensor.device().is_cpu() || "
 _hooked: set[str] = set()
 
 
@@ -173,6 +175,7 @@ class _Operator:
             DEVICE.do(functools.partial(references.compute, name, named, on_host(result)))
         return result
 
+    @passes_on
     def _torch(self, keys: Any, args: Arguments, kwargs: Keywords) -> Any:
         name = self._bare
         if (name in _INDEXING and _selects_by_mask(args)) or (
@@ -187,7 +190,12 @@ class _Operator:
         is_thrifty = wanted and not has_values and not DEVICE.captures
         wanted = wanted and not (is_thrifty and thrift.moves_only_zeros(name, given))
         wanted = wanted and (exact or not name.startswith("_assert"))
-        result = self._host_code(keys, args, kwargs, skips_copies=not (wanted and name in _COPYING))
+        try:
+            result = self._host_code(keys, args, kwargs, skips_copies=not (wanted and name in _COPYING))
+        except RuntimeError as error:
+            if _NUMBER_ON_THE_GPU not in str(error):
+                raise
+            result = self._without_host_code(args, kwargs, given[0].device)
         results, mutates = tensors_in(result), self._mutates
         if any(item.is_meta for item in results):
             return result
@@ -205,6 +213,12 @@ class _Operator:
                 storage = tensor.untyped_storage()
                 DEVICE.do(functools.partial(memory.clear, storage.data_ptr(), storage.nbytes()))
         return result
+
+    def _without_host_code(self, args: Arguments, kwargs: Keywords, device: torch.device) -> Any:
+        if self._mutates:
+            return kwargs.get("out", args[0])
+        outlines = (item.to("meta") if torch.is_tensor(item) else item for item in args)
+        return torch.empty_like(self._func(*outlines, **kwargs), device=device)
 
     @functools.cached_property
     def _mutates(self) -> bool:

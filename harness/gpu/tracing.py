@@ -62,6 +62,9 @@ def _run_passes(graph: Any, inputs: Any, **options: Any) -> Any:
     from torch._inductor.virtualized import V
 
     DEVICE.log.not_run.add("Inductor's code generation")
+    is_partitioned = compile_fx.config.graph_partition and compile_fx.config.custom_should_partition_ops
+    if is_partitioned and DEVICE.mode == "values":  # only generated code is cut, and put into CUDA graphs
+        DEVICE.log.add_unsupported("Inductor's graph partitions")
     compile_fx.view_to_reshape(graph)
     with torch.no_grad():
         fake_mode = compile_fx.fake_tensor_prop(graph, inputs)

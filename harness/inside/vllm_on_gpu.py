@@ -17,6 +17,10 @@ from vllm_harness.inside.errors import vllm_folder, vllm_path
 
 # Kernels in vLLM that CuTe DSL would build, by the name of their reference: the module, and the function.
 ENTRY_POINTS = {
+    "the skinny product": (
+        "vllm.model_executor.kernels.linear.cute_dsl.skinny_gemm",
+        "ShapeDynamicSkinnyGemm.__call__",
+    ),
     "FlashAttention 4": ("vllm.vllm_flash_attn.cute.interface", "_flash_attn_fwd"),
     "the bfloat16 router product": ("vllm.model_executor.kernels.linear.cute_dsl.ll_bf16", "ll_bf16_gemm"),
     "the float32 router product": (

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 JOURNAL_VARIABLE = (
-    "VLLM_HARNESS_JOURNAL"  # pytest names a journal of its own here, and judges each test by it
+    "SOFTWARE_GPU_JOURNAL"  # pytest names a journal of its own here, and judges each test by it
 )
 Kind = Literal["unsupported", "fault", "replaced"]
 

@@ -90,7 +90,9 @@ def _write_script(folder: Path, name: str, module: str, function: str) -> None:
 
 def _variables(root: Path, target: Target, setup: ExecSetup) -> dict[str, str]:
     defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    variables = defaults | dict(os.environ) | {"VLLM_NO_USAGE_STATS": "1", "VIRTUAL_ENV": str(root)}
+    # vLLM warns of each variable with its prefix that it does not know.
+    theirs = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_HARNESS_")}
+    variables = defaults | theirs | {"VLLM_NO_USAGE_STATS": "1", "VIRTUAL_ENV": str(root)}
     folders = (root / "bin", target.python.parent, os.environ.get("PATH", os.defpath))
     variables["PATH"] = os.pathsep.join(map(str, folders))
     variables.pop(JOURNAL_VARIABLE, None)

@@ -28,7 +28,7 @@ WINDOW, BLOCK, BUDGET = 24, 16, 32
 STATE_BLOCKS = (272, 288, 544)
 _SHALLOW: Config = {"num_hidden_layers": 2}
 MODELS: dict[str, Config] = {
-    **dict.fromkeys(("dense", "qwen3", "uncompiled", "fp8", "pooling", "classifier"), _SHALLOW),
+    **dict.fromkeys(("dense", "qwen3", "uncompiled", "fp8", "gptq", "pooling", "classifier"), _SHALLOW),
     "sliding": _SHALLOW | {"sliding_window": WINDOW},
     # The cap is low enough to bite.
     "interleaved": _SHALLOW
@@ -56,6 +56,14 @@ HALF, FP8_CACHE, LORA = (
     Change({"dtype": "float16"}),
     Change({CACHE_DTYPE: "fp8"}),
     Change({"enable-lora": True}),
+)
+# With its own operators in the graph, vLLM's passes have norms and activations to fuse with quantization.
+_FUSED = Change(
+    {
+        "compilation-config.custom_ops": ["all"],
+        "compilation-config.pass_config.fuse_norm_quant": True,
+        "compilation-config.pass_config.fuse_act_quant": True,
+    }
 )
 _SPEED = (
     *(
@@ -210,7 +218,11 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
         ("dense", FP8_CACHE, triton),
         ("qwen3", HALF, Change({GRAPH_MODE: "FULL"})),
         ("qwen3", HALF, Change(fields={"gpu": "A100"})),
+        ("qwen3", Change(fields={"gpu": "B200"})),
         ("fp8",),
+        ("fp8", _FUSED, Change(fields={"traced": True})),
+        ("gptq",),
+        ("gptq", Change(fields={"gpu": "A100"})),
         ("sliding", HALF, long),
         ("sliding", HALF, long, triton, CHUNKED, UNCACHED),
         ("interleaved", CHUNKED),

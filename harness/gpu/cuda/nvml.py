@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 
 from vllm_harness.gpu.cuda import stand_ins
-from vllm_harness.gpu.cuda.stand_ins import SUCCESS, Function, Native, low, put
+from vllm_harness.gpu.cuda.stand_ins import SUCCESS, Function, Native, low, put, put_text
 from vllm_harness.gpu.device import DEVICE
 
 _INVALID_ARGUMENT, _NOT_SUPPORTED, _PEERS_NOT_SUPPORTED = 2, 3, 5
@@ -16,10 +16,6 @@ def _open(index: int, answer: int) -> int:
     """A handle is the GPU's index plus one, since it must not be null."""
     put(answer, low(index) + 1, ctypes.c_void_p)
     return 0 if 0 <= low(index) < DEVICE.count else _INVALID_ARGUMENT
-
-
-def _put_text(address: int, text: str) -> None:
-    ctypes.memmove(address, content := text.encode() + b"\0", len(content))
 
 
 def _memory(answer: int, *names: str) -> None:
@@ -43,8 +39,8 @@ def load_nvml() -> None:
         "nvmlDeviceGetHandleByIndex_v2": _open,
         "nvmlDeviceGetIndex": lambda handle, answer: put(answer, handle - 1),
         "nvmlDeviceGetCudaComputeCapability": Native(dict(enumerate(map(ctypes.c_int, gpu.capability), 1))),
-        "nvmlDeviceGetName": lambda _handle, answer: _put_text(answer, gpu.device_name),
-        "nvmlDeviceGetUUID": lambda handle, answer: _put_text(
+        "nvmlDeviceGetName": lambda _handle, answer: put_text(answer, gpu.device_name),
+        "nvmlDeviceGetUUID": lambda handle, answer: put_text(
             answer, f"GPU-{handle - 1:08d}-0000-0000-0000-000000000000"
         ),
         "nvmlDeviceGetMemoryInfo": lambda _handle, answer: _memory(answer, "total", "free", "used"),
@@ -53,7 +49,7 @@ def load_nvml() -> None:
         ),
         "nvmlDeviceGetP2PStatus": Native({3: ctypes.c_int(0 if gpu.nvlink else _PEERS_NOT_SUPPORTED)}),
         "nvmlDeviceGetNumaNodeId": Native({1: zero}),
-        "nvmlSystemGetConfComputeState": SUCCESS,
+        **dict.fromkeys(("nvmlSystemGetConfComputeState", "nvmlSystemGetConfComputeSettings"), SUCCESS),
         # torch insists on these.
         "nvmlDeviceGetHandleByPciBusId_v2": Native({1: ctypes.c_int64(1)}),
         "nvmlDeviceGetComputeRunningProcesses": Native({1: zero}),

@@ -6,7 +6,7 @@ import ctypes
 
 from vllm_harness.gpu import memory
 from vllm_harness.gpu.cuda import headers
-from vllm_harness.gpu.cuda.stand_ins import Function, Native, low, put
+from vllm_harness.gpu.cuda.stand_ins import Function, Native, low, put, put_text
 from vllm_harness.gpu.device import DEVICE
 
 MOST_DEVICES = 16  # torch's own limit; how many there are is answered above it
@@ -104,6 +104,8 @@ def functions(major: int) -> dict[str, Function]:
         "cudaGetDeviceProperties": _device_properties(),
         "cudaDeviceGetStreamPriorityRange": Native({0: ctypes.c_int(0), 1: ctypes.c_int(-5)}),
         "cudaFuncGetAttributes": _function_attributes(),
+        "cuDeviceGetName": lambda answer: put_text(answer, DEVICE.gpu.device_name),
+        "cuDeviceTotalMem": Native({0: ctypes.c_int64(DEVICE.memory)}),
         "cuDeviceGet": lambda answer, ordinal: put(answer, low(ordinal)),
         "cuDevicePrimaryCtxGetState": Native({1: ctypes.c_int(0), 2: ctypes.c_int(1)}),
     }

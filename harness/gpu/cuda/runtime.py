@@ -47,6 +47,7 @@ def load_cuda(extensions: Iterable[Path]) -> None:
         "cudaGetDriverEntryPoint": lambda name, answer, flags, found: entry_point(
             name, answer, 0, flags, found
         ),
+        "cuGetProcAddress": lambda name, answer: entry_point(name, answer, 0, 0, 0),
         "cuGetExportTable": Native(returns=status.NOT_SUPPORTED),  # how a runtime inside a library starts
     }
     listed = stand_ins.by_name(functions)

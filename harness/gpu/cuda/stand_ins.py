@@ -8,6 +8,7 @@ import ctypes
 import functools
 import inspect
 import mmap
+import os
 import platform
 import struct
 import tempfile
@@ -19,7 +20,8 @@ from typing import Any
 from vllm_harness.gpu import memory
 from vllm_harness.gpu.cuda import elf
 from vllm_harness.gpu.device import DEVICE
-from vllm_harness.gpu.errors import CannotInstall
+from vllm_harness.gpu.errors import CannotInstall, passes_on
+from vllm_harness.gpu.patching import replace
 
 Cell = ctypes.c_int | ctypes.c_int64
 NO_STAND_IN = 999  # what CUDA calls an unknown error
@@ -75,6 +77,10 @@ def put(address: int, value: int | float, kind: Any = ctypes.c_int) -> None:
         kind.from_address(address).value = value
 
 
+def put_text(address: int, text: str) -> None:
+    ctypes.memmove(address, content := text.encode() + b"\0", len(content))
+
+
 def low(word: int) -> int:
     """Every argument arrives as 64 bits, of which a C int has only the low half."""
     return ctypes.c_int(word).value
@@ -87,6 +93,7 @@ def load(soname: str, names: Iterable[str], function_for: Callable[[str], Functi
     listed = sorted(set(names))
     path = write_once(DEVICE.folder / "libraries" / soname, lambda: elf.shared_library(soname, listed))
     library = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
+    _load_in_place_of(soname, path)
     table = (ctypes.c_uint64 * len(listed)).in_dll(library, elf.TABLE)
     for number, name in enumerate(listed):
         function = function_for(name)
@@ -97,6 +104,18 @@ def load(soname: str, names: Iterable[str], function_for: Callable[[str], Functi
         if not isinstance(function, Native):
             _in_python.append((table, number))
     return library
+
+
+def _load_in_place_of(soname: str, path: Path) -> None:
+    """Some packages load the real library, or a renamed copy of it, by its path."""
+    usual = ctypes._dlopen  # type: ignore[attr-defined]
+
+    @passes_on
+    def dlopen(name: Any, *mode: int) -> Any:
+        is_ours = name and Path(os.fsdecode(name)).name.partition(".")[0] == soname.partition(".")[0]
+        return usual(str(path) if is_ours else name, *mode)
+
+    replace(ctypes, "_dlopen", dlopen)
 
 
 def by_name(functions: Mapping[str, Function]) -> Callable[[str], Function | None]:

@@ -197,15 +197,11 @@ def ragged_prefill(
     _write(returned, q, own_qo_indptr_buf.tolist(), _ragged(k, v, own_kv_indptr_buf), scoring, 1.0, unit)
 
 
-def _tabled_sample(queries: int, heads: int = 4, width: int = 64, **more: Any) -> Call:
-    return Call(
-        query=normal(queries, heads, width),
-        kv_cache=normal(4, 2, 2, 16, width),
-        bmm1_scale=0.125,
-        workspace_buffer=zeros(1 << 27, dtype=torch.uint8),
-        bmm2_scale=1.0,
-        **{"block_tables": ints([[2, 0, 3], [1, 0, 0]]), "seq_lens": ints([40, 9])} | more,
-    )
+def _tabled_sample(queries: int, **more: Any) -> Call:
+    usual: dict[str, Any] = {"query": normal(queries, 4, 64), "kv_cache": normal(4, 2, 2, 16, 64)}
+    usual |= {"workspace_buffer": zeros(1 << 27, dtype=torch.uint8), "bmm1_scale": 0.125, "bmm2_scale": 1.0}
+    usual |= {"block_tables": ints([[2, 0, 3], [1, 0, 0]]), "seq_lens": ints([40, 9])}
+    return Call(**usual | more)
 
 
 @reference(

@@ -16,7 +16,7 @@ from vllm_harness.gpu.references.samples import BF16, FP8, Call, bits, ints, nor
 
 _UINT4B8 = 4 << 8 | 8 << 17 | 1 << 50  # vLLM's number for GPTQ's type
 # Where each of the values in a word comes from, by their width in bits. AWQ and Marlin both do this.
-_INTERLEAVED = {4: [0, 2, 4, 6, 1, 3, 5, 7], 8: [0, 2, 1, 3]}
+INTERLEAVED = {4: [0, 2, 4, 6, 1, 3, 5, 7], 8: [0, 2, 1, 3]}
 # Likewise for the columns of scales: of groups, of whole columns, and then of those in 8 bits.
 _GROUP_COLUMNS = [place // 8 + 8 * (place % 8) for place in range(64)]
 _WHOLE_COLUMNS = [2 * (place // 8) + 8 * (place % 8 // 2) + place % 2 for place in range(32)]
@@ -56,7 +56,7 @@ def _restored(values: Tensor, order: Sequence[int]) -> Tensor:
 @functools.cache
 def _tile_order(bits: int) -> list[int]:
     """Marlin stores a tile of 16 rows and 64 columns in the order in which a warp's 32 lanes use it."""
-    order, word = [], _INTERLEAVED[bits]
+    order, word = [], INTERLEAVED[bits]
     for place in range(1024):
         lane, part = place // 32, place % 32 // 8
         item = place % 8 - place % len(word) + word[place % len(word)]
@@ -90,7 +90,7 @@ def repack_awq(returned: Tensor, b_q_weight: Tensor, num_bits: int) -> None:
 
 
 def _awq_codes(words: Tensor, bits: int = 4) -> Tensor:
-    return _restored(unpacked(words, bits), _INTERLEAVED[bits])
+    return _restored(unpacked(words, bits), INTERLEAVED[bits])
 
 
 def _by_group(values: Tensor, rows: int) -> Tensor:

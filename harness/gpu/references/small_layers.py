@@ -77,6 +77,11 @@ def router_product(returned: Tensor, hidden_states: Tensor, router_weight: Tenso
     product(returned, hidden_states, router_weight.T)
 
 
+@reference("the skinny product", Layout(follows="a"), lambda: Call(*_router(BF16)), ignores="config")
+def skinny_product(returned: Tensor, a: Tensor, b: Tensor, residual: Tensor | None = None) -> None:
+    returned.copy_(a.float() @ b.float().T + (0 if residual is None else residual))
+
+
 @reference("the router product in thirds", _OF_A_ROUTER, lambda: Call(*_router(torch.float32)))
 def router_product_in_thirds(returned: Tensor, x: Tensor, weight: Tensor) -> None:
     router_product(returned, x, weight)

@@ -23,6 +23,7 @@ _CACHE_FORMATS = {
     "float16": None,
     "auto": None,
 }
+_OF_WEIGHTS_ALONE = re.compile("gptq|awq")  # the reference has those weights, so they are no error
 FACTOR = 2  # what is allowed, over the reference's own widest error, as in FlashAttention's tests
 _TIE = 6  # standard deviations of a router's error, within which two experts may change places
 
@@ -47,10 +48,11 @@ class Precision:
     def of(cls, config: Any) -> Self | None:
         """None for a format that we cannot round to. A GPU multiplies float32 with float16's ten bits."""
         model, cache = config.model_config, config.cache_config.cache_dtype
-        if cache not in _CACHE_FORMATS or not (model.quantization or "fp8").startswith("fp8"):
+        method = "" if _OF_WEIGHTS_ALONE.search(model.quantization or "") else model.quantization or ""
+        if cache not in _CACHE_FORMATS or not (method or "fp8").startswith("fp8"):
             return None
         dtype = torch.float16 if model.dtype == torch.float32 else model.dtype
-        return cls(dtype, _CACHE_FORMATS[cache], bool(model.quantization))
+        return cls(dtype, _CACHE_FORMATS[cache], bool(method))
 
     def coarsened(self, exact: Any) -> Any:
         """Buffers, such as rotary frequencies, stay as they are."""

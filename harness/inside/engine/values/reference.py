@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,12 +17,12 @@ from torch import Tensor
 from vllm_harness.gpu.errors import Unsupported, passes_on
 from vllm_harness.gpu.own_work import OwnWork
 from vllm_harness.inside.engine.values.layers import Outputs, watch_outputs
-from vllm_harness.inside.engine.values.precision import Precision, Rounding, to_fp8
+from vllm_harness.inside.engine.values.precision import Precision, Rounding
+from vllm_harness.inside.engine.values.quantizing import quantize_file, round_weights, writer_for
 from vllm_harness.inside.engine.values.seeding import seed_model
 from vllm_harness.strategies.engine.profiles import Config
 
 _MOST_WEIGHTS = 150_000_000
-_PROJECTION = re.compile(r"layers\.\d+\..*_proj\w*\.weight$")
 
 
 class NoReference(Exception):
@@ -54,11 +53,16 @@ def on_the_host() -> Iterator[None]:
 
 class Reference:
     def __init__(self, config: Config) -> None:
-        self._quantization = config.get("quantization_config")
+        quantization = config.get("quantization_config")
+        self._writer = writer_for(quantization) if quantization else None
+        if quantization and not self._writer:
+            raise NoReference("we cannot write a checkpoint with its quantization")
         with on_the_host():
             self._exact = _build(
                 {key: value for key, value in config.items() if key != "quantization_config"}
             )
+            if self._writer:
+                round_weights(self._exact, self._writer)
         self._coarse: Any = None
 
     def write_checkpoint(self, folder: Path) -> Path:
@@ -67,8 +71,8 @@ class Reference:
         with on_the_host():
             _keep_prefixes_of_towers(self._exact)
             self._exact.save_pretrained(folder)
-            if self._quantization:
-                _quantize(folder / "model.safetensors", self._quantization)
+            if self._writer:
+                quantize_file(folder / "model.safetensors", self._writer)
         return folder
 
     def expect(
@@ -160,17 +164,6 @@ class _matrices_left_blank(torch.overrides.TorchFunctionMode):  # type: ignore[m
         if func.__name__.endswith(("normal_", "uniform_")) and given[0].dim() > 1:
             return given[0].zero_()
         return func(*args, **kwargs or {})
-
-
-def _quantize(file: Path, settings: Config) -> None:
-    from safetensors.torch import load_file, save_file
-
-    if settings != {"quant_method": "fp8", "activation_scheme": "dynamic"}:
-        raise NoReference("we cannot write a checkpoint with its quantization")
-    weights = {name: weight.clone() for name, weight in load_file(file).items()}
-    for name in list(filter(_PROJECTION.search, weights)):
-        weights[name], weights[f"{name}_scale"] = to_fp8(weights[name])
-    save_file(weights, file, {"format": "pt"})
 
 
 def _adapt(model: Any, folder: str) -> Iterator[Any]:
