@@ -141,9 +141,18 @@ def gpu(session):
     session.run(*pytest, "benchmarks/test_kernel_timings.py", "--benchmark-autosave", env=on_gpu)
     if own_kernel_alone:
         return
+    samples = str(Path(session.create_tmp(), "samples.pt"))
+    execute, script = (
+        ["vllm-harness", "exec", *session.posargs],
+        ["--", "python", "scripts/compare_references.py"],
+    )
+    said = session.run(*execute, "--device", "cuda", *script, "record", samples, silent=True)
+    session.log(said)
+    compare = [*execute, "--gpu", re.findall(r"(?m)^sm\d+$", said)[-1], *script, "compare", samples]
     (record := Path(session.create_tmp(), "hardware.jsonl")).unlink(missing_ok=True)
     try:
         suites = ["--only", "kernels,config,speculative"]
+        session.run(*compare)
         session.run("vllm-harness", "check", *suites, "--device", "cuda", *session.posargs)
     finally:  # the table is most wanted when something has failed
         session.run("vllm-harness", "fidelity", str(record), "--device", "cuda", *session.posargs)

@@ -20,9 +20,9 @@ CASES, TURNS = 100, 15
 BARE = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from vllm_harness.gpu.power import plug_in
+from vllm_harness.inside.vllm_on_gpu import install_in_worker
 from vllm_harness.strategies.gpus import GPUS
-plug_in(GPUS["H100"])
+install_in_worker(GPUS["H100"], count=8)
 from vllm_harness.inside.engine.simulation import import_vllm_on
 import_vllm_on({"gpu": "H100", "platform": "cuda", "plugins": "[]"})
 from vllm.engine.arg_utils import AsyncEngineArgs

@@ -2,29 +2,27 @@
 
 from pathlib import Path
 
-from vllm_harness.gpu.device import DEVICE
-from vllm_harness.gpu.power import plug_in
+from vllm_harness.inside.gpu_logs import facts_of_log, unless_unsupported
 from vllm_harness.inside.handler import Handler
+from vllm_harness.inside.vllm_on_gpu import install_in_worker
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.gpus import GPUS
 
-plug_in(GPUS["H100"])  # before torch is imported
+GPU = install_in_worker(GPUS["H100"], count=1)  # before torch is imported
 
 import torch  # noqa: E402
 import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 
-from vllm_harness.gpu.operators import run_operators  # noqa: E402
 from vllm_harness.gpu.triton import launches, splitting, translation  # noqa: E402
 
 
 class KernelHandler(Handler):
     def run(self, case):
-        DEVICE.computes = DEVICE.poisons = True
-        run_operators()
-        answer = globals()[case.model](**case.options)
-        return DEVICE.unless_not_computed(
-            Outcome("accepted", "run", facts={"answer": answer, **DEVICE.log()})
+        with GPU.mode("shapes" if case.model == "whole_model" else "values", sanitize=True) as log:
+            answer = globals()[case.model](**case.options)
+        return unless_unsupported(
+            log, Outcome("accepted", "run", facts={"answer": answer, **facts_of_log(log)})
         )
 
 
@@ -78,7 +76,6 @@ def top_k_and_top_p():
 
 
 def whole_model():
-    DEVICE.computes = DEVICE.poisons = False
     resident = lambda: int(Path("/proc/self/statm").read_text().split()[1]) << 12  # noqa: E731
     experts = [torch.zeros(1024, 1024, dtype=torch.int32, device="cuda") for _ in range(100)]
     experts[1][500, 3] = 7

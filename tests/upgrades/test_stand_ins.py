@@ -5,7 +5,7 @@ import torch
 
 from vllm_harness.commands.check import run_check
 from vllm_harness.files.known import KnownList, built_in_list, read_known
-from vllm_harness.gpu.collectives import all_gather
+from vllm_harness.gpu.ranks.fake_groups import all_gather
 from vllm_harness.inside import borrowed
 from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.stand_in_errors import failed_stand_in
