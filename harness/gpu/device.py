@@ -85,8 +85,8 @@ class Device:
 
     def note_launch(self, stream: int | None = None) -> None:
         """Count a launch or a copy, which the end of a capture must have waited for."""
-        if self.captures and (capture := self.captures.get(stream := self._or_current(stream))):
-            capture.clocks[stream][stream] = capture.clocks[stream].get(stream, 0) + 1
+        if self.captures and (capture := self.captures.get(own := self._or_current(stream))):
+            capture.clocks[own][own] = capture.clocks[own].get(own, 0) + 1
 
     def _or_current(self, stream: int | None) -> int:
         return self.current_stream() if stream is None else stream

@@ -18,6 +18,7 @@ def stand_in_for_compilers() -> None:
     after_import("flashinfer.autotuner", _time_no_tactics)
     after_import("cutlass.cute", lambda cute: replace(cute, "compile", _CuteCompiler()))
     after_import("humming.kernel.humming", _build_no_humming)
+    after_import("cudnn", _start_no_cudnn)
     after_import("tilelang.jit", _build_no_tilelang)
     after_import("torch.distributed._symmetric_memory", _map_no_peer_memory)
 
@@ -111,3 +112,12 @@ def _map_no_peer_memory(symmetric_memory: Any) -> None:
         DEVICE.log.refuse("the case needs memory that is mapped between GPUs")
 
     replace(symmetric_memory, "empty", empty)
+
+
+def _start_no_cudnn(cudnn: Any) -> None:
+    """It holds a CUDA runtime of its own, which would find no device."""
+
+    def create_handle() -> NoReturn:
+        DEVICE.log.refuse("the case needs the result of cuDNN's graphs")
+
+    replace(cudnn, "create_handle", create_handle)

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 JOURNAL_VARIABLE = (
     "SOFTWARE_GPU_JOURNAL"  # pytest names a journal of its own here, and judges each test by it
 )
-Kind = Literal["unsupported", "fault", "replaced"]
+Kind = Literal["unsupported", "fault", "replaced", "hub-error"]
 
 
 @dataclass(frozen=True)

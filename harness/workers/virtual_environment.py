@@ -45,7 +45,7 @@ def create_environment(target: Target, setup: ExecSetup, extras: Sequence[Path |
     """Make it in the setup's folder, and return the environment variables of a command that is to use it."""
     folder, launch = Path(setup.folder), where_to_import(target, *extras)
     root = folder / "environment"
-    command = [target.python, "-B", "-E", "-c", _CREATE, root, *launch["extras"]]
+    command = [str(target.python), "-B", "-E", "-c", _CREATE, str(root), *launch["extras"]]
     made = subprocess.run(command, capture_output=True, text=True, cwd="/", input="")
     if made.returncode:
         raise HarnessError(f"cannot make an environment for {target.describe()}: {made.stderr.strip():.400}")

@@ -55,6 +55,13 @@ def test_skips_for_a_package():
 def test_skips_for_the_hub():
     vllm.config.ModelConfig("nobody/nothing")
 
+def test_skips_for_the_hub_though_it_hides_the_error():
+    try:
+        vllm.config.ModelConfig("nobody/nothing")
+    except ValueError:
+        pass
+    assert False
+
 @pytest.fixture(scope="module")
 def shared():
     test_skips_with_no_reference()
@@ -96,7 +103,7 @@ def test_the_tests_of_an_unbuilt_checkout(pinned_target, tmp_path):
     cases = {case.get("name"): case for case in ElementTree.parse(tmp_path / "report.xml").iter("testcase")}
     ended = {name: "".join(part.tag for part in case) for name, case in cases.items()}
     wanted = {name: "failure" if "fails" in name else "" if "passes" in name else "skipped" for name in cases}
-    assert (ended, len(cases), result.returncode) == (wanted, 12, 1), result.stdout
+    assert (ended, len(cases), result.returncode) == (wanted, 13, 1), result.stdout
     for case in cases.values():
         assert all("unsupported: " in part.get("message") + part.text for part in case.iter("skipped"))
     assert "out of bounds" in cases["test_fails_out_of_bounds"][0].text

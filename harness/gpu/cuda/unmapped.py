@@ -44,7 +44,7 @@ def _catch_faults() -> None:
     present, own = _Action(), _own_action()
     _libc.sigaction(signal.SIGSEGV, own, present)
     if present[0] != own[0]:
-        _earlier_action[:] = present[:]
+        ctypes.memmove(_earlier_action, present, ctypes.sizeof(present))
 
 
 @functools.cache

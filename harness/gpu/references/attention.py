@@ -102,8 +102,9 @@ def torchs_attention(
     if is_causal:
         mask = torch.full(shape[2:], -torch.inf).triu(1)
         attn_bias = mask if attn_bias is None else attn_bias + mask
-    for at, parts in enumerate(zip(*(item.transpose(1, 2) for item in (query, key, value)), strict=True)):
-        rows, totals = attend(*parts, scoring, None if attn_bias is None else attn_bias.expand(shape)[at])
+    for at in range(len(query)):
+        q, k, v = (item[at].transpose(0, 1) for item in (query, key, value))
+        rows, totals = attend(q, k, v, scoring, None if attn_bias is None else attn_bias.expand(shape)[at])
         out[at] = rows.transpose(0, 1)
         if lse.numel():
             lse[at, :, : shape[2]] = totals

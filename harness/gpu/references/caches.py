@@ -55,7 +55,9 @@ def _slots() -> Tensor:
 
 
 def _write_sample(key_shape: tuple[int, ...], value_shape: tuple[int, ...]) -> Callable[[], Call]:
-    caches = lambda: (zeros(3, *shape, dtype=torch.uint8) for shape in (key_shape, value_shape))  # noqa: E731
+    def caches() -> list[Tensor]:
+        return [zeros(3, *shape, dtype=torch.uint8) for shape in (key_shape, value_shape)]
+
     return lambda: Call(
         normal(4, 2, 64), normal(4, 2, 64), *caches(), _slots(), "fp8", positive(1), positive(1)
     )

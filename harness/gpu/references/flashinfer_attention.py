@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,8 +18,8 @@ from vllm_harness.gpu.references.quantized import narrowed
 from vllm_harness.gpu.references.registry import NoReference, first, reference, within
 from vllm_harness.gpu.references.samples import BF16, Call, ints, normal, zeros
 
-Scale = Tensor | float
-Result = Tensor | list[Tensor]  # the output, or that and the log-sum-exp
+Scale: TypeAlias = Tensor | float
+Result: TypeAlias = Tensor | list[Tensor]  # the output, or that and the log-sum-exp
 _LAYOUT = Layout(follows="q k v query key value paged_kv_cache kv_cache block_tables")
 _OUTPUTS = "out lse return_lse out_dtype enable_pdl workspace_buffer multi_ctas_kv_counter_buffer"
 

@@ -92,7 +92,9 @@ def activate_and_quantize(
 
 
 def _experts_sample(width: int) -> Callable[[], Call]:
-    outputs = lambda: (zeros(8, 64, dtype=torch.uint8), zeros(256, 2, dtype=torch.int32))  # noqa: E731
+    def outputs() -> list[Tensor]:
+        return [zeros(8, 64, dtype=torch.uint8), zeros(256, 2, dtype=torch.int32)]
+
     return lambda: Call(
         *outputs(), normal(8, width), positive(2, scale=90), ints([0, 3, 8]), ints([0, 128, 256])
     )

@@ -57,7 +57,9 @@ def _route(
 
 
 def _route_sample(*more: Any) -> Callable[[], Call]:
-    outputs = lambda: (zeros(5, 2, dtype=kind) for kind in (torch.float32, torch.int32, torch.int32))  # noqa: E731
+    def outputs() -> list[Tensor]:
+        return [zeros(5, 2, dtype=kind) for kind in (torch.float32, torch.int32, torch.int32)]
+
     return lambda: Call(*outputs(), normal(5, 8).round(), True, None, *more)  # with ties
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from vllm_harness.gpu.references.layouts import Layout
 from vllm_harness.gpu.references.registry import reference
 from vllm_harness.gpu.references.samples import Call, normal
 
-Limit = Tensor | float  # one for each row, or one for all
+Limit: TypeAlias = Tensor | float  # one for each row, or one for all
 _LAYOUT = Layout(follows="probs logits")
 _HOW = "deterministic is_deterministic check_nan batch_invariant top_k_max out"
 
@@ -43,7 +44,10 @@ def _draw(returned: Tensor, probs: Tensor, generator: torch.Generator) -> None:
 
 def _sample(*limits: float, logits: bool = False) -> Callable[[], Call]:
     """Limits that leave one token make the draw certain."""
-    scores = lambda: normal(4, 100, dtype=torch.float32)  # noqa: E731
+
+    def scores() -> Tensor:
+        return normal(4, 100, dtype=torch.float32)
+
     return lambda: Call(scores() if logits else scores().softmax(1), *limits)
 
 

@@ -32,6 +32,9 @@ class Journal(Log):
     def add_fault(self, fault: KernelFault) -> None:
         self._write(self.own, "fault", f"{fault['where']}: {fault_message(fault)}")
 
+    def add_hub_error(self, repository: str) -> None:
+        self._write(self.own, "hub-error", repository)
+
     def refuse(self, reason: str) -> NoReturn:
         self._write(self.own, "unsupported", reason)
         raise self.stop(f"unsupported: {reason}")

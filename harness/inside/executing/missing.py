@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import glob
 import importlib.util
 import re
 import socket
+import sys
 import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
+from vllm_harness.gpu.cuda.status import NO_STAND_IN_TEXT
 from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.errors import chain_of, simulation_gap, vllm_path
 from vllm_harness.inside.imports import library_at_fault
@@ -33,6 +39,8 @@ def what_is_missing(error: BaseException) -> str:
             return f"a file from the Hub is missing: {text:.200}"
         if isinstance(link, socket.gaierror) or (isinstance(link, OSError) and _NO_NETWORK.search(text)):
             return f"the test needs the network: {text:.200}"
+        if NO_STAND_IN_TEXT in text:
+            return f"a call to CUDA has no stand-in: {text:.200}"
         if package := _missing_package(link):
             return f"the package {package} is missing; add it with --with"
         if isinstance(link, ImportError) and _ASKS_FOR_A_PACKAGE.search(text):
@@ -50,3 +58,32 @@ def _missing_package(error: BaseException) -> str:
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     importer = next((file for file in reversed(files) if "importlib" not in file), "")
     return name if not vllm_path(importer) or library_at_fault(error) else ""
+
+
+def watch_hub(errors: Any, note: Callable[[str], None]) -> None:
+    """Note each repository for which the Hub's client raises an error, since the caller may swallow that."""
+
+    def watched(usual: Any) -> Any:
+        def create(error: Any, *args: Any, **kwargs: Any) -> None:
+            usual(error, *args, **kwargs)
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            names = (
+                frame.f_locals.get("repo_id")
+                for frame in frames
+                if "/huggingface_hub/" in frame.f_code.co_filename
+            )
+            if repository := next((name for name in names if isinstance(name, str)), ""):
+                note(repository)
+
+        return create
+
+    for kind in (errors.LocalEntryNotFoundError, errors.HfHubHTTPError):
+        kind.__init__ = watched(kind.__init__)
+
+
+def is_downloaded(repository: str) -> bool:
+    from huggingface_hub import constants
+
+    return any(
+        Path(constants.HF_HUB_CACHE).glob(f"*--{glob.escape(repository.replace('/', '--'))}/snapshots/*/*")
+    )

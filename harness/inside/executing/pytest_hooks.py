@@ -17,7 +17,7 @@ import pytest
 from vllm_harness.gpu import installed
 from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.executing.journal import Journal
-from vllm_harness.inside.executing.missing import what_is_missing
+from vllm_harness.inside.executing.missing import is_downloaded, what_is_missing
 from vllm_harness.records.execution import JOURNAL_VARIABLE, Entry, read_journal
 
 
@@ -83,6 +83,11 @@ class _Judge:
         reasons += [reason for earlier, reason in self._raised if earlier is error]
         if error and not reasons and (reason := _lack_behind(error)):
             reasons.append(reason)
+        if report.failed:
+            asked = dict.fromkeys(entry.text for entry in entries if entry.kind == "hub-error")
+            reasons += [
+                f"a file from the Hub is missing: {name}" for name in asked if not is_downloaded(name)
+            ]
         if faults:
             vars(report).pop("wasxfail", None)
             text = "\n".join(f"A kernel went out of bounds: {fault}" for fault in faults)

@@ -16,6 +16,7 @@ from vllm_harness.gpu.models import GPUS
 from vllm_harness.gpu.patching import after_import
 from vllm_harness.inside.errors import PLUGIN_ROOTS, vllm_folder
 from vllm_harness.inside.executing.journal import Journal
+from vllm_harness.inside.executing.missing import watch_hub
 from vllm_harness.inside.vllm_on_gpu import install_for_vllm
 from vllm_harness.records.execution import ExecSetup
 
@@ -27,7 +28,9 @@ def start(setup: ExecSetup) -> None:
         return
     folder = Path(setup.folder)
     gpu = install_for_vllm(GPUS[setup.gpu].with_memory(setup.memory_mib), folder, count=setup.count)
-    memory.keep_for_ever(mode := gpu.mode("values", log=Journal(folder / "journal")))
+    journal = Journal(folder / "journal")
+    after_import("huggingface_hub.errors", lambda errors: watch_hub(errors, journal.add_hub_error))
+    memory.keep_for_ever(mode := gpu.mode("values", log=journal))
     mode.__enter__()
     after_import("torch", _prepare_torch)
     after_import("vllm.v1.worker.gpu_worker", functools.partial(_rehearse_start_up, gpu))
@@ -42,7 +45,7 @@ def _name_files_as_the_user_does(package: Path) -> None:
     def get_code(loader: SourceFileLoader, name: str) -> Any:
         code = usual(loader, name)
         if loader.path.startswith(links) and (own := package / loader.path.removeprefix(links)).exists():
-            _imp._fix_co_filename(code, str(own))  # type: ignore[arg-type]
+            _imp._fix_co_filename(code, str(own))  # type: ignore[attr-defined]
         return code
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
