@@ -77,9 +77,9 @@ def history(session):
 
 @nox.session(default=False)
 def undo(session):
-    """What the gate makes of real fixes that are undone. Takes a folder for its reports."""
+    """What the gate makes of real fixes that are undone. Takes two source distributions and a folder."""
     install(session)
-    session.run("python", "benchmarks/history/run.py", *(session.posargs or [session.create_tmp()]))
+    session.run("python", "benchmarks/gate/undone_fixes.py", *session.posargs)
 
 
 @nox.session(default=False)

@@ -14,6 +14,7 @@ from vllm_harness.kernels import interpreter
 from vllm_harness.kernels.batch import Batch
 from vllm_harness.kernels.memory import bits, poison
 from vllm_harness.kernels.problem import OUTPUT_SCALE, Sequence, make_sequences
+from vllm_harness.kernels.sketches import sketch
 from vllm_harness.kernels.tolerance import Expected, Worst, expect, worst_element
 from vllm_harness.records.facts.kernel import KernelFacts, Subject
 from vllm_harness.strategies.kernel.case import KernelCase
@@ -81,6 +82,7 @@ def _examine_form(
         facts = summary(worst, {"reference": f"{subject} is {numbers}, at {_place(case, worst)}"})
     else:
         facts = summary(worst, writes(_changed_inputs(batch)))
+    facts["outputs"] = [sketch("the output", output, batch.output.dtype)]
     return facts, Expected(output, expected.allowance)
 
 

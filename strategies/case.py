@@ -22,6 +22,8 @@ _CASE_TYPES = {
     "distribution": "speculative.sampler_cases:DistributionCase",
     "method-survey": "speculative.case:MethodSurvey",
     "run": "speculative.case:RunCase",
+    "test": "tree_cases:TreeTest",
+    "fix": "tree_cases:UndoneFix",
     "trace": "scheduler.case:Trace",
     "verify": "speculative.sampler_cases:VerifyCase",
 }

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from mutation import Mutant
 
-from vllm_harness.commands.follow.edits import Edits
-from vllm_harness.commands.follow.reach import Nearness, ReachMap, key_of
+from vllm_harness.runner.following.reach import Nearness, ReachMap
+from vllm_harness.runner.following.record import key_of
+from vllm_harness.source.edits import Edits
 from vllm_harness.strategies.case import Case
 from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.resolve import resolve_target

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from vllm_harness.cli.shared import Shared, shared_options
+from vllm_harness.cli.shared import Shared, parse_duration, shared_options
 from vllm_harness.cli.user_goldens import all_goldens, goldens_option, is_built_in
 from vllm_harness.commands.golden.adding import (
     Right,
@@ -19,6 +19,7 @@ from vllm_harness.commands.golden.adding import (
     write_golden,
 )
 from vllm_harness.commands.golden.exporting import export_golden
+from vllm_harness.commands.golden.pinning import pin_fix, proved_test
 from vllm_harness.commands.golden.proof_report import history_table, proof_lines, proof_report, step_text
 from vllm_harness.commands.golden.proving import ProofStep, release_steps, revert_steps
 from vllm_harness.errors import HarnessError
@@ -28,7 +29,9 @@ from vllm_harness.records.change import Change
 from vllm_harness.reports.progress import Progress
 from vllm_harness.reports.terminal import print_lines
 from vllm_harness.reports.text import clipped, plural, printable
+from vllm_harness.runner.comparing.pair import Pair
 from vllm_harness.runner.session import Session
+from vllm_harness.source.edits import Edits
 from vllm_harness.strategies.plain import suggestion
 from vllm_harness.suites.golden.format import (
     USER_FOLDER,
@@ -38,7 +41,7 @@ from vllm_harness.suites.golden.format import (
     read_golden,
     user_folders,
 )
-from vllm_harness.targets.resolve import resolve_target
+from vllm_harness.targets.resolve import resolve_pair, resolve_target
 from vllm_harness.targets.target import PINNED_RELEASE, Target
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
@@ -46,7 +49,7 @@ _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
 @click.group("golden")
 def command() -> None:
-    """List, add, prove and export goldens."""
+    """List, add, pin, prove and export goldens."""
 
 
 @command.command("list")
@@ -81,7 +84,7 @@ def list_goldens(goldens: tuple[Path, ...]) -> int:
 def add(file: Path, ids: tuple[str, ...], name: str | None, expect: Right, goldens: tuple[Path, ...]) -> int:
     """Write a golden for what the JSON report of check, fuzz, diff or try holds."""
     saved, releases = read_saved(file, ids), read_releases(file)
-    folder = (user_folders(goldens, Path.cwd()) or [Path(USER_FOLDER)])[0]
+    folder = _own_folder(goldens)
     groups = {name: saved} if name else {name_for(item): [item] for item in saved}
     # All is checked before anything is written.
     checks = {
@@ -92,6 +95,49 @@ def add(file: Path, ids: tuple[str, ...], name: str | None, expect: Right, golde
         write_golden(path := folder / f"{stem}.toml", summary_for(first, expect), checks[stem], proof)
         trust = "; it loads code, so it needs --trust" if read_golden(path).loads_code() else ""
         print_lines([(f"Wrote {path}{trust}", "")])
+    return 0
+
+
+@command.command("pin")
+@click.argument("old", metavar="BASE")
+@click.argument("new", metavar="HEAD")
+@click.option(
+    "--name", required=True, help="Of the golden. In a large change, its words say which effect is meant."
+)
+@click.option("--pytest", "test_file", type=_OUTPUT, help="Also write a test for the pull request here.")
+@click.option(
+    "--budget", default="3m", show_default=True, help="The longest to look for what the fix changes."
+)
+@goldens_option
+@shared_options("base", "jobs", reports=False)
+def pin(
+    shared: Shared,
+    old: str,
+    new: str,
+    name: str,
+    test_file: Path | None,
+    budget: str,
+    goldens: tuple[Path, ...],
+) -> int:
+    """Turn the fix from BASE to HEAD into a golden, proved to fail on BASE and to hold on HEAD."""
+    seconds, path = parse_duration(budget), _own_folder(goldens) / f"{_valid_name(name)}.toml"
+    for taken in (item for item in (path, test_file) if item and item.exists()):
+        raise HarnessError(f"{taken} exists already; choose another name, or delete it")
+    if test_file:
+        require_writable(test_file)
+    with Progress() as progress:
+        head, base = resolve_pair(new, old, shared.base, progress.say)
+        with Pair(Edits(base, head), shared.suite_options(), shared.jobs) as pair:
+            pinned = pin_fix(pair, name, seconds, progress)
+        write_golden(path, summary_for(pinned.changes[0], "head"), pinned.checks, pinned.proof)
+        written = [path]
+        if test_file:
+            write_atomically(test_file, proved_test(read_golden(path), pinned, base, head, progress.say))
+            written.append(test_file)
+    print_lines(
+        (clipped(f"{change.summary} [{change.case.describe()}]", 300), "") for change in pinned.changes
+    )
+    print_lines((f"Wrote {item}: it fails on the base, and passes on the head", "bold") for item in written)
     return 0
 
 
@@ -154,6 +200,10 @@ def export(name: str, out: Path | None, goldens: tuple[Path, ...]) -> int:
     for part in exported.left_out:
         click.echo(f"Not exported: {printable(part)}", err=True)
     return 0
+
+
+def _own_folder(folders: Sequence[Path]) -> Path:
+    return (user_folders(folders, Path.cwd()) or [Path(USER_FOLDER)])[0]
 
 
 def _chosen(names: Sequence[str], folders: Sequence[Path]) -> list[Golden]:

@@ -11,6 +11,7 @@ from vllm_harness.cli.shared import Shared, shared_options
 from vllm_harness.commands.replay import golden_of, run_replay
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.findings import read_findings
+from vllm_harness.files.saved import with_workers
 from vllm_harness.records.finding import Finding
 from vllm_harness.suites.golden.format import Golden, read_golden, read_goldens
 
@@ -26,7 +27,7 @@ def read_saved_cases(shared: Shared, file: Path, ids: Sequence[str]) -> tuple[li
         raise HarnessError(f"{file} holds no findings, so there is nothing to run")
     for unknown in set(ids) - {finding.id for finding in saved}:
         raise HarnessError(f"{file} has no finding with the id {unknown!r}")
-    saved = [finding for finding in saved if not ids or finding.id in ids]
+    saved = with_workers([finding for finding in saved if not ids or finding.id in ids], file)
     findings = [finding for finding in saved if finding.suite != "golden"]
     shared.require_trust(file, (part for finding in findings for part in finding.case.loads_code()))
     return findings, [golden_of(finding, read_goldens()) for finding in saved if finding.suite == "golden"]

@@ -86,6 +86,12 @@ coverage_option = click.option(
     callback=lambda _context, _option, text: None if text is None else _parse_percent(text),
     help="Fail unless at least this share of the changed statements ran.",
 )
+acknowledged_option = click.option(
+    "--acknowledged",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="A file of the changes that were meant.",
+)
 SEARCH_OPTIONS = tuple(_OPTIONS)  # a command that runs whole suites takes them all
 
 
@@ -106,10 +112,10 @@ class Shared:
     outputs: dict[str, Path] = field(default_factory=dict)
     values: bool = False
 
-    def suite_options(self, focus: tuple[str, ...] = ()) -> SuiteOptions:
+    def suite_options(self) -> SuiteOptions:
         plugins, oracles = absolute_modules(self.plugin), absolute_modules(self.oracles)
         return SuiteOptions(
-            self.device, plugins, tuple(self.model), self.method, self.kernel, oracles, focus, self.values
+            self.device, plugins, tuple(self.model), self.method, self.kernel, oracles, values=self.values
         )
 
     def require_suites(self, suites: Sequence[str]) -> None:

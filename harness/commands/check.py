@@ -26,11 +26,12 @@ def run_check(
     listener: Listener = ignore,
     base: Session | None = None,
     shard: Shard = WHOLE,
+    into: Report | None = None,
 ) -> Report:
-    """What `base` has too is known."""
+    """What `base` has too is known. `into` is a report to carry on with."""
     extra: Table = {"base": base.target.to_json()} if base else {}
     division = Division(session, suites, shard)
-    with interruptible(Report("check", session.target.to_json(), extra=extra)) as report:
+    with interruptible(into or Report("check", session.target.to_json(), extra=extra)) as report:
         if shard.count > 1:
             extra["shards"] = [str(shard)]
         for name in filter(division.touches, suites):

@@ -14,7 +14,8 @@ from vllm_harness.suites.golden.format import Golden
 
 def excuse_inherited_goldens(report: Report, head: Session, base: Session, goldens: Sequence[Golden]) -> None:
     for index, finding in enumerate(report.findings):
-        if finding.suite == "golden" and _fails_alike(golden_of(finding, goldens), head, base):
+        is_theirs = finding.suite == "golden" and any(golden.name == finding.where for golden in goldens)
+        if is_theirs and _fails_alike(golden_of(finding, goldens), head, base):
             reason = f"also on the base, {base.target.describe()}: {finding.summary}"
             report.findings[index] = dataclasses.replace(finding, known=True, reason=reason)
 

@@ -1,4 +1,4 @@
-"""Files that name the changes that were meant, so that `diff` passes."""
+"""Files that name the changes that were meant, so that the gate passes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class _Entry:
     reason: str
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[a-z-]+-[0-9a-f]{10}", self.id):
+        if not re.fullmatch(r"[a-z-]+-[0-9a-f]{10}|(lost-fix|test-failure)-[0-9a-f]{4}-[0-9a-f]{8}", self.id):
             raise ValueError(f"{self.id!r} is not a change's id; copy it from the report")
         if not self.reason.strip():
             raise ValueError("the reason is empty")

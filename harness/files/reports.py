@@ -11,6 +11,7 @@ from vllm_harness.files.reading import FINDINGS_FORMAT, decode, read_json, versi
 from vllm_harness.records.change import Change
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.report import Report
+from vllm_harness.records.suite_names import CHANGE_SUITES
 
 _OWN_KEYS = {field.name for field in dataclasses.fields(Report)} - {"extra", "failed"}
 _DERIVED_KEYS = {"counts", "exit_status"}
@@ -27,7 +28,7 @@ def read_report(path: Path) -> Report:
     report.extra = {key: value for key, value in data.items() if key not in _OWN_KEYS | _DERIVED_KEYS}
     report.failed = data.get("exit_status") == 1 and not any(map(report.fails_run, report.findings))
     several = len(report.findings) > 1
-    report.findings = [_replayed_again(item, path, report.target, only=several) for item in report.findings]
+    report.findings = [_replayed_again(item, path, report, only=several) for item in report.findings]
     for key in ("changes", "set_apart"):
         if key in report.extra:
             changes = decode(list[Change], report.extra[key], path, key)
@@ -37,8 +38,11 @@ def read_report(path: Path) -> Report:
     return report
 
 
-def _replayed_again(finding: Finding, path: Path, target: dict[str, str], *, only: bool) -> Finding:
+def _replayed_again(finding: Finding, path: Path, report: Report, *, only: bool) -> Finding:
     """A stored command is someone's text, which could do anything. Trust, too, is for the reader to give."""
+    if finding.suite in CHANGE_SUITES:
+        return dataclasses.replace(finding, replay=_checked_again(finding.suite, path, report))
+    target = report.target
     words = ["vllm-harness", "replay", str(path.absolute()), *(["--id", finding.id] if only else [])]
     for option, key in (("--vllm", "name"), ("--base", "base")):
         words += [option, target[key]] if target.get(key) else []
@@ -47,6 +51,8 @@ def _replayed_again(finding: Finding, path: Path, target: dict[str, str], *, onl
 
 
 def _compared_again(change: Change, path: Path, report: Report) -> Change:
+    if change.suite in CHANGE_SUITES:
+        return dataclasses.replace(change, replay=_checked_again(change.suite, path, report))
     base = decode(dict[str, str], report.extra.get("base", {}), path, "base")
     lender = report.target.get("base") or base.get("base")
     words = [
@@ -58,3 +64,14 @@ def _compared_again(change: Change, path: Path, report: Report) -> Change:
     ]
     sides = [base.get("name", "BASE"), report.target.get("name", "HEAD")]
     return dataclasses.replace(change, replay=shlex.join([*words, "--", *sides]))
+
+
+def _checked_again(suite: str, path: Path, report: Report) -> str:
+    base = decode(dict[str, str], report.extra.get("base", {}), path, "base")
+    named = {
+        "--vllm": report.target.get("name"),
+        "--base": report.target.get("base"),
+        "--since": base.get("name"),
+    }
+    options = (f"{option}={value}" for option, value in named.items() if value)
+    return shlex.join(["vllm-harness", "check", "--only", suite, *options])

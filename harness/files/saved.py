@@ -6,12 +6,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.reading import FINDINGS_FORMAT, decode, read_json, versioned
 from vllm_harness.records.change import Change
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.outcome import Outcome
+from vllm_harness.records.suite_names import CHANGE_SUITES
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.plain import suggestion
 
@@ -28,6 +30,7 @@ class Tried:
 
 
 Saved = Finding | Change | Tried
+S = TypeVar("S", bound=Saved)
 
 
 def read_saved(path: Path, ids: Sequence[str] = ()) -> list[Saved]:
@@ -44,13 +47,22 @@ def read_saved(path: Path, ids: Sequence[str] = ()) -> list[Saved]:
         by_id = {item.id: item for item in everything}
         for unknown in (name for name in ids if name not in by_id):
             raise HarnessError(f"{path} has nothing with the id {unknown!r}; {suggestion(unknown, by_id)}")
-        return [by_id[name] for name in dict.fromkeys(ids)]
+        return with_workers([by_id[name] for name in dict.fromkeys(ids)], path)
     new: list[Saved] = [finding for finding in findings if not finding.known]
     new += changes
     # A `try` with findings is a record of wrong behaviour, so those stand for it.
     if saved := new or [*findings] or tried:
-        return saved
+        return with_workers(saved, path)
     raise HarnessError(f"{path} holds no finding, no change and no result of `try`")
+
+
+def with_workers(saved: Sequence[S], path: Path) -> list[S]:
+    """Leave out lost fixes and failing tests, which are no cases for a worker. Something must be left."""
+    if kept := [item for item in saved if item.suite not in CHANGE_SUITES]:
+        return kept
+    raise HarnessError(
+        f"{path} has only lost fixes or failing tests; to see one again, run the command under its `replay`"
+    )
 
 
 def read_releases(path: Path) -> dict[str, str]:

@@ -44,7 +44,7 @@ class Place:
     @functools.cached_property
     def number(self) -> int:
         within = _digest("\0".join(self.texts), self.way_in)
-        return probe_number(self.file, within, BLOCK if self.parent else MODULE)
+        return probe_number(self.file, within, BLOCK if self.parent else MODULE, self.function)
 
 
 @dataclass(frozen=True, eq=False)

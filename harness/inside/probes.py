@@ -50,6 +50,25 @@ def _probe(number: int) -> None:
 vars(_probe)["_dynamo_marked_constant"] = True
 
 
+def install(launch: dict[str, Any], log: str) -> None:
+    """Compile probes into vLLM's modules from now on."""
+    global _instrumenter
+    log_to(log)
+    vars(builtins)[_NAME] = _probe
+    _instrumenter = _Instrumenter(launch)
+    _instrumenter.install()
+
+
+def log_to(path: str) -> None:
+    global _log, _taken
+    _log, _taken = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND), 0
+
+
+def taken() -> set[int]:
+    """Return the probes that have run since the last call, in any process with this log."""
+    return set(_take_log()) if _instrumenter else set()
+
+
 def begin_case() -> None:
     _seen.clear()
 
@@ -64,11 +83,7 @@ class Recorder:
     """In the worker itself. A case is also charged with what it may have found ready in its process."""
 
     def __init__(self, launch: dict[str, Any]) -> None:
-        global _log, _instrumenter
-        _log = os.open("probes", os.O_RDWR | os.O_CREAT | os.O_APPEND)
-        vars(builtins)[_NAME] = _probe
-        _instrumenter = _Instrumenter(launch)
-        _instrumenter.install()
+        install(launch, "probes")
         self._in_worker: set[int] = set()
         self._in_child: set[int] = set()
         self._is_first = True

@@ -19,6 +19,7 @@ ChangeKind = Literal[
     "newly-refused",
     "newly-crashes",
     "result",
+    "output",
     "choice",
     "setting",
     "stage",
@@ -50,6 +51,13 @@ class Side:
 
 
 @dataclass(frozen=True)
+class OutputChange:
+    size: float  # the widest difference that was seen, such as between two log-probabilities
+    layer: str  # the first that differs; or the result itself, if no layer does
+    is_rounding: bool
+
+
+@dataclass(frozen=True)
 class Change:
     id: str
     kind: ChangeKind
@@ -60,14 +68,25 @@ class Change:
     head: Side
     replay: str = ""
     acknowledged: str = ""  # the reason, if a file says that the change was meant
+    output: OutputChange | None = None
+    cause: str = ""  # a sentence that names the hunk
+    advisory: bool = False  # it comes from `check`, which no change fails
+
+    @property
+    def is_open(self) -> bool:
+        return self.kind not in SET_APART and not self.acknowledged
 
     @property
     def fails_gate(self) -> bool:
-        return self.kind not in SET_APART and not self.acknowledged
+        return self.is_open and not self.advisory
 
     def to_json(self) -> Table:
         sides = {"base": dataclasses.asdict(self.base), "head": dataclasses.asdict(self.head)}
-        return vars(self) | sides | {"case": self.case.to_json()}
+        return (
+            vars(self)
+            | sides
+            | {"case": self.case.to_json(), "output": vars(self.output) if self.output else None}
+        )
 
 
 def in_order(changes: Iterable[Change]) -> list[Change]:

@@ -48,6 +48,15 @@ class Placed:
 
 
 @dataclass(frozen=True)
+class LineNote:
+    """Something to know about a changed line, which does not fail the run."""
+
+    file: str
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
 class ChangeCoverage:
     changed: list[ChangedFile]
     launched: list[Location] = field(

@@ -18,6 +18,16 @@ class PhaseStarted:
 
 
 @dataclass(frozen=True)
+class BudgetSet:
+    ends: float  # by `time.monotonic`
+
+
+@dataclass(frozen=True)
+class CaseStarted:
+    describe: Callable[[], str]
+
+
+@dataclass(frozen=True)
 class CaseFinished:
     suite: str
     verdict: Verdict | Literal["not run"]
@@ -34,7 +44,15 @@ class FindingConfirmed:
     finding: Finding
 
 
-Event = PhaseStarted | CaseFinished | StatusChanged | FindingConfirmed
+@dataclass(frozen=True)
+class ChangeConfirmed:
+    id: str
+    summary: str
+
+
+Event = (
+    BudgetSet | PhaseStarted | CaseStarted | CaseFinished | StatusChanged | FindingConfirmed | ChangeConfirmed
+)
 Listener = Callable[[Event], None]
 
 

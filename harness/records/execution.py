@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 JOURNAL_VARIABLE = (
     "SOFTWARE_GPU_JOURNAL"  # pytest names a journal of its own here, and judges each test by it
@@ -20,6 +20,8 @@ class ExecSetup:
     count: int
     folder: str  # of this command alone
     checkout: str  # the folder that the target's files are edited in, if it has one
+    offline: bool = False
+    probes: dict[str, Any] | None = None  # for the gate, which records the code that runs
 
 
 class Entry(NamedTuple):

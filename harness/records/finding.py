@@ -21,14 +21,16 @@ Kind = Literal[
     "mismatch",
     "out-of-bounds",
     "regression",
+    "lost-fix",
+    "test-failure",
 ]
 Severity = Literal["wrong-output", "outage", "rough-edge"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # the worst first
 Cause = tuple[str, str, str, str]
 
-# For an oracle that names none. A golden's is the worst, so that `--fail-on` never hides one by default.
+# For an oracle that names none. A golden's or a test's is the worst, so that `--fail-on` hides none.
 _USUAL_SEVERITY: dict[Kind, Severity] = {
-    **dict.fromkeys(("mismatch", "out-of-bounds", "regression"), "wrong-output"),
+    **dict.fromkeys(("mismatch", "out-of-bounds", "regression", "lost-fix", "test-failure"), "wrong-output"),
     **dict.fromkeys(("fail-open", "crash"), "outage"),
     **dict.fromkeys(("ignored-option", "assert-guard", "bad-advice", "inconsistent"), "rough-edge"),
 }

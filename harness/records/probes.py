@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 FACT = "probes"  # an outcome's {"own", "carried"}: each the hex of an array of these numbers
 ARRAY_TYPE = "Q"
-# A number's two lowest bits. Its upper half names the file.
+# A number has 24 bits for the file, 14 for the function, 24 for the place or line, and 2 for one of these.
 BLOCK, MODULE, LINE = range(3)
 
 
@@ -18,15 +18,24 @@ class Probes:
 
 
 def file_number(file: str) -> int:
-    return zlib.crc32(file.encode(errors="replace"))
+    return zlib.crc32(file.encode(errors="replace")) & 0xFFFFFF
 
 
-def probe_number(file: str, within: int, kind: int) -> int:
-    return file_number(file) << 32 | (within << 2 | kind) & 0xFFFFFFFF
+def function_number(file: str, function: str) -> int:
+    """`function` is a qualified name, and empty for the top of the file."""
+    return file_number(file) << 14 | zlib.crc32(function.encode()) & 0x3FFF
+
+
+def probe_number(file: str, within: int, kind: int, function: str = "") -> int:
+    return function_number(file, function) << 26 | (within & 0xFFFFFF) << 2 | kind
 
 
 def file_of(number: int) -> int:
-    return number >> 32
+    return number >> 40
+
+
+def function_of(number: int) -> int:
+    return number >> 26
 
 
 def kind_of(number: int) -> int:

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vllm_harness.records.change import changes_of
-from vllm_harness.records.changed import ChangeCoverage, coverage_of
+from vllm_harness.records.changed import ChangeCoverage, LineNote, coverage_of
 from vllm_harness.records.finding import worst_first
 from vllm_harness.records.report import Report
 from vllm_harness.reports.changed import stretches
 from vllm_harness.reports.changes import change_text
 from vllm_harness.reports.terminal import conclusion
 from vllm_harness.reports.text import printable
-from vllm_harness.strategies.plain import Table
+from vllm_harness.strategies.plain import Table, from_plain
+from vllm_harness.strategies.tree_cases import UndoneFix
 
 _LONGEST_TEXT = 4_000
 _NO_PLACE = "vllm/__init__.py"  # GitHub refuses a SARIF result that has no file
@@ -33,6 +34,9 @@ _RULES = {
     "mismatch": "The output differs from the reference",
     "out-of-bounds": "Memory is used outside its bounds",
     "regression": "A defect that was fixed is back",
+    "lost-fix": "The change restores the code from before a fix",
+    "undoes-a-fix": "The change undoes a part of a fix",
+    "test-failure": "One of vLLM's own tests fails",
     "not-run": "No case ran these changed statements",
     "not-tested": "This changed file cannot be tested",
 }
@@ -123,18 +127,38 @@ def _notes(report: Report) -> Iterator[_Note]:
     """The most important first: findings by severity, changes, untested files, then lines not run."""
     coverage = coverage_of(report) or ChangeCoverage([])
     placed = {item.id: (item.file, item.line, item.line) for item in coverage.locations}
+    for finding in report.findings:
+        if isinstance(finding.case, UndoneFix) and (lines := finding.case.lines.get(finding.where)):
+            placed[finding.id] = finding.where, lines[0], lines[0]
 
     def place(identifier: str, where: str) -> tuple[str, int, int]:
-        return placed.get(identifier) or (where.partition(":")[0] if where.startswith("vllm/") else "", 1, 1)
+        return placed.get(identifier) or (
+            where.partition(":")[0] if where.startswith(("vllm/", "tests/")) else "",
+            1,
+            1,
+        )
 
     for finding in worst_first(report.new_findings):
         text = f"{finding.summary}\n{finding.replay}"
         level: Literal["error", "warning"] = "error" if report.fails_run(finding) else "warning"
         yield _Note(finding.kind, level, finding.id, text, *place(finding.id, finding.where))
     for change in changes_of(report):
-        if change.fails_gate:
-            text = f"{change_text(change)}\n{change.replay}"
-            yield _Note(change.kind, "error", change.id, text, *place(change.id, change.head.where))
+        if change.is_open:
+            text, level = (
+                f"{change_text(change)}\n{change.replay}",
+                "error" if change.fails_gate else "warning",
+            )
+            yield _Note(change.kind, level, change.id, text, *place(change.id, change.head.where))
+    for note in from_plain(list[LineNote], report.extra.get("line_notes", [])):
+        yield _Note(
+            "undoes-a-fix",
+            "warning",
+            f"Undoes a fix in {note.file}",
+            note.text,
+            note.file,
+            note.line,
+            note.line,
+        )
     for item in coverage.not_tested:
         yield _Note("not-tested", "warning", "Not tested", item.reason, item.file)
     level = "error" if coverage.unmet_percent else "warning"

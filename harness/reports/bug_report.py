@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from vllm_harness.strategies.kernel.case import KernelCase
 from vllm_harness.strategies.operator.case import OperatorCase
 from vllm_harness.strategies.speculative.case import RunCase
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, VerifyCase
+from vllm_harness.strategies.tree_cases import TreeTest, UndoneFix
 
 _EXPECTED = {
     "fail-open": "It works, or it is refused at start-up with a message.",
@@ -29,6 +31,8 @@ _EXPECTED = {
     "mismatch": "The result agrees with the reference.",
     "out-of-bounds": "The kernel touches no memory outside its arguments.",
     "regression": "It behaves as it did once this was fixed.",
+    "lost-fix": "The fix stays, or a commit message says that it is reverted.",
+    "test-failure": "The test passes.",
 }
 
 
@@ -60,6 +64,12 @@ def reproducer(case: Case) -> Reproducer:
             return Reproducer("python", kernel_script(case))
         case OperatorCase():
             return Reproducer("json", case.key(), (f"It stands for a call of {case.describe()}.",))
+        case TreeTest():
+            return Reproducer(
+                "sh", shlex.join(["pytest", case.test]), ("Take the test from the base.",) * case.of_base
+            )
+        case UndoneFix():
+            return Reproducer("sh", shlex.join(["git", "show", case.commit]))
         case VerifyCase() | DistributionCase():
             return Reproducer("python", sampler_script(case))
     return Reproducer(

@@ -6,13 +6,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from vllm_harness.records.change import SET_APART, Change, ChangeKind, Side
+from vllm_harness.records.report import Report
 from vllm_harness.reports.text import clipped, plural
+from vllm_harness.strategies.plain import from_plain
 
 _TITLES: dict[ChangeKind, str] = {
     "newly-accepted": "Newly accepted",
     "newly-refused": "Newly refused",
     "newly-crashes": "Newly crashing",
-    "result": "Results of kernels and runs",
+    "result": "Results of kernels, runs and tests",
+    "output": "Output",
     "choice": "Chosen runner, backend, graph mode or speculator",
     "setting": "Resolved settings",
     "stage": "Stopped at another stage",
@@ -30,7 +33,7 @@ def sections(changes: Sequence[Change]) -> Iterator[tuple[str, list[Change]]]:
     """Titled groups, of changes that are in order."""
     for kind, group in itertools.groupby(changes, key=lambda change: change.kind):
         members = list(group)
-        aside = ", which does not fail the run" if kind in SET_APART else ""
+        aside = ", which does not fail the run" if kind in SET_APART or members[0].advisory else ""
         yield f"{_TITLES[kind]}{aside} ({len(members)})", members
 
 
@@ -41,7 +44,17 @@ def side_texts(change: Change) -> tuple[str, str]:
 
 def change_text(change: Change) -> str:
     base, head = (text.replace("\n", "\n      ") for text in side_texts(change))
-    return f"case: {change.case.describe()}\nbase: {base}\nhead: {head}"
+    sides = change.summary if change.output or change.suite == "tests" else f"base: {base}\nhead: {head}"
+    return "\n".join(filter(None, [f"case: {change.case.describe()}", sides, change.cause]))
+
+
+def outputs_text(report: Report) -> str:
+    """Say in how many cases the two sides computed the same bits. Empty if none was compared."""
+    runs = from_plain(list[dict[str, int]], report.extra.get("outputs", []))
+    compared, identical = (sum(run.get(key, 0) for run in runs) for key in ("compared", "identical"))
+    if identical < compared:
+        return f"output differs in {compared - identical:,} of {plural(compared, 'case')}"
+    return f"output is bit-identical in {plural(compared, 'case')}" if compared else ""
 
 
 def acknowledgement(change: Change) -> str:

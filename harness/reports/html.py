@@ -135,6 +135,7 @@ def _change(change: Change) -> Html:
             tag("small", f" acknowledged: {change.acknowledged}" if change.acknowledged else ""),
         ),
         tag("p", tag("code", change.case.describe())),
+        tag("p", change.cause) if change.cause else "",
         table(["Base", "Head"], [sides]),
         tag("pre", change.replay, class_="copy") if change.replay else "",
         folded(
@@ -144,7 +145,7 @@ def _change(change: Change) -> Html:
         )
         if change.fails_gate
         else "",
-        class_="" if change.fails_gate else "quiet",
+        class_="" if change.is_open else "quiet",
     )
 
 

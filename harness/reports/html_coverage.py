@@ -11,7 +11,7 @@ from vllm_harness.reports.text import plural
 from vllm_harness.strategies.gpus import GPUS
 
 Notes = Mapping[str, Any]
-_TELLING_FIRST = ("crashed", "accepted", "refused", "unsupported")
+_TELLING_FIRST = ("wrong", "crashed", "accepted", "refused", "unsupported")
 
 
 def matrix_section(notes: Notes) -> Iterator[Html]:

@@ -84,6 +84,8 @@ def _tests(report: Report) -> Iterator[_Test]:
             if change.fails_gate
             else f"acknowledged ({change.acknowledged}): "
             if change.acknowledged
+            else "a change of behaviour: "
+            if change.is_open
             else "set apart: "
         )
         text = f"{change_text(change)}\n\n{change.replay}"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -13,7 +15,16 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from vllm_harness.records.events import CaseFinished, Event, FindingConfirmed, PhaseStarted, StatusChanged
+from vllm_harness.records.events import (
+    BudgetSet,
+    CaseFinished,
+    CaseStarted,
+    ChangeConfirmed,
+    Event,
+    FindingConfirmed,
+    PhaseStarted,
+    StatusChanged,
+)
 from vllm_harness.reports.terminal import ForgivingConsole
 from vllm_harness.reports.text import clipped, plural, printable
 
@@ -41,6 +52,8 @@ class Progress:
         self._phase = PhaseStarted("", "starting")
         self._last_event = self._last_said = time.monotonic()
         self._ended = threading.Event()
+        self._ends = math.inf
+        self._running: Callable[[], str] = str
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -70,9 +83,15 @@ class Progress:
             self._last_event = now
             match event:
                 case PhaseStarted():
-                    self._phase = event
+                    self._phase, self._running = event, str
                     if event not in self._tallies:
                         self.say(self._line())
+                case BudgetSet(ends=ends):
+                    self._ends = ends
+                case CaseStarted(describe=describe):
+                    self._running = describe
+                case ChangeConfirmed(id=name, summary=summary):
+                    self.say(f"  found {name}: {clipped(summary, 140)}")
                 case CaseFinished(verdict=verdict):
                     self._tallies[self._phase].verdicts[verdict] += 1
                 case StatusChanged(suite=suite, status=status):
@@ -93,8 +112,10 @@ class Progress:
         phase, tally = self._phase, self._tallies[self._phase]
         done = tally.verdicts.total()
         title = f"{phase.suite}: {phase.title}"
+        now = "" if self._ends == math.inf else f"; {max(0, self._ends - time.monotonic()):.0f} s left"
+        now += f"; running {clipped(case, 100)}" if (case := self._running()) else ""
         if not done:
-            return title
+            return title + now
         parts = [
             f"{done:,}/{phase.total:,}" if phase.total else plural(done, "case"),
             f"{done / max(tally.seconds, 1e-3):.1f} a second",
@@ -102,4 +123,4 @@ class Progress:
             self._statuses.get(phase.suite),
             plural(self._new_findings, "new finding"),
         ]
-        return f"{title}: {', '.join(filter(None, parts))}"
+        return f"{title}: {', '.join(filter(None, parts))}{now}"

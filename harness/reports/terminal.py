@@ -51,6 +51,7 @@ def report_lines(report: Report) -> Iterator[Line]:
             yield from _golden_lines(report)
     yield from _change_lines(changes_of(report))
     yield from finding_lines(report)
+    yield from ((f"\n{text.capitalize()}.", "bold") for text in [wording.outputs_text(report)] if text)
     if coverage := coverage_of(report):
         yield from _coverage_lines(coverage)
     yield "", ""
@@ -79,11 +80,15 @@ def finding_lines(report: Report) -> Iterator[Line]:
 
 
 def conclusion(report: Report) -> str:
-    if not (coverage := coverage_of(report)):
-        return _what_was_found(report)
-    if coverage.unmet_percent:
-        report = dataclasses.replace(report, failed=False)
-    return changed.headline(coverage, _what_was_found(report))
+    coverage = coverage_of(report)
+    found = _what_was_found(
+        dataclasses.replace(report, failed=False) if coverage and coverage.unmet_percent else report
+    )
+    if advisory := sum(change.is_open and change.advisory for change in changes_of(report)):
+        found = f"{found.removesuffix('.')}; behaviour changed in {plural(advisory, 'way')}."
+    if found.startswith("Passed") and (outputs := wording.outputs_text(report)).startswith("output is bit"):
+        found = f"{found.removesuffix('.')}; {outputs}."
+    return changed.headline(coverage, found) if coverage else found
 
 
 def _what_was_found(report: Report) -> str:
@@ -92,7 +97,8 @@ def _what_was_found(report: Report) -> str:
     known = f", {defects} known" if defects else ""
     if report.interrupted:
         return f"Interrupted, so this is not a pass: {plural(new, 'new finding')} by then."
-    if "changes" in report.extra and not new and report.exit_status != 2:
+    is_a_diff = report.command != "check" and not any(change.advisory for change in changes_of(report))
+    if "changes" in report.extra and is_a_diff and not new and report.exit_status != 2:
         return wording.changes_conclusion(changes_of(report))
     if report.exit_status == 1:
         return f"Failed: {plural(new, 'new finding')}{known}." if new else "Failed."
@@ -133,8 +139,8 @@ def _change_lines(changes: list[Change]) -> Iterator[Line]:
     for title, members in wording.sections(changes):
         yield f"\n{title}", "bold"
         for change in members:
-            if change.fails_gate:
-                yield f"\n  {change.id}", "bold red"
+            if change.is_open:
+                yield f"\n  {change.id}", "bold red" if change.fails_gate else "yellow"
                 yield "    " + wording.change_text(change).replace("\n", "\n    "), ""
                 yield f"    {change.replay}", "cyan"
             elif change.kind in SET_APART:

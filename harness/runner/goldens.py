@@ -6,7 +6,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vllm_harness.records.events import CaseFinished, FindingConfirmed, Listener, PhaseStarted, ignore
+from vllm_harness.records.events import (
+    CaseFinished,
+    CaseStarted,
+    FindingConfirmed,
+    Listener,
+    PhaseStarted,
+    ignore,
+)
 from vllm_harness.records.finding import Finding, Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import GoldenResult, GoldenStatus, Report, SuiteResult, badness
@@ -16,6 +23,7 @@ from vllm_harness.runner.session import Session
 from vllm_harness.suites.golden.features import missing_feature, should_apply
 from vllm_harness.suites.golden.format import Check, Golden
 from vllm_harness.suites.golden.oracles import differences
+from vllm_harness.workers.deadline import OutOfTime
 
 
 @dataclass(frozen=True)
@@ -61,19 +69,31 @@ def _attempt(session: Session, check: Check, *, fresh: bool) -> CheckResult:
 
 
 def run_goldens(
-    session: Session, goldens: Sequence[Golden], report: Report, listener: Listener = ignore
+    session: Session,
+    goldens: Sequence[Golden],
+    report: Report,
+    listener: Listener = ignore,
+    *,
+    is_part: bool = False,
 ) -> None:
-    """Add each golden's result to the report, and a finding for each one that fails."""
+    """Add each golden's result to the report, and a finding for each one that fails.
+
+    With `is_part`, others may yet run, so it is no problem if none of these applies.
+    """
     began = time.monotonic()
     checks = [check for golden in goldens for check in golden.check]
     listener(PhaseStarted("golden", f"running {len(goldens)} goldens", len(checks)))
 
     def run(index: int) -> CheckResult:
+        listener(CaseStarted(lambda: checks[index].title))
         result = run_golden_check(session, checks[index])
         listener(CaseFinished("golden", result.outcome.verdict if result.outcome else "not run"))
         return result
 
-    results = iter(session.map(run, [check.case for check in checks]).values())
+    finished = session.map(run, [check.case for check in checks])
+    if len(finished) < len(checks):
+        raise OutOfTime
+    results = iter(finished.values())
     suite = report.suites.setdefault("golden", SuiteResult())
     for golden in goldens:
         own = [next(results) for _ in golden.check]
@@ -91,7 +111,7 @@ def run_goldens(
             for result in own
             if result.status == "unsupported"
         ]
-    if not suite.cases:
+    if not (suite.cases or is_part):
         report.problems.append("the golden suite tested nothing")
     suite.seconds += time.monotonic() - began
 

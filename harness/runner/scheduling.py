@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextvars
 import queue
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
+
+from vllm_harness.workers.deadline import OutOfTime
 
 T = TypeVar("T")
 
@@ -14,7 +17,10 @@ T = TypeVar("T")
 def map_by_group(
     job: Callable[[int], T], groups: Sequence[Hashable], threads: int, stop: Callable[[], bool]
 ) -> dict[int, T]:
-    """Results by index, in order. `groups[index]` names the kind of worker that job `index` needs."""
+    """Results by index, in order. `groups[index]` names the kind of worker that job `index` needs.
+
+    A job that a deadline cuts short is left out.
+    """
     by_group: dict[Hashable, collections.deque[int]] = collections.defaultdict(collections.deque)
     for index, group in enumerate(groups):
         by_group[group].append(index)
@@ -42,6 +48,8 @@ def map_by_group(
                         break
                     index = own.popleft()
                 results[index] = job(index)
+        except OutOfTime:
+            endings.put(None)
         except BaseException as error:
             endings.put(error)
         else:
@@ -49,7 +57,7 @@ def map_by_group(
 
     taken.extend(collections.deque() for _ in range(min(threads, len(groups))))
     for own in taken:
-        threading.Thread(target=work, args=(own,), daemon=True).start()
+        threading.Thread(target=contextvars.copy_context().run, args=(work, own), daemon=True).start()
     try:
         for _ in taken:
             if error := endings.get():

@@ -10,7 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from vllm_harness.files.known import NOTHING_KNOWN, KnownFinding, KnownList
-from vllm_harness.records.events import CaseFinished, Listener, PhaseStarted, StatusChanged, ignore
+from vllm_harness.records.events import (
+    CaseFinished,
+    CaseStarted,
+    Listener,
+    PhaseStarted,
+    StatusChanged,
+    ignore,
+)
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.report import Report, SuiteResult
@@ -48,7 +55,7 @@ class Search:
         own = [entry for entry in known.finding if entry.suite == suite]
         bearing = [entry for entry in own if self.suite.bears_on_run(entry.case)]
         self.triage = Triage(session, suite, report, listener, bearing, folder, base)
-        self._gaps = Gaps(session, suite, known.unsupported, base)
+        self.gaps = Gaps(session, suite, known.unsupported, base)
         self._listener = listener
         self.lock = threading.Lock()  # held while a case is counted
         self._clock: float | None = time.monotonic()
@@ -86,9 +93,10 @@ class Search:
 
         def examine(index: int) -> tuple[Trial[Case], list[Violation]]:
             began = time.monotonic()
+            self._listener(CaseStarted(cases[index].describe))
             trial, violations = self.triage.examine(cases[index])
             if trial.outcome.verdict == "unsupported":
-                self._gaps.note(trial.case, trial.outcome.message)
+                self.gaps.note(trial.case, trial.outcome.message)
             with self.lock:
                 count_outcome(self.result, trial.outcome)
                 self._read_clock()
@@ -100,27 +108,28 @@ class Search:
         sightings: list[Sighting] = []
         for trial, violations in self.session.map(examine, cases, stop).values():
             self.suite.observe(trial)
+            self.suite.note_violations(trial, violations)
             sightings += [(trial.case, violation) for violation in violations]
         self._update_result()
         if status := self.result.notes.get("status"):
             self._listener(StatusChanged(self.suite.NAME, str(status)))
         return sightings
 
-    def finish(self, *, whole: bool = True) -> None:
+    def finish(self, *, whole: bool = True, may_be_hollow: bool = False) -> None:
         """`whole` says that every case of `check` has run."""
         self._update_result()
         for cause in self.suite.gaps(whole=whole):
-            self._gaps.note(None, cause)
-        self.report.problems += [*self.hollowness(), *self.suite.problems()]
+            self.gaps.note(None, cause)
+        self.report.problems += [*self.hollowness(may_be_hollow), *self.suite.problems()]
 
     def has_lost_cases(self) -> bool:
-        return any(self._gaps.problems())
+        return any(self.gaps.problems())
 
-    def hollowness(self) -> list[str]:
+    def hollowness(self, is_allowed: bool = False) -> list[str]:
         """A run that tested too little must not pass for a clean one."""
         nothing = self.result.cases == self.result.verdicts.get("unsupported", 0)
-        lost = list(self._gaps.problems(self.result.unsupported))
-        return [f"the {self.suite.NAME} suite tested nothing", *lost] if nothing else lost
+        lost = list(self.gaps.problems(self.result.unsupported))
+        return [f"the {self.suite.NAME} suite tested nothing", *lost] if nothing and not is_allowed else lost
 
     def _read_clock(self) -> None:
         if self._clock is not None:

@@ -47,6 +47,7 @@ class Session:
         self.jobs = self._pool.jobs
         self._suites: dict[str, Suite] = {}
         self._lender: Session | None = None
+        self.since = target.base  # what a change to the target is measured from
         self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
@@ -73,6 +74,7 @@ class Session:
                 self._suites[name] = suite = suite_class(name)(self.options, self.run)
                 lender = self.lender()
                 suite.target, suite.run_on_base = self.target, lender.run if lender else None
+                suite.since = self.since
             return self._suites[name]
 
     def worker_for(self, case: Case) -> WorkerSpec:

@@ -16,8 +16,10 @@ from vllm_harness.strategies.case import Case
 C = TypeVar("C", bound=Case)
 
 
-def shrink(case: C, still_fails: Callable[[C], bool], steps: int) -> C:
-    """The simplest failing case found in at most `steps` tries."""
+def shrink(
+    case: C, still_fails: Callable[[C], bool], steps: int, is_overdue: Callable[[], bool] = lambda: False
+) -> C:
+    """Return the simplest failing case found in at most `steps` tries. Overdue, none starts an engine."""
     tried = {case.key()}
     position = 0
     while len(tried) <= steps:
@@ -27,6 +29,8 @@ def shrink(case: C, still_fails: Callable[[C], bool], steps: int) -> C:
             if len(tried) > steps or (key := candidate.key()) in tried:
                 continue
             tried.add(key)
+            if is_overdue() and getattr(candidate, "upto", "") != "config":
+                continue
             if still_fails(candidate):
                 case = candidate
                 break

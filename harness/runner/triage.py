@@ -43,6 +43,7 @@ class Triage:
         self._listener, self._folder, self._base = listener, folder, base
         self.matcher = Matcher(session, suite, known)
         self._unconfirmed: dict[Cause, int] = {}
+        self.is_overdue: Callable[[], bool] = lambda: False  # from then on, cases are not shrunk
 
     def examine(self, case: Case) -> tuple[Trial[Case], list[Violation]]:
         """Only the violations that no finding so far accounts for."""
@@ -163,7 +164,9 @@ class Triage:
                 continue
             steps = self._session.suite(self._suite).SHRINK_STEPS
             steps = min(steps, _HANG_SHRINK_STEPS) if violation.signature == HANG else steps
-            shrunk = shrink(case, lambda candidate: self._is_still_new(candidate, cause), steps)
+            shrunk = shrink(
+                case, lambda candidate: self._is_still_new(candidate, cause), steps, self.is_overdue
+            )
             for candidate in (shrunk, case):
                 if confirmed := matcher.shows(candidate, cause, fresh=True):
                     self.record(candidate, confirmed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import random
 import re
 from abc import ABC, abstractmethod
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from vllm_harness.files.known import ExpectedGap, read_known
+from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
@@ -32,6 +34,9 @@ class SuiteOptions:
     oracles: tuple[str, ...] = ()  # modules with the user's own oracles for engine cases
     focus: tuple[str, ...] = ()  # words from changed source, toward which a search may steer
     values: bool = False  # the config search takes only cases whose output is compared
+
+    def focused_on(self, words: Iterable[str]) -> SuiteOptions:
+        return dataclasses.replace(self, focus=tuple(sorted(words)))
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,8 @@ class Suite(ABC):
         """Keep this cheap: it also happens when a suite only routes one case. `run` is thread-safe."""
         self.options = options
         self.run = run
-        self.target: Target | None = None  # a session sets these two
+        self.target: Target | None = None  # a session sets these three
+        self.since: Target | None = None  # the base of the change that is being judged
         self.run_on_base: Callable[[Case], Outcome] | None = None  # for a source tree
 
     @abstractmethod
@@ -95,6 +101,10 @@ class Suite(ABC):
         """A few seconds' worth for one changed function."""
         return ()
 
+    def exact_cases(self) -> Sequence[Case]:
+        """Cases for changed code that have no reference, and so can only be compared with a base."""
+        return ()
+
     def first_round(self, number: int) -> Sequence[Case]:
         """Cases that no seed changes, with which a search opens."""
         return ()
@@ -125,6 +135,9 @@ class Suite(ABC):
 
     def observe(self, trial: Trial[Any]) -> None:  # noqa: B027
         """See each searched case, in order, on one thread: for steering, and for `notes`."""
+
+    def note_violations(self, trial: Trial[Any], violations: Sequence[Violation]) -> None:  # noqa: B027
+        """See, after `observe`, what the oracles found in that case."""
 
     def notes(self) -> Table:
         """JSON for the reports. The strings under "lines" are shown to the user as they are."""

@@ -7,6 +7,7 @@ import io
 import os
 import re
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 
 from vllm_harness.errors import HarnessError
@@ -20,7 +21,7 @@ def git(repository: Path, *arguments: str, stdin: bytes = b"") -> bytes:
     try:
         result = subprocess.run(command, input=stdin, capture_output=True)
     except FileNotFoundError:
-        raise HarnessError("git is not installed, and PATH@GITREF needs it") from None
+        raise HarnessError("git is not installed, and reading commits needs it") from None
     if result.returncode:
         raise HarnessError(f"git failed in {repository}: {result.stderr.decode(errors='replace').strip()}")
     return result.stdout
@@ -46,14 +47,43 @@ def commit_files(repository: Path, commit: str, wanted: re.Pattern[str] = _PACKA
             digests[path] = digest
     if wanted is _PACKAGE and "vllm/__init__.py" not in digests:
         raise HarnessError(f"commit {commit[:12]} of {repository} holds no vllm/ package")
-    missing = sorted({digest for digest in digests.values() if not _is_stored(digest)})
-    blobs = io.BytesIO(git(repository, "cat-file", "--batch", stdin="\n".join([*missing, ""]).encode()))
-    for digest in missing:
-        size = blobs.readline().split()[-1]
-        if not size.isdigit():
-            raise HarnessError(f"{repository} lacks some files of commit {commit[:12]}; fetch it in full")
-        store_blob(blobs.read(int(size) + 1)[:-1], digest)
+    missing = {digest for digest in digests.values() if not _is_stored(digest)}
+    for digest, content in read_blobs(repository, missing).items():
+        store_blob(content, digest)
     return {path: blob_path(digest) for path, digest in digests.items()}
+
+
+def read_blobs(repository: Path, names: Iterable[str]) -> dict[str, bytes]:
+    fetch_blobs(repository, wanted := sorted(set(names)))
+    stream, contents = io.BytesIO(git(repository, "cat-file", "--batch", stdin=_lines(wanted))), {}
+    for name in wanted:
+        if not (size := stream.readline().split()[-1]).isdigit():
+            raise HarnessError(f"{repository} lacks some of the files of its commits; fetch it in full")
+        contents[name] = stream.read(int(size) + 1)[:-1]
+    return contents
+
+
+def fetch_blobs(repository: Path, names: Iterable[str]) -> None:
+    """In a blobless clone, fetch those that it lacks in one request. git would make one for each."""
+    settings = git(repository, "config", "--list").decode(errors="replace")
+    promisor = re.search(r"(?m)^remote\.(.+)\.promisor=true$|^extensions\.partialclone=(.+)$", settings)
+    if not promisor or not (wanted := set(names)):
+        return
+    present = git(repository, "cat-file", "--batch-all-objects", "--unordered", "--batch-check=%(objectname)")
+    if missing := wanted - set(present.decode().split()):
+        options = (
+            "--quiet",
+            "--no-tags",
+            "--no-write-fetch-head",
+            "--recurse-submodules=no",
+            "--filter=blob:none",
+        )
+        fetch = ("-c", "fetch.negotiationAlgorithm=noop", "fetch", *options, "--stdin", "--")
+        git(repository, *fetch, promisor[1] or promisor[2], stdin=_lines(missing))
+
+
+def _lines(names: Iterable[str]) -> bytes:
+    return "".join(f"{name}\n" for name in names).encode()
 
 
 def blob_name(path: Path, algorithm: str = "sha1") -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import math
 import threading
 import time
 
@@ -11,6 +13,7 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.targets.target import Target
+from vllm_harness.workers.deadline import require_time, until
 from vllm_harness.workers.machine import WORKER_BYTES, available_memory
 from vllm_harness.workers.process import Worker, WorkerLost
 from vllm_harness.workers.warm import MOST_KEPT
@@ -36,7 +39,11 @@ class Pool:
         self._closed = False
 
     def run(self, spec: WorkerSpec, case: Case, timeout: float, *, fresh: bool = False) -> Outcome:
-        """With `fresh`, the case runs in a process that has run no other."""
+        """With `fresh`, the case runs in a process that has run no other, and no deadline cuts it short."""
+        with until(math.inf) if fresh else contextlib.nullcontext():
+            return self._run(spec, case, timeout, fresh)
+
+    def _run(self, spec: WorkerSpec, case: Case, timeout: float, fresh: bool) -> Outcome:
         for _ in range(ATTEMPTS):
             worker, healthy = self._acquire(spec), False
             try:
@@ -64,6 +71,7 @@ class Pool:
             while True:
                 if self._closed:
                     raise HarnessError("the run was stopped")
+                require_time()
                 if idle := [worker for worker in self._idle if worker.spec == spec]:
                     # A thread's own worker may still hold the engine that its last case built.
                     own = getattr(self._last_used, "worker", None)

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import select
 import shutil
 import signal
 import subprocess
@@ -24,6 +23,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.plain import from_plain
 from vllm_harness.targets.target import Target
 from vllm_harness.workers import warm
+from vllm_harness.workers.deadline import wait_for
 from vllm_harness.workers.environment import own_packages, where_to_import, worker_environment
 
 _START_SECONDS = 900
@@ -150,7 +150,7 @@ class Worker:
         return self._reply()
 
     def _await_start(self) -> None:
-        if select.select([self._replies], [], [], _START_SECONDS)[0]:
+        if wait_for(self._replies, _START_SECONDS):
             cause = self._reply().get("fatal")
         else:
             cause = f"it was still importing after {_START_SECONDS} s"
@@ -161,6 +161,7 @@ class Worker:
         self._started = True
 
     def _reply(self) -> dict[str, Any]:
+        wait_for(self._replies)
         line = self._replies.readline()
         if line.endswith(b"\n"):
             reply: dict[str, Any] = json.loads(line)

@@ -10,7 +10,7 @@ import json
 import os
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vllm_harness.errors import HarnessError
@@ -41,8 +41,10 @@ _CACHES = (
 _PLUGIN = "vllm_harness.inside.executing.pytest_hooks"
 
 
-def create_environment(target: Target, setup: ExecSetup, extras: Sequence[Path | None]) -> dict[str, str]:
-    """Make it in the setup's folder, and return the environment variables of a command that is to use it."""
+def create_environment(
+    target: Target, setup: ExecSetup, extras: Sequence[Path | None], given: Mapping[str, str] = os.environ
+) -> dict[str, str]:
+    """Make it in the setup's folder, and return `given` with the variables that a command needs to use it."""
     folder, launch = Path(setup.folder), where_to_import(target, *extras)
     root = folder / "environment"
     command = [str(target.python), "-B", "-E", "-c", _CREATE, str(root), *launch["extras"]]
@@ -61,7 +63,7 @@ def create_environment(target: Target, setup: ExecSetup, extras: Sequence[Path |
     _write_start(Path(found["own"]), settings)
     for name, (module, function) in found["scripts"].items():
         _write_script(root / "bin", name, module, function)
-    return _variables(root, target, setup)
+    return _variables(root, target, setup, given)
 
 
 def _write_start(packages: Path, settings: Path) -> None:
@@ -88,10 +90,10 @@ def _write_script(folder: Path, name: str, module: str, function: str) -> None:
         path.chmod(0o755)
 
 
-def _variables(root: Path, target: Target, setup: ExecSetup) -> dict[str, str]:
+def _variables(root: Path, target: Target, setup: ExecSetup, given: Mapping[str, str]) -> dict[str, str]:
     defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     # vLLM warns of each variable with its prefix that it does not know.
-    theirs = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_HARNESS_")}
+    theirs = {name: value for name, value in given.items() if not name.startswith("VLLM_HARNESS_")}
     variables = defaults | theirs | {"VLLM_NO_USAGE_STATS": "1", "VIRTUAL_ENV": str(root)}
     folders = (root / "bin", target.python.parent, os.environ.get("PATH", os.defpath))
     variables["PATH"] = os.pathsep.join(map(str, folders))

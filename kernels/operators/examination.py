@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm_harness.kernels.examination import summary, writes
 from vllm_harness.kernels.memory import bits
 from vllm_harness.kernels.operators.problem import Comparison, Problem
+from vllm_harness.kernels.sketches import sketch
 from vllm_harness.kernels.tolerance import FLOOR_MULTIPLE, PYTORCH_MULTIPLE, Expected, Worst, worst_element
 from vllm_harness.records.facts.kernel import KernelFacts
 from vllm_harness.strategies.operator.case import OperatorCase
@@ -29,7 +30,9 @@ def examine_operator(case: OperatorCase) -> KernelFacts:
     worsts = {name: _worst(actual[name], exact[name], plain[name], problem.dtype) for name in actual}
     name, worst = max(worsts.items(), key=lambda item: item[1].share)
     if worst.share <= 1:
-        return summary(worst, writes(changed))
+        facts = summary(worst, writes(changed))
+        facts["outputs"] = [sketch(f"the {name}", tensor, problem.dtype) for name, tensor in actual.items()]
+        return facts
     place = [int(part) for part in torch.unravel_index(torch.tensor(worst.index[0]), exact[name].shape)]
     numbers = f"{worst.actual:.6g} where the reference has {worst.expected:.6g} ± {worst.allowance:.2g}"
     return summary(worst, {"reference": f"the {name} is {numbers}, at {place}"})

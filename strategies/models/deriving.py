@@ -65,6 +65,14 @@ def compared_case(architecture: Architecture) -> ModelCase | None:
     case = derived_case(architecture)
     if not (architecture.in_transformers and architecture.kind == "text") or has_towers(case.model_config):
         return None
+    return run_case(architecture)
+
+
+def run_case(architecture: Architecture) -> ModelCase:
+    """For the `run` stage. With no reference, its output can still be compared between two targets."""
+    case = derived_case(architecture)
+    if has_towers(case.model_config) or architecture.host:  # their widths must fit each other
+        return case.replace(upto="run")
     override = override_of(architecture.name)
     config = merged(narrowed(case.model_config), override.narrow)
     options = case.options | {"max-model-len": _SHORT_CONTEXT}

@@ -3,14 +3,15 @@
 import random
 from types import SimpleNamespace
 
-from vllm_harness.commands.diff.behaviour import Behaviour, observe
-from vllm_harness.commands.diff.describing import change_of
-from vllm_harness.commands.diff.differences import differences
-from vllm_harness.commands.diff.pair import Comparison
-from vllm_harness.commands.diff.source import changed_words
+from vllm_harness.inside.places import Outline
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.records.trial import Trial
+from vllm_harness.runner.comparing.behaviour import Behaviour, observe
+from vllm_harness.runner.comparing.describing import change_of
+from vllm_harness.runner.comparing.differences import differences
+from vllm_harness.runner.comparing.pair import Comparison
+from vllm_harness.source import words
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.combinations import Combinations
 from vllm_harness.strategies.engine.factors import EP, METHOD
@@ -105,9 +106,13 @@ def verify(self):
 """
 
 
+def changed_words(*texts):
+    return words.changed_words(*(Outline("file.py", text.encode()) for text in texts))
+
+
 def test_changed_words_take_in_the_conditions_around_a_change():
-    words = changed_words(SOURCE, SOURCE.replace("limit = 1", "limit = self.max_loras"))
-    assert words == {"verify", "method", "dspark", "enable_lora", "limit", "max_loras"}
+    found = changed_words(SOURCE, SOURCE.replace("limit = 1", "limit = self.max_loras"))
+    assert found == {"verify", "method", "dspark", "enable_lora", "limit", "max_loras"}
 
 
 def test_moved_lines_and_comments_mention_nothing():

@@ -2,9 +2,11 @@
 
 import ast
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
+from ruff import find_ruff_bin
 
 from vllm_harness.cli import golden as golden_command
 from vllm_harness.commands.golden.exporting import export_golden
@@ -164,3 +166,15 @@ def test_an_export_has_a_test_or_a_reason_for_each_check(golden):
     tests = [node for node in ast.parse(exported.text).body if getattr(node, "name", "").startswith("test_")]
     assert len(tests) + sum("the whole check" in line for line in exported.left_out) == len(golden.check)
     assert "vllm_harness" not in exported.text
+    style = [
+        "--isolated",
+        "--config",
+        "lint.isort.known-first-party = ['vllm']",
+        "--stdin-filename",
+        "test_it.py",
+    ]
+    for words in (["check", "--select", "E,F,UP,B,ISC,SIM,I,G"], ["format", "--diff"]):
+        run = subprocess.run(
+            [find_ruff_bin(), *words, *style], input=exported.text, capture_output=True, text=True
+        )
+        assert run.returncode == 0, run.stdout

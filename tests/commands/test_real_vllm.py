@@ -1,22 +1,25 @@
 """What the toy cannot show: the plan of a config diff, and that exported code runs on vLLM alone."""
 
 import dataclasses
-import itertools
 import subprocess
 from pathlib import Path
 
 import _pytest
 import pytest
 
-from vllm_harness.commands.diff.pair import Pair
-from vllm_harness.commands.diff.plan import EnginePlan
-from vllm_harness.commands.diff.running import Diff
-from vllm_harness.commands.diff.source import changed_source
+from vllm_harness.commands.gate.combinations import combination_streams
+from vllm_harness.commands.gate.judging import Judge
 from vllm_harness.commands.golden.exporting import export_golden
 from vllm_harness.commands.golden.proving import reverted_target
+from vllm_harness.files.known import NOTHING_KNOWN
+from vllm_harness.records.events import ignore
+from vllm_harness.records.report import Report
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.reports.bug_report import reproducer
+from vllm_harness.runner.comparing.pair import Pair
+from vllm_harness.runner.loop import Budget
 from vllm_harness.runner.session import Session
+from vllm_harness.source.edits import Edits
 from vllm_harness.strategies.speculative.case import MethodSurvey
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, DraftRow, VerifyCase
 from vllm_harness.suites.base import SuiteOptions
@@ -43,27 +46,17 @@ for script in {scripts!r}:
 """
 
 
-def first_of_each(rounds):
-    return (cases[:150] for cases in itertools.islice(rounds, 3))
-
-
-def test_a_block_size_check_that_comes_back_is_one_change(pinned_target, monkeypatch):
-    every_stream = EnginePlan.streams
-
-    def first_cases(plan):
-        """Counted, not timed, so that a busy machine gives the same result."""
-        configs = [stream for stream in every_stream(plan) if "builds" not in stream.title]
-        return [dataclasses.replace(stream, rounds=first_of_each(stream.rounds)) for stream in configs]
-
-    monkeypatch.setattr(EnginePlan, "streams", first_cases)
+def test_a_block_size_check_that_comes_back_is_one_change(pinned_target):
     head = reverted_target(pinned_target, DSPARK.proof.revert[0])
-    source = changed_source(pinned_target, head)
-    with Pair(pinned_target, head, SuiteOptions(), jobs=2) as pair:
-        diff = Diff(pair, budget=36_000)
-        (change,) = diff.search(["config"], source, seed=0)
+    edits, report = Edits(pinned_target, head), Report("diff", {})
+    with Pair(edits, SuiteOptions(), jobs=1) as pair:
+        judge = Judge(pair, report, NOTHING_KNOWN, ignore, Budget(), finds=False)
+        for stream in combination_streams(judge, seed=0)[:2]:
+            # Counted, not timed, so that a busy machine gives the same result.
+            stream.advance(lambda: bool(judge.grouping.changes) or report.suites["config"].cases > 3000)
+    (change,) = judge.grouping.changes
     assert (change.kind, change.case.draft) == ("newly-refused", "dspark")
-    assert (diff.report.problems, diff.report.remarks) == ([], [])
-    assert diff.report.suites["config"].cases > 600
+    assert not judge.grouping.unsteady
 
 
 @pytest.mark.parametrize(("release", "summary"), [("0.26.0", "1 failed"), (PINNED_RELEASE, "1 passed")])

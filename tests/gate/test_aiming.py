@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from vllm_harness.commands.follow.edits import Edits
-from vllm_harness.commands.follow.subjects import Subjects
+from vllm_harness.source.edits import Edits
+from vllm_harness.source.subjects import Subjects
 from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.engine.aiming import Aim, Subject
 from vllm_harness.strategies.engine.option_space import Option, OptionSpace

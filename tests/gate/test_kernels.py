@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from vllm_harness.commands.follow.edits import Edits
-from vllm_harness.commands.follow.watching import WatchedSession
+from vllm_harness.runner.following.watching import WatchedSession
+from vllm_harness.source.edits import Edits
 from vllm_harness.strategies.kernel.corpus import read_corpus
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.targets.overlay import edited_target

@@ -8,10 +8,10 @@ import pytest
 
 from vllm_harness.cli import check
 from vllm_harness.cli.main import main
-from vllm_harness.commands.follow import reach
-from vllm_harness.commands.follow.edits import Edits
-from vllm_harness.commands.follow.watching import WatchedSession
 from vllm_harness.commands.golden.proving import reverted_target
+from vllm_harness.runner.following import record
+from vllm_harness.runner.following.watching import WatchedSession
+from vllm_harness.source.edits import Edits
 from vllm_harness.strategies.scheduler.actions import Add, Run
 from vllm_harness.strategies.scheduler.case import Trace
 from vllm_harness.suites.base import SuiteOptions
@@ -27,7 +27,8 @@ FILE = DSPARK.proof.revert[0].edit[0].file
 @pytest.fixture
 def since(pinned_target, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(reach, "recent_file", lambda *_: tmp_path / "map")
+    monkeypatch.setattr(record, "recent_file", lambda *_: tmp_path / "map")
+    monkeypatch.setattr(record, "SHIPPED", tmp_path / "none")
     goldens = [YARN, dataclasses.replace(DSPARK, check=DSPARK.check[:1])]
     monkeypatch.setattr(check, "trusted_goldens", lambda *_: goldens)
 

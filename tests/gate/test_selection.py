@@ -17,7 +17,6 @@ def sizes(run):
 def test_the_first_run_has_every_case_and_a_later_one_those_that_reach_the_change(gate, checkout):
     first = gate()
     assert (sizes(first), first.report["left_out"]) == ([3, 4, 95, 96], [])
-    assert "the first to record" in first.out
     checkout.edit("is over", "exceeds")
     later = gate()
     assert (later.status, sizes(later)) == (0, [95, 96])
@@ -32,19 +31,59 @@ def test_the_first_run_has_every_case_and_a_later_one_those_that_reach_the_chang
     assert "no Python statement changed" in idle.headline
 
 
-@pytest.mark.parametrize("doubt", ["import", "constant", "new file", "data", "plugin"])
-def test_what_the_map_cannot_judge_runs_everything(gate, checkout, doubt):
+EVERY = [3, 4, 95, 96]
+
+
+@pytest.mark.parametrize(
+    ("find", "replace", "run"),
+    [
+        ("import sys\n", "import sys, json\n", [3]),  # one case shows that the file still imports
+        ("import time\n", "", EVERY),
+        ("free=0", "free=1", EVERY),
+        ("def misbehave", "def unused():\n    pass\n\n\ndef misbehave", []),
+        ("cases_seen = 0\n", "cases_seen = 0\nos.getpid()\n", EVERY),
+    ],
+)
+def test_a_change_at_the_top_of_a_file_runs_the_cases_that_use_it(gate, checkout, find, replace, run):
     gate()
-    if doubt == "import":
-        checkout.edit("import sys\n", "import sys, json\n")
-    elif doubt == "constant":
-        checkout.edit("free=0", "free=1")
-    else:
-        path = {"new file": "checkout/vllm/new.py", "data": "checkout/vllm/table.json", "plugin": "own.py"}[
-            doubt
-        ]
-        Path(path).write_text("{}")
-    assert sizes(gate(*(["--plugin", "own.py"] if doubt == "plugin" else []))) == [3, 4, 95, 96]
+    checkout.edit(find, replace)
+    assert [size for size in sizes(gate()) if size in EVERY] == run
+
+
+@pytest.mark.parametrize(("name", "run"), [("new.py", []), ("table.json", []), ("table.txt", EVERY)])
+def test_a_new_file_runs_the_cases_that_may_read_it(gate, checkout, name, run):
+    checkout.base = checkout.commit("reads", "import os\n", "import os\nTABLES = '*.txt'\n")
+    gate()
+    (checkout.path / "vllm" / name).write_text("{}")
+    assert sizes(gate()) == run
+
+
+def test_nothing_is_left_out_with_a_plugin(gate):
+    gate()
+    Path("own.py").touch()
+    assert sizes(gate("--plugin", "own.py")) == EVERY
+
+
+def test_the_record_survives_a_base_that_moves_elsewhere(gate, checkout):
+    gate()
+    (checkout.path / "vllm/table.json").write_text("{}")
+    checkout.commit("an import", "import sys\n", "import sys, json\n")
+    checkout.base = checkout.commit(
+        "a helper", "def misbehave(action):\n", "def misbehave(action):\n    pass\n"
+    )
+    checkout.edit("is over", "exceeds")
+    assert sizes(gate()) == [95, 96]
+
+
+def test_a_file_that_only_the_wheel_has_is_no_change(harness, checkout, toy):
+    (built := toy.package / "vllm-rs").write_text("a program")
+    try:
+        run = [
+            harness("check", "--vllm", checkout.path, "--since", toy.name, "--only", "config") for _ in "12"
+        ][1]
+    finally:
+        built.unlink()
+    assert (run.status, run.ran) == (0, [])
 
 
 def test_a_record_from_an_older_tree_is_not_trusted_where_that_tree_differs(gate, checkout):
@@ -100,14 +139,12 @@ def test_goldens_are_chosen_like_cases(gate, checkout):
     assert (run.status, [item["name"] for item in run.report["goldens"]]) == (1, ["size-95"])
 
 
-def test_a_budget_runs_the_nearest_first_and_says_what_it_cut(gate, checkout):
-    gate()
+def test_a_budget_is_a_deadline_that_gives_up_the_running_case(gate, checkout, monkeypatch):
+    monkeypatch.setattr(ToySuite, "fixed", [case(size=95, do="hang", seconds=600), case(size=96)])
     checkout.edit("is over", "exceeds")
-    checkout.edit("import sys\n", "import sys, json\n")
-    run = gate("--budget", "0.001s")
-    assert sizes(run) == [95]
-    assert run.status == 2
-    assert "the budget ended with 3 config cases still to run" in run.report["problems"][0]
+    run = gate("--budget", "5s")
+    assert (run.status, run.report["findings"], sizes(run)) == (2, [], [95])  # it is no hang
+    assert "the budget ended with 2 config cases still to run" in run.report["problems"][0]
 
 
 def test_a_budget_is_shared_between_shallow_cases_and_deep_ones(gate, monkeypatch):

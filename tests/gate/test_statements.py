@@ -2,8 +2,8 @@
 
 import pytest
 
-from vllm_harness.commands.follow.statements import changed_statements
 from vllm_harness.inside.places import Outline
+from vllm_harness.source.statements import changed_statements
 
 SOURCE = '''"""A module."""
 from __future__ import annotations

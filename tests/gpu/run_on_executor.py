@@ -59,7 +59,9 @@ def launch(what, source, target):
 
 NARROW = [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
 LAUNCHES = [("cast", torch.float32, dtype) for dtype in (*NARROW, torch.int32)]
-LAUNCHES += [(what, dtype, dtype) for what in ("arithmetic", "choice") for dtype in (*NARROW[:2], torch.int32)]
+LAUNCHES += [
+    (what, dtype, dtype) for what in ("arithmetic", "choice") for dtype in (*NARROW[:2], torch.int32)
+]
 LAUNCHES += [(what, torch.int32, torch.int32) for what in ("division", "wrapping", "scan")]
 LAUNCHES += [("softmax", torch.float32, torch.float32)]
 LAUNCHES += [("dot", dtype, torch.float32) for dtype in (torch.float32, torch.bfloat16)]

@@ -21,7 +21,7 @@ def stray(values):
 """
 HEAD = "import multiprocessing, os, sys, torch, triton, triton.language as tl\n"
 TESTS = f"""{HEAD}
-import pytest, vllm, vllm._custom_ops
+import pytest, vllm, vllm._custom_ops, vllm.config
 {STRAYS}
 def test_passes():
     assert vllm.__file__ and vllm.EDITED and vllm.edited.__code__.co_filename.startswith(os.getcwd())

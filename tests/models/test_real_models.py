@@ -71,7 +71,7 @@ def test_weights_as_large_as_a_70b_llamas_fit_four_gpus_and_not_one(pinned, tmp_
     ],
 )
 def test_check_runs_an_edited_model_and_finds_its_fault(planted, name, make, severity, told):
-    assert name in planted.suite("models").catalogue.changed(planted.target)
+    assert name in planted.suite("models").catalogue.changed(planted.target.base, planted.target)
     case = case_of(planted, name, make)
     assert case in planted.suite("models").check_cases()
     (violation,) = planted.judge("models", case)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vllm_harness.commands.diff.behaviour import Behaviour, portable
-from vllm_harness.commands.diff.differences import wording
 from vllm_harness.files.saved import Saved
 from vllm_harness.records.change import Change
 from vllm_harness.records.finding import Finding
+from vllm_harness.runner.comparing.behaviour import Behaviour, portable
+from vllm_harness.runner.comparing.differences import wording
 from vllm_harness.runner.goldens import run_golden_check
 from vllm_harness.runner.recognising import recognise
 from vllm_harness.runner.session import Session

@@ -51,16 +51,20 @@ def check_for(saved: Saved, right: Right) -> Check:
         hint = "; to keep the other side, pass --expect" if isinstance(saved, Change) else ""
         state = "wrong" if side.faults else side.verdict
         raise HarnessError(f"{saved.id} is {state} there, which no golden should expect{hint}")
+    if isinstance(saved, Change) and saved.kind == "output":
+        raise HarnessError(
+            f"{saved.id} is a change of exact output, which depends on the machine; no golden can hold it"
+        )
     if side.verdict == "refused":
         return Check(title, saved.case, Expectation("refused", side.stage, message=_key_words(side.message)))
-    clean = not isinstance(saved.case, EngineCase)
+    clean = not isinstance(saved.case, EngineCase) or (isinstance(saved, Change) and saved.kind == "result")
     return Check(
         title, saved.case, Expectation("accepted", chosen=side.chosen, facts=side.facts, clean=clean)
     )
 
 
 def proof_for(change: Change, right: Right, releases: dict[str, str]) -> Proof:
-    """A change between two releases is its own proof. `releases` has the version of each side."""
+    """A change is its own proof. `releases` names the target of each side."""
     wrong = "base" if right == "head" else "head"
     side: Side = getattr(change, wrong)
     outcome = Outcome(side.verdict, side.stage, side.message, chosen=side.chosen, facts=side.facts)

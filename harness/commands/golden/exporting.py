@@ -1,34 +1,39 @@
-"""A golden as a plain pytest file that needs only vLLM."""
+"""A golden as a short pytest file that needs only vLLM, in the style of vLLM's own tests."""
 
 from __future__ import annotations
 
-import pprint
+import ast
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
 
+from vllm_harness.commands.golden.python_text import Code, call, comment, statement
 from vllm_harness.errors import HarnessError
 from vllm_harness.reports.bug_report import reproducer
 from vllm_harness.reports.serve_script import Invocation, invocation, what_it_lacks
-from vllm_harness.reports.text import clipped, printable
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.suites.golden.format import Check, Expectation, Golden
 
-_CHOICES = {
-    "runner": '("V2" if getattr(config, "use_v2_model_runner", True) else "V1")',
-    "graph_mode": "config.compilation_config.cudagraph_mode.name",
+_HEADER = """# SPDX-License-Identifier: Apache-2.0
+# SPDX-FileCopyrightText: Copyright contributors to the vLLM project"""
+_NEEDS_CUDA = 'pytestmark = pytest.mark.skipif(not current_platform.is_cuda(), reason="needs CUDA")'
+_MODULES = ("contextlib", "enum", "functools", "json", "subprocess", "sys", "pytest", "torch")
+_NAMES = {
+    "Path": "pathlib",
+    "SamplingParams": "vllm",
+    "EngineArgs": "vllm.engine.arg_utils",
+    "current_platform": "vllm.platforms",
+    "FlexibleArgumentParser": "vllm.utils.argparse_utils",
+    "LLMEngine": "vllm.v1.engine.llm_engine",
 }
 _BACKENDS = ("backend", "draft_backend")
-_CONFIG = "make_config(words)"
-_SCRIPT_TEST = """
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def {name}():
-{comment}
-    subprocess.run([sys.executable, "-c", {constant}], check=True)
-"""
+_STAND_INS = ("load-format", "skip-tokenizer-init")
+_IDENTITY = ("architectures", "model_type")
 
 
 @dataclass(frozen=True)
@@ -41,141 +46,189 @@ class _NotExportable(Exception):
     pass
 
 
-class _Exporter:
-    def __init__(self) -> None:
-        self.constants: dict[str, str] = {}  # names, by their source text
-        self.left_out: list[str] = []
+def export_golden(golden: Golden, *, is_bare: bool = False, error: str = "") -> Export:
+    """With `is_bare`, a model that is never built keeps only the keys of its config that the case sets.
 
-    def test(self, name: str, check: Check) -> str:
-        if isinstance(check.case, EngineCase):
-            return self._engine_test(name, check, check.case)
-        steps = reproducer(check.case)
-        if steps.language != "python" or not check.expect.clean:
-            raise _NotExportable("the harness's oracles")
-        constant = self._constant("SCRIPT", _string(steps.script))
-        return _SCRIPT_TEST.format(
-            name=name, comment=_comment(check.title, "    "), constant=constant
-        ).strip()
-
-    def _engine_test(self, name: str, check: Check, case: EngineCase) -> str:
-        if lacking := what_it_lacks(case):
-            raise _NotExportable(lacking[0])
-        if check.expect.verdict not in ("accepted", "refused"):
-            raise _NotExportable("the harness's oracles")
-        lines = [_comment(check.title)]
-        conditions = [f"has {feature}" for feature in check.needs]
-        conditions += [f"is older than {check.until}"] if check.until else []
-        lines += [_comment(f"This holds only while vLLM {' and '.join(conditions)}.")] if conditions else []
-        lines += self._setup(invocation(case))
-        lines += (
-            _refusal(check.expect, case) if check.expect.verdict == "refused" else _acceptance(check, case)
-        )
-        if parts := _unchecked(check.expect, case):
-            self.left_out.append(f"{check.title}: {', '.join(parts)}")
-            lines.append(_comment(f"Not checked here: {', '.join(parts)}."))
-        return "\n".join([f"def {name}(monkeypatch):", *_indented(lines)])
-
-    def _setup(self, call: Invocation) -> Iterator[str]:
-        for path, content in call.files.items():
-            stem = re.sub(r"\W", "_", path.removesuffix("/config.json").removesuffix(".json")).upper()
-            yield f"write({path!r}, {self._constant(stem, _literal(content))})"
-        yield from (f"monkeypatch.setenv({name!r}, {value!r})" for name, value in call.env.items())
-        yield f"words = {_literal(['--model', *call.words()], compact=True)}"
-
-    def _constant(self, stem: str, source: str) -> str:
-        others = sum(name.startswith(stem) for name in self.constants.values())
-        return self.constants.setdefault(source, f"{stem}_{others + 1}" if others else stem)
-
-
-def export_golden(golden: Golden) -> Export:
-    exporter = _Exporter()
-    tests: dict[str, str] = {}
+    `error` is the class of a refusal, if that is known.
+    """
+    tests: dict[str, list[str]] = {}
+    left_out = []
     for check in golden.check:
-        name = "test_" + "_".join(re.findall("[a-z0-9]+", check.title.lower()))[:70].rstrip("_")
+        title = golden.name if len(golden.check) == 1 else check.title
+        name = "test_" + "_".join(re.findall("[a-z0-9]+", title.lower()))[:50].rstrip("_")
         name += f"_{len(tests) + 1}" if name in tests else ""
         try:
-            tests[name] = exporter.test(name, check)
+            tests[name] = _test(name, check, is_bare, error)
         except _NotExportable as need:
-            exporter.left_out.append(f"{check.title}: the whole check, which needs {need}")
+            left_out.append(f"{check.title}: the whole check, which needs {need}")
+            continue
+        if isinstance(check.case, EngineCase) and (parts := _unchecked(check.expect, check.case)):
+            left_out.append(f"{check.title}: {', '.join(parts)}")
     if not tests:
-        raise HarnessError(f"no check of {golden.name} can stand alone: {'; '.join(exporter.left_out)}")
-    upstream = f" See vLLM pull requests {', '.join(map(str, golden.upstream))}." if golden.upstream else ""
-    header = f"# SPDX-License-Identifier: Apache-2.0\n{_comment(golden.summary + upstream)}"
-    preamble = (resources.files(__package__) / "exported_preamble.txt").read_text().strip()
-    if not any("subprocess" in test for test in tests.values()):
-        preamble = preamble.replace("import subprocess\nimport sys\n", "")
-    constants = [f"{name} = {source}" for source, name in exporter.constants.items()]
-    return Export(
-        "\n\n\n".join([f"{header}\n\n{preamble}", *constants, *tests.values()]) + "\n",
-        tuple(exporter.left_out),
+        raise HarnessError(f"no check of {golden.name} can stand alone: {'; '.join(left_out)}")
+    return Export(_module(["\n".join(lines) for lines in tests.values()]), tuple(left_out))
+
+
+def _module(tests: list[str]) -> str:
+    """Add the helpers and the imports that the tests use, and no others."""
+    helpers = (resources.files(__package__) / "exported_helpers.txt").read_text().strip().split("\n\n\n")
+    called = _names_in("\n".join(tests))
+    parts = [_NEEDS_CUDA, *(text for text in helpers if re.findall(r"def (\w+)", text)[0] in called), *tests]
+    used = _names_in(body := "\n\n\n".join(parts))
+    lines = [(name, f"import {name}") for name in _MODULES if name in used]
+    lines += [(module, f"from {module} import {name}") for name, module in _NAMES.items() if name in used]
+    groups: list[list[str]] = [[], [], []]
+    for module, line in lines:
+        groups[0 if module in sys.stdlib_module_names else 1 + module.startswith("vllm")].append(line)
+    return "\n\n".join([_HEADER, *("\n".join(group) for group in groups if group), body]) + "\n"
+
+
+def _names_in(text: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
+
+
+def _test(name: str, check: Check, is_bare: bool, error: str) -> list[str]:
+    if not isinstance(case := check.case, EngineCase):
+        steps = reproducer(case)
+        if steps.language != "python" or not check.expect.clean:
+            raise _NotExportable("the harness's oracles")
+        script = statement("lines = ", steps.script.splitlines())
+        return [
+            f"def {name}():",
+            *script,
+            '    subprocess.run([sys.executable, "-c", "\\n".join(lines)], check=True)',
+        ]
+    if lacking := what_it_lacks(case):
+        raise _NotExportable(lacking[0])
+    if check.expect.verdict not in ("accepted", "refused"):
+        raise _NotExportable("the harness's oracles")
+    conditions = [f"has {feature}" for feature in check.needs] + [f"is older than {check.until}"] * bool(
+        check.until
     )
+    lines = comment(f"This holds only while vLLM {' and '.join(conditions)}.") if conditions else []
+    given = _bare(invocation(case), case) if is_bare and case.upto == "config" else invocation(case)
+    setup, words = _setup(given, case)
+    config = call("make_config", *words)
+    is_refused = check.expect.verdict == "refused"
+    lines += [
+        *setup,
+        *(_refusal(check.expect, case, config, error) if is_refused else _acceptance(check, case, config)),
+    ]
+    fixtures = ["tmp_path", *["monkeypatch"] * any("    monkeypatch." in line for line in setup)]
+    return [f"def {name}({', '.join(fixtures)}):", *lines]
 
 
-def _start(case: EngineCase, config: str) -> str:
+def _bare(given: Invocation, case: EngineCase) -> Invocation:
+    """transformers has a default for every other key."""
+    files = dict(given.files)
+    for folder, profile in (("target", case.model), ("draft", case.draft)):
+        if isinstance(config := files.get(path := f"{folder}/config.json"), dict) and profile in PROFILES:
+            usual = PROFILES[profile]
+            files[path] = {
+                key: item for key, item in config.items() if key in _IDENTITY or usual.get(key) != item
+            }
+    options = {
+        name: item for name, item in given.options.items() if name in case.options or name not in _STAND_INS
+    }
+    return Invocation(files, given.model, options, given.arguments, given.env)
+
+
+def _setup(given: Invocation, case: EngineCase) -> tuple[list[str], list[object]]:
+    """Return the lines that write the files, and the words of the command."""
+    variables = given.env | ({} if case.upto == "config" else {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    lines = [line for item in variables.items() for line in statement("", call("monkeypatch.setenv", *item))]
+    if list(given.files) == ["target/config.json"]:
+        lines += statement("hf_config = ", given.files["target/config.json"])
+        lines.append('    (tmp_path / "config.json").write_text(json.dumps(hf_config))')
+        return lines, ["--model", Code("str(tmp_path)"), *given.words()[1:]]
+    lines.append("    monkeypatch.chdir(tmp_path)")
+    lines += [line for item in given.files.items() for line in statement("", call("write", *item))]
+    return lines, ["--model", *given.words()]
+
+
+def _started(case: EngineCase) -> str:
     """Only a case that names its GPU is about that GPU."""
-    gpu = f", capability={GPUS[case.gpu].capability}" if case.gpu != DEFAULT_GPU else ""
-    return f"start_engine({config}{gpu})"
+    return f"started(config{f', capability={GPUS[case.gpu].sm}' * (case.gpu != DEFAULT_GPU)})"
 
 
-def _refusal(expect: Expectation, case: EngineCase) -> list[str]:
-    before, refused = [], _CONFIG
-    if case.upto != "config" and expect.stage is None:
-        refused = _start(case, _CONFIG)
-    elif case.upto != "config" and expect.stage != "config":
-        before, refused = [f"config = {_CONFIG}"], _start(case, "config")
-    raises = ["with pytest.raises(REFUSALS) as refusal:", f"    {refused}"]
-    return [*before, *raises, *(_message_checks(expect, "refusal.value") or ["assert str(refusal.value)"])]
+def _refusal(expect: Expectation, case: EngineCase, config: Code, error: str) -> list[str]:
+    kind = Code(error if error in ("ValueError", "RuntimeError", "NotImplementedError") else "Exception")
+    raises = call("pytest.raises", kind, match=_pattern(expect))
+    if case.upto == "config" or expect.stage == "config":
+        return [*statement("with ", raises, ":"), *statement("", config, depth=2)]
+    before = statement("config = ", config, depth=1 + (expect.stage is None))
+    lines = [*statement("with ", raises, ":"), f"        {_started(case)}.__enter__()"]
+    return [*lines[:-1], *before, lines[-1]] if expect.stage is None else [*before, *lines]
 
 
-def _acceptance(check: Check, case: EngineCase) -> list[str]:
-    values, choices = _value_checks(check.expect), _engine_checks(check.expect, case)
-    start = [] if case.upto == "config" else [("chosen = " if choices else "") + _start(case, "config")]
-    # Starting the engine may change the config, but without a GPU the values can still be checked.
-    body = [f"config = {_CONFIG}", *values, *start, *choices] if values or start else [_CONFIG]
-    if refusal := next((other for other in check.or_expect if other.verdict == "refused"), None):
-        handler = _message_checks(refusal, "error") or ["assert str(error)"]
-        return ["try:", *_indented(body), "except (ValueError, RuntimeError) as error:", *_indented(handler)]
-    return body
+def _pattern(expect: Expectation) -> str:
+    def either(words: str) -> str:
+        return "|".join(re.sub(r"\\([ -])", r"\1", re.escape(choice)) for choice in words.split("|"))
+
+    if len(expect.message) == 1 and not expect.message_lacks:
+        return f"(?i){either(expect.message[0])}"
+    wanted = (f"(?=.*({either(words)}))" for words in expect.message)
+    return "".join(["(?is)^", *wanted, *(f"(?!.*({either(words)}))" for words in expect.message_lacks)])
 
 
-def _message_checks(expect: Expectation, error: str) -> list[str]:
-    message = f"str({error}).casefold()"
-    lines = []
-    for words in expect.message:
-        lines.append(
-            "assert " + " or ".join(f"{choice!r} in {message}" for choice in words.casefold().split("|"))
+def _acceptance(check: Check, case: EngineCase, config: Code) -> list[str]:
+    refusal = next((other for other in check.or_expect if other.verdict == "refused"), None)
+    depth = 1 + bool(refusal)
+    # Starting the engine may change the config, so its values are checked first.
+    body = list(_value_checks(check.expect, depth))
+    if case.upto != "config":
+        serves = ["answer(engine)"] * (case.upto != "build" and case.options.get("runner") != "pooling")
+        inner = [*_engine_checks(check.expect, case), *serves] or ["assert engine.get_supported_tasks()"]
+        lines = [
+            f"with {_started(case)}{' as engine' * ('engine' in str(inner))}:",
+            *(f"    {line}" for line in inner),
+        ]
+        body += [textwrap.indent(line, "    " * depth) for line in lines]
+    body = [*statement("config = " if body else "", config, depth=depth), *body]
+    if refusal is None:
+        return body
+    raises = statement("with ", call("pytest.raises", Code("type(error)"), match=_pattern(refusal)), ":", 2)
+    return [
+        "    try:",
+        *body,
+        "    except (ValueError, RuntimeError) as error:",
+        *raises,
+        "            raise",
+    ]
+
+
+def _value_checks(expect: Expectation, depth: int) -> Iterator[str]:
+    values = dict(expect.facts.get("settings", {}))
+    values |= {"compilation_config.cudagraph_mode": mode} if (mode := expect.chosen.get("graph_mode")) else {}
+    for name, value in values.items():
+        yield from statement("value = ", call("setting", Code("config"), name), depth=depth)
+        yield from statement(
+            f"assert value {'is' if value is None or isinstance(value, bool) else '=='} ", value, depth=depth
         )
-    for words in expect.message_lacks:
-        lines += [f"assert {choice!r} not in {message}" for choice in words.casefold().split("|")]
-    return lines + ([f"assert exception_name({error}) == {expect.exception!r}"] if expect.exception else [])
-
-
-def _value_checks(expect: Expectation) -> list[str]:
-    settings = [
-        f"assert setting(config, {name!r}) == {value!r}"
-        for name, value in expect.facts.get("settings", {}).items()
-    ]
-    return settings + [
-        f"assert {_CHOICES[name]} == {value!r}" for name, value in expect.chosen.items() if name in _CHOICES
-    ]
+    if runner := expect.chosen.get("runner"):
+        yield (
+            "    " * depth + f'assert {"not " * (runner == "V1")}getattr(config, "use_v2_model_runner", True)'
+        )
 
 
 def _engine_checks(expect: Expectation, case: EngineCase) -> list[str]:
     """With several GPUs, the model is in other processes."""
     if case.upto == "config" or any(name.endswith("parallel-size") for name in case.options):
         return []
-    backends = [name for key in _BACKENDS if key in expect.chosen for name in expect.chosen[key].split("+")]
-    lines = [f'assert {name!r} in chosen["backends"]' for name in backends]
-    words = [f'{word!r} in chosen["speculator"]' for word in expect.speculator.casefold().split("|") if word]
-    return lines + (["assert " + " or ".join(words)] if words else [])
+    names = [name for key in _BACKENDS if key in expect.chosen for name in expect.chosen[key].split("+")]
+    lines = [line for name in names for line in statement("assert ", name, " in backends(config)", 0)]
+    if words := [word for word in expect.speculator.casefold().split("|") if word]:
+        lines += statement("assert any(map(speculator(engine).count, ", words, "))", 0)
+    return lines
 
 
 def _unchecked(expect: Expectation, case: EngineCase) -> list[str]:
     from_engine = bool(_engine_checks(expect, case))
-    checked = (*_CHOICES, *(_BACKENDS if from_engine else ()))
+    checked = ("runner", "graph_mode", *(_BACKENDS if from_engine else ()))
     others = {
         "a warning": expect.warning,
         "the speculator": expect.speculator and not from_engine,
+        "the exception's class": expect.exception,
         "the oracles": expect.clean,
     }
     return [
@@ -183,21 +236,3 @@ def _unchecked(expect: Expectation, case: EngineCase) -> list[str]:
         *(name for name in expect.facts if name != "settings"),
         *(name for name, wanted in others.items() if wanted),
     ]
-
-
-def _indented(lines: list[str]) -> list[str]:
-    return [textwrap.indent(line, "    ") for line in lines]
-
-
-def _comment(text: str, indent: str = "") -> str:
-    lead = f"{indent}# "
-    return textwrap.fill(clipped(printable(text), 2000), 84, initial_indent=lead, subsequent_indent=lead)
-
-
-def _literal(value: object, *, compact: bool = False) -> str:
-    return pprint.pformat(value, indent=1, width=76, sort_dicts=False, compact=compact)
-
-
-def _string(text: str) -> str:
-    plain = "'''" not in text and printable(text) == text
-    return f"r'''\n{text}\n'''" if plain else repr(text)

@@ -107,15 +107,17 @@ class Traffic:
         runner = self._front.core.model_executor.runner
         if self._config.lora_config and (adapter := write_adapter(self._config, runner)):
             self._add("adapter", self._prompt(9), params, lora_request=adapter)
-        if prompt := self._with_an_image():
+        if prompt := prompt_with_an_image(self._front):
             self._add("image", prompt, params)
 
-    def _with_an_image(self) -> dict[str, Any] | None:
-        """Made by the model's own builder of dummy inputs, which knows its placeholders."""
-        from PIL import Image
 
-        processor = getattr(self._front.llm.renderer, "mm_processor", None)
-        if processor is None or not processor.info.allowed_mm_limits.get("image"):
-            return None
-        text = processor.dummy_inputs.get_dummy_text({"image": 1})
-        return {"prompt": text, "multi_modal_data": {"image": Image.new("RGB", (224, 224), "teal")}}
+def prompt_with_an_image(front: FrontEnd) -> dict[str, Any] | None:
+    """Made by the model's own builder of dummy inputs, which knows its placeholders."""
+    from PIL import Image
+
+    processor = getattr(front.llm.renderer, "mm_processor", None)
+    if processor is None or not processor.info.allowed_mm_limits.get("image"):
+        return None
+    text = processor.dummy_inputs.get_dummy_text({"image": 1})
+    image = Image.effect_mandelbrot((224, 224), (-2, -1.5, 1, 1.5), 20).convert("RGB")
+    return {"prompt": text, "multi_modal_data": {"image": image}}

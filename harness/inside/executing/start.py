@@ -14,14 +14,21 @@ from vllm_harness.gpu import SoftwareGpu, memory
 from vllm_harness.gpu.errors import passes_on
 from vllm_harness.gpu.models import GPUS
 from vllm_harness.gpu.patching import after_import
+from vllm_harness.inside import probes
 from vllm_harness.inside.errors import PLUGIN_ROOTS, vllm_folder
 from vllm_harness.inside.executing.journal import Journal
 from vllm_harness.inside.executing.missing import watch_hub
+from vllm_harness.inside.network import confine_to_loopback
 from vllm_harness.inside.vllm_on_gpu import install_for_vllm
 from vllm_harness.records.execution import ExecSetup
+from vllm_harness.records.testing import PROBES_VARIABLE
 
 
 def start(setup: ExecSetup) -> None:
+    if setup.offline:
+        confine_to_loopback()
+    if setup.probes:
+        probes.install(setup.probes, os.environ.get(PROBES_VARIABLE, f"{setup.folder}/probes"))
     if setup.checkout:
         _name_files_as_the_user_does(Path(setup.checkout, "vllm"))
     if not setup.gpu:

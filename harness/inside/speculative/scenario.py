@@ -13,6 +13,8 @@ from vllm_harness.inside.errors import place_of_class
 from vllm_harness.inside.speculative.engine import Engine
 from vllm_harness.inside.speculative.likelihoods import Likelihoods
 from vllm_harness.inside.speculative.watch import DrafterWatch, Proposal
+from vllm_harness.kernels.sketches import sketch
+from vllm_harness.records.facts.outputs import Sketch
 from vllm_harness.records.facts.speculative import Acceptance, DrafterFacts, LogitGap, RunFacts, ServedRequest
 from vllm_harness.strategies.speculative.case import Request, RunCase
 
@@ -58,6 +60,7 @@ class Scenario:
             "seen": {**self._engine.seen, **self._seen},
             "near_tie": self._engine.reference.near_tie,
             "where": place_of_class(type(self._engine.speculator or self._engine.runner)),
+            "outputs": self._outputs(),
         }
         if watch and all(served.finished for served in self._served):
             whole: DrafterFacts = {
@@ -72,6 +75,18 @@ class Scenario:
             }
             return whole
         return facts
+
+    def _outputs(self) -> list[Sketch]:
+        proposals = [item for served in self._served for item in served.proposals if not item.near_limit]
+        logits = [item.logits.flatten() for item in proposals if item.logits is not None]
+        tokens = {
+            "the drafts": [token for item in proposals for token in item.drafts],
+            "the tokens": [token for served in self._served for token in served.tokens],
+        }
+        return [
+            *([sketch("the drafter's logits", torch.cat(logits), torch.bfloat16)] if logits else []),
+            *(sketch(name, torch.tensor(own, dtype=torch.int64)) for name, own in tokens.items()),
+        ]
 
     def _stop_token(self, request: Request, prompt: list[int]) -> int | None:
         if request.stop_at is None:

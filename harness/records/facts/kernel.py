@@ -1,6 +1,8 @@
 """The facts of a kernel case."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
+
+from vllm_harness.records.facts.outputs import Sketch
 
 Subject = Literal["reference", "inputs", "relation"]
 OUTSIDE_DECLARATION = "the case is outside what the kernel declares"
@@ -12,6 +14,7 @@ class KernelFacts(TypedDict):
     error: float | None  # of the element nearest to failing; None if that is not a number
     allowance: float
     faults: dict[Subject, str]  # only the first, since the later ones tend to follow from it
+    outputs: NotRequired[list[Sketch]]
 
 
 class Declaration(TypedDict):

@@ -2,6 +2,8 @@
 
 from typing import TypedDict
 
+from vllm_harness.records.facts.outputs import Sketch
+
 
 class ServedRequest(TypedDict):
     greedy: bool
@@ -26,6 +28,7 @@ class RunFacts(TypedDict):
     seen: dict[str, int]  # how often each event really happened, such as "preemptions"
     near_tie: float  # in logits: what rounding can explain
     where: str  # the speculator's class, or else the runner's
+    outputs: list[Sketch]
 
 
 class LogitGap(TypedDict):

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import TypedDict
 
 from vllm_harness.records.facts.engine import ServeFacts
+from vllm_harness.records.facts.outputs import Sketch
 
 # The likeliest tokens with their log-probabilities, or the elements of a pooled vector. None is not finite.
 Row = dict[str, float | None]
@@ -40,6 +41,7 @@ class Ran(TypedDict):
     unfilled: list[str]  # parameters that the checkpoint left, wholly or in part, as they were
     no_reference: str  # why transformers was not asked
     misuses: list[str]  # calls of a compiled operator that can only give garbage
+    outputs: list[Sketch]
 
 
 class RunFacts(ServeFacts, Ran):

@@ -13,6 +13,7 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.files.models import read_model
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
+from vllm_harness.source.edits import is_validation
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine import corpus
 from vllm_harness.strategies.engine.aiming import Aim, Subject
@@ -215,10 +216,6 @@ class ConfigSuite(Suite):
 
         drawn = draw_examples(run_cases(base=self.bases[0]), count=50 * _RUN, seed=rng.getrandbits(32))
         return () if self.options.models else rng.sample(drawn, min(len(drawn), _RUN))
-
-
-def is_validation(file: str) -> bool:
-    return file.startswith(("vllm/config/", "vllm/engine/arg_utils.py", "vllm/platforms/"))
 
 
 def _distinct(cases: Iterable[EngineCase]) -> list[EngineCase]:

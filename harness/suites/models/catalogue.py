@@ -40,19 +40,17 @@ class Catalogue:
                 self._described[name] = found[name]
         return [self._described[name] for name in names]
 
-    def added(self, target: Target) -> list[str]:
+    def added(self, base: Target | None) -> list[str]:
         """By a plugin, or since the base."""
-        before = target.base and _content(target.base, _REGISTRY)
+        before = base and _content(base, _REGISTRY)
         return [
             name
             for name, item in self.all.items()
             if item.from_plugin or (before and f'"{name}"'.encode() not in before)
         ]
 
-    def changed(self, target: Target) -> list[str]:
+    def changed(self, base: Target, target: Target) -> list[str]:
         """For each file that differs from the base's: those that it defines, and some that import it."""
-        if not (base := target.base):
-            return []
         items = list(self.all.values())
         names: list[str] = []
         for file in sorted({file for item in items for file in item.files + item.imports}):

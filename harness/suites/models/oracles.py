@@ -69,7 +69,10 @@ def _differs(case: ModelCase, outcome: Outcome, run: Run) -> bool:
 
 def _gap(case: ModelCase, outcome: Outcome, cause: str) -> Outcome:
     message = f"{case.title} at {case.upto}: {' '.join(cause.split())[:300]}"
-    return Outcome("unsupported", outcome.stage, message, outcome.error, chosen=outcome.chosen)
+    facts = (
+        {} if outcome.verdict != "accepted" else outcome.facts
+    )  # its output can still be compared with a base
+    return Outcome("unsupported", outcome.stage, message, outcome.error, chosen=outcome.chosen, facts=facts)
 
 
 def never_filled(trial: Trial[ModelCase]) -> Iterator[Violation]:

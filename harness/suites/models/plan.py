@@ -11,13 +11,20 @@ from typing import Any
 
 from vllm_harness.files.known import ExpectedGap
 from vllm_harness.files.models import is_architecture
+from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.aiming import Aim, Subject
 from vllm_harness.strategies.models.case import Architecture, ModelCase, RegistrySurvey
-from vllm_harness.strategies.models.deriving import compared_case, derived_case, obstacle, other_paths
+from vllm_harness.strategies.models.deriving import (
+    compared_case,
+    derived_case,
+    obstacle,
+    other_paths,
+    run_case,
+)
 from vllm_harness.suites.base import Near, Suite
 from vllm_harness.suites.config.plan import ConfigSuite
 from vllm_harness.suites.models.catalogue import Catalogue
@@ -59,14 +66,22 @@ class ModelsSuite(Suite):
     def check_cases(self) -> Sequence[Case]:
         if self._named:
             return self._cases(self._named)
-        own = self.catalogue.added(self.target) if self.target else []
-        changed = self.catalogue.changed(self.target) if self.target else []
+        own = self.catalogue.added(self.since)
+        changed = self._changed
         spread = [name for name in SPREAD if name in self.catalogue.all]
         edited = self._derivable(list(dict.fromkeys([*changed, *own])))
         entered = [
             case.replace(plugins=self.options.plugins) for item in edited for case in other_paths(item)
         ]
         return [*self._cases(list(dict.fromkeys([*changed, *own, *spread]))), *entered]
+
+    def exact_cases(self) -> Sequence[Case]:
+        changed = [item for item in self._derivable(self._changed) if not compared_case(item)]
+        return [run_case(item).replace(plugins=self.options.plugins) for item in changed]
+
+    @functools.cached_property
+    def _changed(self) -> list[str]:
+        return self.catalogue.changed(self.since, self.target) if self.since and self.target else []
 
     def first_round(self, number: int) -> Sequence[Case]:
         return self._cases(self._searched[number :: self.FIRST_ROUNDS])
@@ -110,9 +125,13 @@ class ModelsSuite(Suite):
         if case.is_plain and not case.varied and (architecture := self.catalogue.all.get(case.model)):
             self._matrix.add(trial, architecture)
 
+    def note_violations(self, trial: Trial[Any], violations: Sequence[Violation]) -> None:
+        if violations and (architecture := self.catalogue.all.get(trial.case.model)):
+            self._matrix.mark_failed(trial, architecture, violations[0])
+
     def expected_gaps(self) -> Sequence[ExpectedGap]:
         """A sweep is expected to have gaps. What was asked for, is new, or stands for many, may have none."""
-        new = self.catalogue.added(self.target) if self.target else []
+        new = self.catalogue.added(self.since)
         required = "|".join(map(re.escape, (*SPREAD, *self._named, *new)))
         return [
             dataclasses.replace(gap, cause=f"(?!({required}) ){gap.cause}") for gap in super().expected_gaps()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm_harness.records.finding import Violation
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.models.case import Architecture, ModelCase
 
@@ -24,6 +25,12 @@ class Matrix:
             row |= dict.fromkeys(STAGES[:reached], "accepted") | {STAGES[reached]: outcome.verdict}
         row["cause"] = row["cause"] or outcome.message.removeprefix(f"{case.model} ")[:300]
 
+    def mark_failed(self, trial: Trial[ModelCase], architecture: Architecture, violation: Violation) -> None:
+        """vLLM may raise no error, and still be wrong."""
+        if trial.outcome.verdict == "accepted":
+            stage = "run" if trial.case.upto == "run" else "serve"
+            self._row(architecture).update({stage: "wrong", "cause": violation.message[:300]})
+
     def leave_out(self, architecture: Architecture, cause: str) -> None:
         self._row(architecture).update(config="unsupported", cause=cause)
 
@@ -37,6 +44,8 @@ class Matrix:
             f"{served[0]} text-generation architectures reach serve, and {served[1]} others; "
             f"{_count(rows, 'run')} were compared with transformers",
         ]
+        if failed := [row["name"] for row in rows if {"wrong", "crashed"} & set(row.values())]:
+            lines.append(f"failed: {', '.join(failed)}")
         return {"lines": lines, "architectures": rows}
 
     def _row(self, architecture: Architecture) -> dict[str, str]:

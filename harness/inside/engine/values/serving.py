@@ -11,9 +11,11 @@ from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.adapters import write_adapter
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.refusals import excuse_or_raise
+from vllm_harness.inside.engine.traffic import prompt_with_an_image
 from vllm_harness.records.facts.values import Answer, Row
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, ordinary_tokens
+from vllm_harness.strategies.models.case import ModelCase
 
 _LIKELIEST = 8
 _ELEMENTS = 128  # of a pooled vector
@@ -72,6 +74,17 @@ class Serving:
         names = [self._add(number, text, scoring=True) for number, text in enumerate(texts)]
         outputs = {output.request_id: output for output in self._front.finish()}
         return [self._answer(text, outputs[name]) for text, name in zip(texts, names, strict=True)]
+
+    def with_an_image(self) -> list[Answer]:
+        """It has no reference, so it is sent only to a derived model, for comparison with a base."""
+        from vllm import SamplingParams
+
+        is_wanted = isinstance(self._case, ModelCase) and self.task == "generate"
+        if not (is_wanted and (prompt := prompt_with_an_image(self._front))):
+            return []
+        params = SamplingParams(temperature=0, max_tokens=2, logprobs=self._likeliest, detokenize=False)
+        self._front.add("image", prompt, params)
+        return [self._answer([0], *self._front.finish())]
 
     def _prompt(self, number: int) -> list[int]:
         request = self.requests[number]

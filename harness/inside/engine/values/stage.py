@@ -19,6 +19,8 @@ from vllm_harness.inside.engine.values.precision import FACTOR, Precision
 from vllm_harness.inside.engine.values.reference import Expected, NoReference, Reference
 from vllm_harness.inside.engine.values.serving import Serving
 from vllm_harness.inside.engine.values.unfilled import UNFILLED
+from vllm_harness.kernels.sketches import sketch
+from vllm_harness.records.facts.outputs import Sketch
 from vllm_harness.records.facts.values import (
     BETWEEN_RUNS,
     NOT_FINITE,
@@ -108,7 +110,24 @@ class RunStage:
             unfilled=UNFILLED,
             no_reference=self._no_reference,
             misuses=misuses,
+            outputs=self._outputs(serving, answers, seen_together),
         )
+
+    def _outputs(self, serving: Serving, answers: list[Answer], seen: layers.Outputs) -> list[Sketch]:
+        """Of each layer only the first batch counts: later ones follow from the tokens that it gave."""
+        dtype, what = (
+            self._config.model_config.dtype,
+            "log-probabilities" if serving.task == "generate" else "pooled vectors",
+        )
+        return [
+            *(sketch(name, rows[0], dtype, is_layer=True) for name, rows in seen.items()),
+            sketch(f"the {what}", _numbers(answers), dtype),
+            sketch("the tokens", torch.tensor([token for answer in answers for token in answer["text"]])),
+            *(
+                sketch(f"the {what} for an image", _numbers([item]), dtype)
+                for item in serving.with_an_image()
+            ),
+        ]
 
     def _expect(self, serving: Serving, answers: list[Answer]) -> list[Expected]:
         try:
@@ -130,6 +149,11 @@ class RunStage:
         errors: list[float] = [error for item in expected for error in item.error[~item.tied].tolist()]
         step: float = max(torch.finfo(self._config.model_config.dtype).eps, torch.finfo(torch.float16).eps)
         return FACTOR * max([*errors, step * max(float(item.rows.amax(1).abs().max()) for item in expected)])
+
+
+def _numbers(answers: list[Answer]) -> Tensor:
+    rows = (row for answer in answers for row in answer["rows"].values())
+    return torch.tensor([torch.nan if value is None else value for row in rows for value in row.values()])
 
 
 def _head(task: str, pooler: Any) -> Callable[[Any, Tensor], Tensor]:

@@ -1,0 +1,1 @@
+"""The gate: `check --since` and `diff`."""

@@ -1,0 +1,1 @@
+"""The `history` suite: a change must not undo an earlier fix."""

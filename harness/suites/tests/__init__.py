@@ -1,0 +1,1 @@
+"""The `tests` suite: the tree's own tests, on the software GPU."""
