@@ -17,6 +17,7 @@ def stand_in_for_compilers() -> None:
     after_import("flashinfer.jit.trtllm_gen_metainfo", _read_no_manifest)
     after_import("flashinfer.autotuner", _time_no_tactics)
     after_import("cutlass.cute", lambda cute: replace(cute, "compile", _CuteCompiler()))
+    after_import("cutlass.utils.hardware_info", _count_clusters)
     after_import("humming.kernel.humming", _build_no_humming)
     after_import("cudnn", _start_no_cudnn)
     after_import("tilelang.jit", _build_no_tilelang)
@@ -67,6 +68,15 @@ class _CuteCompiler:
 
     def __call__(self, kernel: Any, *_: Any, **__: Any) -> _Unbuilt:
         return _Unbuilt("CuTe DSL", getattr(kernel, "__name__", type(kernel).__name__))
+
+
+def _count_clusters(hardware_info: Any) -> None:
+    """It would compile a kernel, only to ask the driver how many clusters of it fit."""
+
+    def most_clusters(_info: Any, cluster_size: int, *_: Any, **__: Any) -> int:
+        return DEVICE.gpu.multiprocessors // cluster_size
+
+    replace(hardware_info.HardwareInfo, "get_max_active_clusters", most_clusters)
 
 
 def _build_no_flashinfer(core: Any) -> None:

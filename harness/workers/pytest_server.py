@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import json
 import os
@@ -18,7 +19,7 @@ from typing import Any
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.cache import cache_folder
 from vllm_harness.records.execution import ExecSetup
-from vllm_harness.records.probes import Probes
+from vllm_harness.records.probes import ARRAY_TYPE, LINE, Probes, kind_of
 from vllm_harness.records.testing import PytestJob, PytestResult
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.gpus import DEFAULT_GPU
@@ -31,7 +32,7 @@ from vllm_harness.workers.environment import worker_environment
 from vllm_harness.workers.virtual_environment import create_environment
 
 TEST_SECONDS = 90.0  # for one test, or for collecting one file
-_START_SECONDS, _MOST_BYTES = 900.0, 8 << 30
+_START_SECONDS, _PATIENCE_SECONDS, _MOST_BYTES = 900.0, 10.0, 8 << 30
 _FOR_DOWNLOADS = ("HF_", "HUGGING", "SSL_CERT", "REQUESTS_CA", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
@@ -93,6 +94,12 @@ class PytestServer:
                         began = time.monotonic()
                     elif "result" in message:
                         on_result(PytestResult(**message["result"]))
+                    elif (
+                        job.is_guess
+                        and running != job.file
+                        and self._is_wasted(child, time.monotonic() - began)
+                    ):
+                        return 0
                     elif stopped := _overrun(running, child, time.monotonic() - began):
                         on_result(stopped)
                         return 0
@@ -108,6 +115,13 @@ class PytestServer:
             _kill(process)
         self._process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _is_wasted(self, child: int, seconds: float) -> bool:
+        """Whether a test is slow, and nothing in its file has yet run a changed statement."""
+        if seconds < _PATIENCE_SECONDS:
+            return False
+        log = (self._folder / "home" / f"{child}.probes").read_bytes()
+        return all(kind_of(number) != LINE for number in array.array(ARRAY_TYPE, log))
 
     def _await_child(self, messages: Iterator[dict[str, Any]]) -> int:
         ends = time.monotonic() + _START_SECONDS

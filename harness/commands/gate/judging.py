@@ -122,7 +122,7 @@ class Judge:
         return trials, failed
 
     def _remember(self, search: Search, trials: Sequence[Trial[Case]], failed: set[str]) -> None:
-        """What did not pass has no record, so it runs every time and is never out of a report."""
+        """What did not pass is not recorded, since it may have stopped before code that it should run."""
         if not (watched := self.pair.watched):
             return
         has_lost_cases = functools.cache(search.has_lost_cases)

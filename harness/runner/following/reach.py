@@ -147,9 +147,6 @@ class ReachMap:
         is_of_head = (trace.own | trace.carried) & self._only_on_head
         self.record.traces[key] = [trace, *(self.record.traces.get(key, [])[-1:] if is_of_head else ())]
 
-    def forget(self, key: str) -> None:
-        self.record.traces.pop(key, None)
-
     @functools.cached_property
     def _only_on_head(self) -> int:
         return self.bits_of(item for item in self._on_head - self._on_base if kind_of(item) == BLOCK)

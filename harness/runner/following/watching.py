@@ -79,9 +79,7 @@ class WatchedSession(Session):
         return cases
 
     def remember(self, key: str, *, passed: bool = True) -> None:
-        if not passed:
-            self.reach.forget(key)
-        elif (seen := self.seen.get(key)) and seen.trace:
+        if passed and (seen := self.seen.get(key)) and seen.trace:
             self.reach.remember(key, seen.trace)
 
     def met_the_change(self, key: str) -> bool:

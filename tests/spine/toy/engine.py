@@ -46,3 +46,7 @@ def misbehave(action):
         subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     if action in ("hang", "spawn"):
         time.sleep(600)
+
+
+def compute(size):
+    return size * 2

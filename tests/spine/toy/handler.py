@@ -48,4 +48,9 @@ class ToyHandler(Handler):
             "environment": dict(os.environ) if options.get("tell") else {},
             "wrong": bool((options.get("wide") and options.get("deep")) or options.get("odd")),
         }
+        if options.get("computes"):
+            value = engine.compute(options.get("size", 1))
+            facts["outputs"] = [
+                {"name": "it", "digest": str(value), "sample": [value], "step": 1e-3, "is_layer": False}
+            ]
         return Outcome("accepted", "config", facts=facts)
