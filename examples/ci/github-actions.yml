@@ -23,18 +23,19 @@ jobs:
   gate:
     if: github.event_name != 'schedule'
     runs-on: ubuntu-24.04
-    timeout-minutes: 60 # with an empty cache, every case runs
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 2
+          fetch-depth: 0 # the history suite reads earlier fixes
+          filter: blob:none
       # HEAD is a pull request merged into its base branch, which is HEAD^. A push may bring many commits, so it is
       # judged against the commit that the branch had before. That of a new branch is all zeros.
       - name: Find what to compare with
         env:
           BEFORE: ${{ github.event_name == 'push' && github.event.before || '' }}
         run: |
-          if [ -n "${BEFORE//0/}" ]; then git fetch --depth 1 origin "$BEFORE"; else BEFORE=HEAD^; fi
+          if [ -n "${BEFORE//0/}" ]; then git fetch origin "$BEFORE"; else BEFORE=HEAD^; fi
           echo "SINCE=.@$BEFORE" >> "$GITHUB_ENV"
       - uses: actions/setup-python@v5
         with:
