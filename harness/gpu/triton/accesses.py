@@ -42,8 +42,9 @@ class Site:
 
 
 class Accesses:
-    def __init__(self, emit: Emitter, numbers: Numbers) -> None:
-        self._emit, self._numbers = emit, numbers
+    def __init__(self, emit: Emitter, numbers: Numbers, unwatched: set[int]) -> None:
+        """`unwatched` has the ids of the loads that are not checked for races."""
+        self._emit, self._numbers, self._unwatched = emit, numbers, unwatched
         self.sites: list[Site] = []
         self._stamp = ""
         self._may_be_ordered = emit.at_entry("alloca i1")
@@ -80,7 +81,9 @@ class Accesses:
             emit.write(result, index, emit.read(other, index) if other else "zeroinitializer")
             with self._lane("load", operation, pointer, mask, index) as (address, place):
                 if pointer.origin is not None and not (
-                    operation.attribute("isVolatile") or "atomic" in operation.name
+                    operation.attribute("isVolatile")
+                    or "atomic" in operation.name
+                    or id(operation) in self._unwatched
                 ):
                     self._watch_load(address, pointer.origin)
                 emit.write(result, index, emit(f"load {result.kind}, ptr {place}, align 1"))

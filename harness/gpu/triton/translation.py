@@ -44,13 +44,29 @@ def _may_order(operation: Operation) -> bool:
     return "atomic" in operation.name or bool(operation.attribute("isVolatile"))
 
 
+def _loads_behind_a_choice(functions: dict[str, Operation]) -> set[int]:
+    """Return the ids of the loads that only a `tl.where` uses. They often read lanes that it drops."""
+    found = set()
+    for function in functions.values():
+        operations, users = function.walk(), collections.defaultdict(list)
+        for operation in operations:
+            for name in operation.operands:
+                users[name].append(operation)
+        for load in (operation for operation in operations if operation.name == "tt.load"):
+            ends = users[load.results[0]]
+            while len(ends) == 1 and re.match(r"arith\.(ext|trunc)|tt\.fp_to_fp", ends[0].name):
+                ends = users[ends[0].results[0]]
+            found |= {id(load)} if all(end.name == "arith.select" for end in ends) else set()
+    return found
+
+
 class _Translator:
     def __init__(self, text: str) -> None:
         self._functions = functions_in(text)
         self._uses = collections.Counter(VALUE.findall(text))
         self._emit = Emitter()
         self._numbers = Numbers(self._emit)
-        self._accesses = Accesses(self._emit, self._numbers)
+        self._accesses = Accesses(self._emit, self._numbers, _loads_behind_a_choice(self._functions))
         self._blocks = Blocks(self._emit, self._numbers, self._block)
         self._values: dict[str, Value] = {}
         self._parameters: list[Type] = []

@@ -33,6 +33,17 @@ def test_a_read_races_with_another_programs_write(log, offset, in_place, races, 
 
 
 @triton.jit
+def reads_and_drops(values, keep):
+    own = tl.program_id(0)
+    tl.store(values + own, tl.where(own == keep, tl.load(values).to(tl.float64), 5.0))
+
+
+def test_a_read_whose_value_is_dropped_is_no_race(log):
+    reads_and_drops[(4,)](torch.ones(4, device="cuda"), 9)
+    assert log.faults == []
+
+
+@triton.jit
 def sum_at_the_end(parts, count, total):
     tl.store(parts + tl.program_id(0), 2.0)
     if tl.atomic_add(count, 1) == 3:
