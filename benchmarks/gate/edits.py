@@ -1,6 +1,7 @@
 """`check --since` on changes to vLLM that do no harm: that it finds nothing, and how long it takes.
 
 python benchmarks/gate/edits.py harmless [OPTIONS OF CHECK]
+python benchmarks/gate/edits.py refactorings [OPTIONS OF CHECK]
 python benchmarks/gate/edits.py times [OPTIONS OF CHECK]
 """
 
@@ -65,6 +66,45 @@ HARMLESS = {
         ),
     ],
 }
+MODELS, LAYERS = "vllm/model_executor/models", "vllm/model_executor/layers"
+REFACTORINGS = {
+    "a renamed variable in a model": [(f"{MODELS}/qwen3.py", "q_by_head", "queries")],
+    "an index for an unpacking": [
+        (f"{MODELS}/llama.py", "x, _ = self.gate_up_proj(x)", "x = self.gate_up_proj(x)[0]")
+    ],
+    "the same constant by another formula": [
+        (f"{MODELS}/llama.py", "self.head_dim**-0.5", "pow(self.head_dim, -1 / 2)")
+    ],
+    "a function for a method": [(f"{LAYERS}/rotary_embedding/base.py", "freqs.cos()", "torch.cos(freqs)")],
+    "an outer product for an einsum": [
+        (f"{LAYERS}/rotary_embedding/base.py", 'torch.einsum("i,j -> ij", t,', "torch.outer(t,")
+    ],
+    "a chain taken apart": [
+        (
+            f"{LAYERS}/logits_processor.py",
+            "logits.tanh_().mul_(self.soft_cap)",
+            "logits.tanh_(); logits *= self.soft_cap",
+        )
+    ],
+    "the factors of a product swapped": [
+        (
+            f"{MODELS}/gemma2.py",
+            "self.embed_tokens(input_ids) * self.normalizer",
+            "self.normalizer * self.embed_tokens(input_ids)",
+        )
+    ],
+    "the terms of a sum swapped in a kernel": [(MERGE, "p_se + s_se", "s_se + p_se")],
+    "a division in place in the sampler": [
+        ("vllm/v1/worker/gpu/sample/gumbel.py", "logits = logits / temp\n", "logits /= temp\n")
+    ],
+    "a comparison turned round in the scheduler": [
+        (
+            HELPERS,
+            "last_token_id == sampling_params.eos_token_id",
+            "sampling_params.eos_token_id == last_token_id",
+        )
+    ],
+}
 TIMED = {
     "one model file": [(GEMMA, "gate_up, _ = self.gate_up_proj(x)", "gate_up = self.gate_up_proj(x)[0]")],
     "one kernel": [(MERGE, "p_se + s_se", "s_se + p_se")],
@@ -111,12 +151,14 @@ def check(title, release, edits, options):
 
 def main():
     mode, *options = sys.argv[1:] or [""]
-    if mode not in ("harmless", "times"):
+    together = {"harmless": HARMLESS, "refactorings": REFACTORINGS}
+    if mode not in (*together, "times"):
         return __doc__
     release = resolve_target(PINNED_RELEASE)
-    if mode == "harmless":
-        return check("all ten", release, [edit for edits in HARMLESS.values() for edit in edits], options)
-    return max(check(title, release, edits, options) for title, edits in {"no change": [], **TIMED}.items())
+    if mode in together:
+        edits = [edit for own in together[mode].values() for edit in own]
+        return check("all ten", release, edits, options)
+    return max(check(title, release, edits, options) for title, edits in TIMED.items())
 
 
 if __name__ == "__main__":

@@ -41,10 +41,12 @@ def main():
         mutant = Mutant(**fields)
         source = (base.package.parent / mutant.file).read_text()
         reach = ReachMap(Edits(base, edited_target(base, {mutant.file: mutant.apply(source)})), is_plain=True)
-        if not reach.plans.get(suite):
+        if not reach.record.plans.get(suite):
             return f"nothing is recorded of {suite}; run: vllm-harness check --since {base.name}"
-        runs = reach.nearness(key_of(suite, Case.from_json(case))) != Nearness.APART
-        left_out = [reach.nearness(key) == Nearness.APART for keys in reach.plans.values() for key in keys]
+        runs = reach.nearness(key_of(suite, Case.from_json(case))) <= Nearness.MAY_REACH
+        left_out = [
+            reach.nearness(key) > Nearness.MAY_REACH for keys in reach.record.plans.values() for key in keys
+        ]
         results[suite].append((runs, sum(left_out) / len(left_out)))
         print(f"{'runs' if runs else 'LEFT OUT'}: {mutant.describe(source)}", flush=True)
     for suite, rows in results.items():

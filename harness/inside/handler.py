@@ -8,10 +8,6 @@ from typing import Any
 from vllm_harness.records.outcome import Outcome
 
 
-class Unsupported(BaseException):
-    """The simulation cannot take the case further. Not an Exception, so vLLM's fallbacks cannot catch it."""
-
-
 class Handler(ABC):
     """Built once in a worker, which then forks a child to run cases; a dead child is simply forked again.
 

@@ -1,20 +1,16 @@
 """What the toy cannot show: the plan of a config diff, and that exported code runs on vLLM alone."""
 
-import dataclasses
 import subprocess
-from pathlib import Path
+import sys
 
-import _pytest
 import pytest
 
 from vllm_harness.commands.gate.combinations import combination_streams
 from vllm_harness.commands.gate.judging import Judge
-from vllm_harness.commands.golden.exporting import export_golden
 from vllm_harness.commands.golden.proving import reverted_target
 from vllm_harness.files.known import NOTHING_KNOWN
 from vllm_harness.records.events import ignore
 from vllm_harness.records.report import Report
-from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.reports.bug_report import reproducer
 from vllm_harness.runner.comparing.pair import Pair
 from vllm_harness.runner.loop import Budget
@@ -24,9 +20,7 @@ from vllm_harness.strategies.speculative.case import MethodSurvey
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, DraftRow, VerifyCase
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.golden.format import built_in_folder, read_golden
-from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.targets.target import PINNED_RELEASE
-from vllm_harness.workers.environment import worker_environment
 
 pytestmark = pytest.mark.vllm
 
@@ -59,24 +53,20 @@ def test_a_block_size_check_that_comes_back_is_one_change(pinned_target):
     assert not judge.grouping.unsteady
 
 
-@pytest.mark.parametrize(("release", "summary"), [("0.26.0", "1 failed"), (PINNED_RELEASE, "1 passed")])
-def test_an_export_catches_its_bug_with_nothing_of_ours(tmp_path, release, summary):
-    golden = read_golden(built_in_folder() / "dcp-refusal-is-no-assert.toml")
-    exported = export_golden(dataclasses.replace(golden, check=golden.check[:1]))
-    (tmp_path / "test_exported.py").write_text(exported.text)
-    (tmp_path / "lent").mkdir()
-    for name in ("pytest", "_pytest", "pluggy", "iniconfig", "py.py"):
-        (tmp_path / "lent" / name).symlink_to(Path(_pytest.__file__).parents[1] / name)
-    env = worker_environment(WorkerSpec(""), tmp_path) | {
-        "PYTHONPATH": "lent",
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-    }
-    command = [resolve_target(release).python, "-m", "pytest", "-q", "test_exported.py"]
-    output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
-    assert summary in output, output
+def test_a_fix_is_pinned_as_a_golden_and_a_short_test(pinned_target, tmp_path):
+    file, guard = "vllm/config/model.py", "elif video_pruning_rate:"
+    text = (pinned_target.package.parent / file).read_text()
+    before = edited_target(pinned_target, {file: text.replace(guard, "elif False:")})
+    words = ["golden", "pin", before.name, PINNED_RELEASE, "--base", PINNED_RELEASE, "--jobs", "1"]
+    words += ["--name", "video-pruning-needs-video", "--pytest", "test_pinned.py", "--goldens", "."]
+    command = [sys.executable, "-P", "-m", "vllm_harness.cli", *words, "--budget", "15m"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
     assert (
-        release == PINNED_RELEASE or "assert '--tensor-parallel-size' in" in output
-    )  # and not an error of its own
+        "video-pruning-rate" in read_golden(tmp_path / "video-pruning-needs-video.toml").check[0].case.options
+    )
+    test = (tmp_path / "test_pinned.py").read_text()
+    assert (len(test.splitlines()) < 30, "pytest.raises" in test, "harness" in test) == (True, True, False)
 
 
 def test_sampler_scripts_run_on_vllm_alone(pinned_target, tmp_path):

@@ -82,13 +82,16 @@ def test_a_wrong_command_is_seen(line):
         parse(line)
 
 
+OF_VLLM = ("tests/kernels/attention/", "tests/kernels/core/", "tests/config/test_video_pruning.py")
+
+
 @each_page
 def test_named_sessions_and_files_exist(page):
     text = "\n".join(lines_to_type(page))
     sessions = re.findall(r"@nox\.session.*\ndef (\w+)", (ROOT / "noxfile.py").read_text())
     assert set(re.findall(r"nox -s (\w+)", text)) <= set(sessions)
     files = re.findall(r"(?<![\w/])(?:benchmarks|examples|scripts|tests)/[\w/]+\.py", text)
-    assert [file for file in files if not (ROOT / file).exists()] == []
+    assert [file for file in files if not ((ROOT / file).exists() or file.startswith(OF_VLLM))] == []
 
 
 def anchors(page):

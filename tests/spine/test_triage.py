@@ -267,7 +267,7 @@ def test_fail_on_sets_the_mildest_finding_that_fails(check):
 
 
 def test_what_the_base_can_run_is_never_expected_to_be_unsupported(check, toy, tmp_path):
-    lose = "from vllm_harness.inside.handler import Unsupported as U; raise U('the toy has no such part')"
+    lose = "from vllm_harness.gpu.errors import Unsupported as U; raise U('the toy has no such part')"
     tree = make_tree(
         tmp_path / "tree", mend=(FIRST_LINE, f"{FIRST_LINE}    if 'expected' in options: {lose}\n")
     )

@@ -9,7 +9,16 @@ from vllm_harness import Session
 from vllm_harness.strategies import EngineCase
 from vllm_harness.strategies.engine.factors import TP, Change
 from vllm_harness.strategies.engine.requests import Request
-from vllm_harness.strategies.engine.runs import CHUNKED, EAGER, HALF, LORA, UNCACHED, run_case, serving
+from vllm_harness.strategies.engine.runs import (
+    CHUNKED,
+    EAGER,
+    FP8_CACHE,
+    HALF,
+    LORA,
+    UNCACHED,
+    run_case,
+    serving,
+)
 
 FAULTS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/silent_faults.py"))
 DENSE, TWO_RANKS = (run_case(EngineCase(), "dense", HALF, change) for change in (Change(), Change({TP: 2})))
@@ -56,7 +65,8 @@ def test_without_a_fault_every_comparison_is_made_and_agrees(planted, case):
     ],
 )
 def test_a_silent_fault_is_wrong_output(planted, fault, case, said, unsaid):
-    [violation] = planted.judge("config", case.replace(env={FAULTS["SWITCH"]: fault}))
+    found = planted.judge("config", case.replace(env={FAULTS["SWITCH"]: fault}))
+    [violation] = [item for item in found if item.kind == "mismatch"]  # stale lengths also read out of bounds
     assert violation.severity == "wrong-output"
     assert [words for words in (*said, *unsaid) if words in violation.message] == said
 
@@ -70,7 +80,8 @@ def test_a_block_that_is_read_after_it_was_freed_is_wrong_output(planted):
 
 
 def test_what_has_no_reference_is_not_judged(planted):
-    trial, violations = planted.examine("config", run_case(EngineCase(), "dense").replace(model="gptq"))
+    case = run_case(EngineCase(), "mla", EAGER, FP8_CACHE, Change({"attention-backend": "FLASHMLA"}))
+    trial, violations = planted.examine("config", case)
     assert (trial.outcome.verdict, violations) == ("unsupported", [])
     assert "no reference for" in trial.outcome.message
 

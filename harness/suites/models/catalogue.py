@@ -43,6 +43,8 @@ class Catalogue:
     def added(self, base: Target | None) -> list[str]:
         """By a plugin, or since the base."""
         before = base and _content(base, _REGISTRY)
+        if not (before or self._survey.plugins):
+            return []
         return [
             name
             for name, item in self.all.items()
