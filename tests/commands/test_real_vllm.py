@@ -20,6 +20,7 @@ from vllm_harness.strategies.speculative.case import MethodSurvey
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, DraftRow, VerifyCase
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.golden.format import built_in_folder, read_golden
+from vllm_harness.targets.overlay import edited_target
 from vllm_harness.targets.target import PINNED_RELEASE
 
 pytestmark = pytest.mark.vllm
