@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -101,6 +102,8 @@ def install(
     from vllm_harness.gpu.libraries import stand_in_for_compilers
     from vllm_harness.gpu.ranks.nccl import load_nccl
 
+    if runs_triton:  # Triton's own interpreter would run kernels with none of our checks
+        os.environ.pop("TRITON_INTERPRET", None)
     DEVICE.gpu = GPUS[model] if isinstance(model, str) else model
     DEVICE.count, DEVICE.folder = count, folder.absolute()
     DEVICE.release, DEVICE.name_of_file = release, name_of_file

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 
 _OURS = "vllm_harness."
+_STAND_INS = tuple(f"{_OURS}{package}." for package in ("gpu", "inside", "kernels"))
 _BAD_CALL = re.compile(r"([\w.<>]+)\(\) (takes|got|missing) ")
 _ABSTRACT = re.compile(r"Can't instantiate abstract class (\w+)")
 
@@ -39,7 +40,7 @@ def _results_never_computed(error: BaseException) -> Iterator[str]:
 def _own_names() -> Iterator[str]:
     """Yield the qualified name of each class and function in those of our modules that are loaded."""
     for name, module in list(sys.modules.items()):
-        for item in vars(module).values() if name.startswith(_OURS) else ():
+        for item in vars(module).values() if name.startswith(_STAND_INS) else ():
             if isinstance(item, type | FunctionType) and item.__module__ == name:
                 yield item.__qualname__
                 for member in vars(item).values() if isinstance(item, type) else [item]:

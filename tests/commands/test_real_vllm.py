@@ -27,8 +27,6 @@ pytestmark = pytest.mark.vllm
 
 DSPARK = read_golden(built_in_folder() / "dspark-short-draft.toml")
 RUN_SCRIPTS = """
-from vllm_harness.inside.speculative.handler import use_the_gpu
-use_the_gpu()
 import vllm
 vllm.ModelRegistry.register_model("SinceAnIdlePluginIsAnError", "plugin:Model")
 for script in {scripts!r}:

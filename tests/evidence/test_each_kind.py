@@ -97,7 +97,8 @@ def test_a_pass_needs_each_kind_of_its_evidence(pinned, monkeypatch, name):
 
 def test_every_suite_and_every_type_of_case_is_accounted_for():
     assert {name.split()[0] for name in CASES} == set(SEARCH_SUITES)
-    assert set(_CASE_TYPES) == {"engine", "model", *evidence._OF_TYPE}
+    on_no_worker = {"test", "fix"}
+    assert set(_CASE_TYPES) == {"engine", "model", *on_no_worker, *evidence._OF_TYPE}
 
 
 def test_a_case_with_no_evidence_beside_good_ones_is_exit_2(on_toy, toy, monkeypatch):

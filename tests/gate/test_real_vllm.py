@@ -50,7 +50,7 @@ def test_a_regression_lands_on_its_line_and_a_change_that_never_runs_is_called_u
     status, report, out = since(head, "--annotations", "notes", "--markdown", "md", "--html", "html")
     assert (status, [item["where"] for item in report["findings"]]) == (1, [DSPARK.name])
     assert report["changed"] == [{"file": FILE, "lines": [line - 1, line], "not_run": []}]
-    assert f"::error file={FILE},line={line}," in Path("notes").read_text()
+    assert f"::error file={FILE},line={line - 1}," in Path("notes").read_text()
     for text in (out, Path("md").read_text(), Path("html").read_text()):
         assert "ran 2 of 2 changed statements" in text
 

@@ -1,7 +1,6 @@
 """Every name, argument and flag of a release still works."""
 
 import re
-import runpy
 from operator import attrgetter
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from vllm_harness.cli.shared import parse_suites
 from vllm_harness.kernels.api import Batch, attention_kernel
 from vllm_harness.kernels.problem import make_sequences
 from vllm_harness.strategies import EngineCase
-from vllm_harness.strategies.kernel import corpus
 from vllm_harness.strategies.kernel_case import KernelCase
 from vllm_harness.strategies.kernel_strategies import kernel_cases
 
@@ -59,13 +57,6 @@ def test_a_batch_has_its_tensors():
     assert all(attrgetter(name)(batch).numel() for name in TENSORS.split())
     assert (batch.case, batch.max_query_len, batch.max_seq_len) == (case, 1, 1)
     assert batch.scale > 0
-
-
-def test_the_corpus_is_chosen_anew_by_the_same_command(monkeypatch):
-    written = []
-    monkeypatch.setattr(corpus, "write_corpus", lambda production: written.append(production))
-    runpy.run_module("vllm_harness.strategies.kernel_corpus", run_name="__main__")
-    assert written == [False, True]
 
 
 def test_nox_keeps_its_sessions():

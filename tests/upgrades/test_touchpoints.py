@@ -156,6 +156,7 @@ def test_every_name_that_is_patched_or_may_be_absent_is_in_the_table():
         for file, node in nodes()
         if isinstance(node, ast.Call)
         and getattr(node.func, "id", "") in ("getattr", "hasattr", "replace", "replace_everywhere")
+        and len(node.args) > 1
         and isinstance(node.args[1], ast.Constant)
     }
     known = listed | set(NOT_VLLMS.split())

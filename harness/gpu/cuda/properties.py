@@ -89,6 +89,7 @@ def functions(major: int) -> dict[str, Function]:
         "DeviceCanAccessPeer": Native({0: ctypes.c_int(DEVICE.gpu.nvlink)}),
         "OccupancyMaxActiveBlocksPerMultiprocessor": one,
         "OccupancyMaxActiveBlocksPerMultiprocessorWithFlags": one,
+        "OccupancyMaxPotentialClusterSize": Native({0: ctypes.c_int(8)}),  # the portable size
         "OccupancyMaxActiveClusters": Native({0: ctypes.c_int(DEVICE.gpu.multiprocessors // 8)}),
     }
     return {

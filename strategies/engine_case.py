@@ -1,5 +1,0 @@
-"""A released import path."""
-
-from vllm_harness.strategies.engine.case import EngineCase
-
-__all__ = ["EngineCase"]
