@@ -52,12 +52,12 @@ def run_streams(streams: Sequence[Stream], budget: Budget) -> None:
             left, share = budget.ends - time.monotonic(), stream.weight / sum(item.weight for item in waiting)
             seconds = min(left, max(share * left, _SHORTEST_TURN)) if budget.is_limited else stream.seconds
             with contextlib.suppress(OutOfTime):
-                if not (stream.advance(_after(seconds)) and budget.is_limited):
+                if not (stream.advance(_after(seconds, budget)) and budget.is_limited):
                     waiting.remove(stream)
         if budget.is_spent():
             return
 
 
-def _after(seconds: float) -> Stop:
+def _after(seconds: float, budget: Budget) -> Stop:
     ends = time.monotonic() + seconds
-    return lambda: time.monotonic() >= ends
+    return lambda: time.monotonic() >= min(ends, budget.ends)

@@ -39,6 +39,13 @@ class Combinations:
         if case.upto == "config" and case.via == "flags" and len(case.features()) <= _LARGEST_START:
             self._accepted.setdefault(case.key(), case)
 
+    def named(self) -> Iterator[EngineCase]:
+        """Each option that the words name, alone and with the options that it needs."""
+        cases = ((changed(self._plain, *move), move[-1]) for move in self._settings())
+        yield from (
+            case for case, own in cases if mention_count(changed(EngineCase(), own), self._words - {"dense"})
+        )
+
     def singles(self) -> Iterator[EngineCase]:
         yield self._plain
         yield from (changed(self._plain, level) for level in self._levels)

@@ -57,7 +57,7 @@ def test_skips_for_the_hub():
 
 def test_skips_for_the_hub_though_it_hides_the_error():
     try:
-        vllm.config.ModelConfig("nobody/nothing")
+        vllm.config.ModelConfig("nobody/hidden")
     except ValueError:
         pass
     assert False

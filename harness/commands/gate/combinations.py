@@ -22,16 +22,17 @@ from vllm_harness.strategies.engine.odd_configs import marked_if_odd
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.suites.config.plan import ConfigSuite
 
-_CASES_A_ROUND = 1200
+_CASES_A_ROUND, _MOST_NAMED = 1200, 300
 
 
 def combination_streams(judge: Judge, seed: int) -> list[Stream]:
-    """The first reads the options of both sides, and must come before any case is compared."""
+    """The first must come before any other. It reads the options, and tries those that the change names."""
     plan = functools.cache(lambda: _Plan(judge, seed))
 
     def read_options(_stop: Stop) -> bool:
         with judge.in_time("config"):
-            plan()
+            named = plan().named
+        judge.explore("config", named, judge.budget.is_spent)
         return False
 
     def rounds(name: str) -> Rounds:
@@ -63,6 +64,7 @@ class _Plan:
         judge.lone.update(lone)
         judge.watchers.append(self._observe)
         judge.grouping.process("config", lone.values())
+        self.named = self._new(itertools.islice(self._combinations[0].named(), _MOST_NAMED))
 
     def _observe(self, comparison: Comparison) -> None:
         if type(case := comparison.case) is not EngineCase:

@@ -57,7 +57,9 @@ def pin_fix(pair: Pair, name: str, seconds: float, listener: Listener) -> Pinned
             budget.ends = min(budget.ends, time.monotonic() + _LINGER_SECONDS)
 
     suites = [suite for suite in SEARCH_SUITES if suite == "config" or (is_small and _claims(pair, suite))]
-    report = Gate(pair, Report("diff", {}), NOTHING_KNOWN, watch, budget, {}).run(suites, seed=0)
+    report = Gate(pair, Report("diff", pair.head.target.to_json()), NOTHING_KNOWN, watch, budget, {}).run(
+        suites, seed=0
+    )
     found = [change for change in changes_of(report) if change.is_open]
     scores = {change.id: _shared(words, f"{change.summary} {change.case.describe()}") for change in found}
     best = max(scores.values(), default=0)

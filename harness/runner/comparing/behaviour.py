@@ -23,7 +23,10 @@ Place = tuple[str, str]
 
 _BUILD_FACTS = ("captured", "attention", "weight_bytes", "breakable_graphs")
 _TRACE_FACTS = ("blocks", "counts")
-_LOCAL = re.compile(r"/\S*?/(?:vllm-harness-\w{8}|overlays/\w+|site-packages)(?=/|\b)|0x[0-9a-f]{6,}")
+_LOCAL = re.compile(
+    r"/\S*?/(?:vllm-harness-\w{8}|overlays/\w+|site-packages)(?=/|\b)|0x[0-9a-f]{6,}"
+    r"|/torch_compile_cache/[\w/]+"  # which is named after a digest of the source
+)
 
 
 @dataclass(frozen=True)
