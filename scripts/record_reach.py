@@ -1,9 +1,12 @@
 """Records which code each fixed case enters on the pinned release, for `check --since` to start from.
 
-Run it after a new release is pinned, or after the fixed cases change. It takes about as long as `check`.
+Run it after a new release is pinned, which takes about as long as `check`. After fixed cases are added,
+`--new` runs only those that have no record.
 """
 
 import sys
+import tempfile
+from pathlib import Path
 
 from vllm_harness.commands.gate.gate import Gate
 from vllm_harness.files.known import built_in_list, read_known
@@ -21,9 +24,12 @@ from vllm_harness.targets.resolve import resolve_target
 from vllm_harness.targets.target import PINNED_RELEASE
 
 
-def main():
+def main(folder):
+    record._path_for = lambda _target: Path(folder, "record")  # what this machine has recorded stays out
     release = resolve_target(PINNED_RELEASE)
-    record.Record().save(release)  # so that every case runs
+    start = record.Record.of(Edits(release, release).head) if "--new" in sys.argv else record.Record()
+    start.plans.clear()  # so that the cases are listed again
+    start.save(release)
     report = Report("check", release.to_json())
     with Progress() as progress, Pair(Edits(release, release), SuiteOptions(), checks=True) as pair:
         Gate(pair, report, read_known(built_in_list()), progress, Budget(), {}).run(
@@ -36,4 +42,5 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(scratch))

@@ -73,11 +73,15 @@ def gate(options, more):
     for commit in commits(options, "vllm"):
         sides = ["--vllm", f"{options.clone}@{commit}", "--since", f"{options.clone}@{commit}^"]
         command = [sys.executable, "-P", "-m", "vllm_harness.cli", "check", *sides, *more]
-        began = time.monotonic()
-        with (log := options.folder / f"{commit[:10]}.log").open("w") as file:
-            status = subprocess.run(command, stdout=file, stderr=file).returncode
-        seconds.append(time.monotonic() - began)
-        print(commit[:10], status, f"{seconds[-1]:.0f} s", log.read_text().splitlines()[-1], flush=True)
+        began, log = time.monotonic(), options.folder / f"{commit[:10]}.log"
+        if not (result := log.with_suffix(".result")).exists():  # an interrupted run goes on from there
+            with log.open("w") as file:
+                limited = ["timeout", "--foreground", str(options.seconds), *command]
+                status = subprocess.run(limited, stdout=file, stderr=file).returncode
+            result.write_text(f"{status} {time.monotonic() - began:.0f}")
+        status, took = map(int, result.read_text().split())
+        seconds.append(took)
+        print(commit[:10], status, f"{took} s", log.read_text().splitlines()[-1], flush=True)
     print(f"The median is {statistics.median(seconds):.0f} s")
 
 
@@ -87,6 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("clone", type=lambda text: Path(text).absolute())
     parser.add_argument("folder", type=Path, nargs="?", default=Path("commits"))
     parser.add_argument("--count", type=int)
+    parser.add_argument("--seconds", type=int, default=1800, help="after which a commit has no verdict")
     parser.add_argument("--last", default="HEAD")
     own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
     given = parser.parse_args(own)

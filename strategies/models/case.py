@@ -57,6 +57,7 @@ class ModelCase(EngineCase):
     SUITE: ClassVar[str] = "models"
 
     needed: tuple[str, ...] = ()  # the options that belong to the derived config, and are never taken away
+    has_reference: bool = True  # False at `run`, where its output is only compared with a base's
     like_a_checkpoint: bool = False  # someone has compared the config with a published one
     varied: tuple[str, ...] = ()  # the keys of `model_config` that were moved off their class's defaults
 

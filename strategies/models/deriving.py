@@ -14,7 +14,7 @@ from vllm_harness.strategies.models.overrides.text import DECODER, USUAL
 from vllm_harness.strategies.models.own_class import with_own_class
 from vllm_harness.strategies.models.sizes import has_towers, shallow
 from vllm_harness.strategies.models.variants import woken
-from vllm_harness.strategies.models.widths import narrowed
+from vllm_harness.strategies.models.widths import narrowed, with_narrow_text
 
 _CONTEXT, _SHORT_CONTEXT = 4096, 256
 
@@ -72,7 +72,7 @@ def run_case(architecture: Architecture) -> ModelCase:
     """For the `run` stage. With no reference, its output can still be compared between two targets."""
     case = derived_case(architecture)
     if has_towers(case.model_config) or architecture.host:  # their widths must fit each other
-        return case.replace(upto="run")
+        return case.replace(upto="run", model_config=with_narrow_text(case.model_config))
     override = override_of(architecture.name)
     config = merged(narrowed(case.model_config), override.narrow)
     options = case.options | {"max-model-len": _SHORT_CONTEXT}

@@ -55,3 +55,19 @@ def narrowed(config: Config) -> Config:
 
 def _first(config: Config, *keys: str) -> int:
     return next((config[key] for key in keys if type(config.get(key)) is int), 0)
+
+
+def with_narrow_text(config: Config) -> Config:
+    """For a multimodal model. Its encoders stay as they are, but for the width of what they hand over."""
+    if not (width := (text := config.get("text_config") or {}).get("hidden_size")):
+        return config
+    narrow = narrowed(text)
+
+    def fitted(part: Config) -> Config:
+        handed = (
+            key for key, value in part.items() if value == width and re.search("out|proj|text|llm", key)
+        )
+        inner = {key: fitted(value) for key, value in part.items() if isinstance(value, dict)}
+        return part | inner | dict.fromkeys(handed, narrow["hidden_size"])
+
+    return fitted(config) | {"text_config": narrow}

@@ -57,8 +57,8 @@ def test_skips_for_the_hub():
 
 def test_skips_for_the_hub_though_it_hides_the_error():
     try:
-        vllm.config.ModelConfig("nobody/hidden")
-    except ValueError:
+        __import__("huggingface_hub").hf_hub_download("nobody/hidden", "config.json")
+    except OSError:
         pass
     assert False
 

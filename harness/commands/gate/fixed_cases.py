@@ -69,6 +69,15 @@ class FixedCases:
 
         return self._stream("running cases whose record is out of date", choose, 1, 20, _STALE_SECONDS)
 
+    def newly_listed(self) -> Stream:
+        """A search may list the target's own cases, among which are some that the record has never seen."""
+        return self._stream(
+            "running cases that have no record",
+            lambda: self._in_order(self._waiting((Nearness.REACHES, Nearness.MAY_REACH))),
+            2,
+            20,
+        )
+
     def others(self) -> Stream:
         return self._stream("running the other cases", lambda: self._waiting(tuple(Nearness)), 0.2, 50)
 

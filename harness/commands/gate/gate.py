@@ -103,7 +103,7 @@ class Gate:
         for fixed in suites:
             has_own_search = fixed is config and combines
             yield from [] if has_own_search else [search_stream(judge, fixed, seed)]
-            yield from [] if judge.finds else [fixed.others()]
+            yield fixed.newly_listed() if judge.finds else fixed.others()
 
     def _finish(self) -> None:
         judge, report, watched = self.judge, self._report, self._pair.watched
@@ -177,7 +177,8 @@ class Gate:
     def _shortfalls(self, left_out: Sequence[LeftOut]) -> Iterator[str]:
         """A budget that ends before the change is covered leaves no pass."""
         watched, advice = self._pair.watched, "raise --budget, or leave it out"
-        missed = watched.not_run() if watched else []
+        launched = watched.launched_places() if watched else set()
+        missed = [item for item in watched.not_run() if item.place not in launched] if watched else []
         for item in left_out:
             if not (item.may_reach and item.cases) or self.judge.hangs[item.suite].are_too_many():
                 continue

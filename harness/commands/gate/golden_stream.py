@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 
 from vllm_harness.commands.gate.judging import Judge
 from vllm_harness.commands.since import excuse_inherited_goldens
 from vllm_harness.records.changed import LeftOut
+from vllm_harness.records.events import Event, FindingConfirmed
 from vllm_harness.records.report import Report
 from vllm_harness.runner.following.reach import Nearness
 from vllm_harness.runner.following.record import key_of
@@ -14,6 +16,7 @@ from vllm_harness.runner.following.watching import WatchedSession
 from vllm_harness.runner.goldens import run_goldens
 from vllm_harness.runner.loop import Stop, Stream
 from vllm_harness.source.tree import joint_digest
+from vllm_harness.strategies.plain import to_plain
 from vllm_harness.suites.golden.format import Golden
 
 _BATCH = 6
@@ -47,13 +50,21 @@ class ReachedGoldens:
         while self._waiting and not stop():
             batch = self._waiting[: _BATCH if judge.budget.is_limited else None]
             with judge.budget:
-                run_goldens(self._watched, batch, judge.report, judge.listener, is_part=True)
+                run_goldens(self._watched, batch, judge.report, self._without_findings, is_part=True)
             del self._waiting[: len(batch)]
             self._account_for(batch, judge.report)
         return bool(self._waiting)
 
+    def _without_findings(self, event: Event) -> None:
+        """A golden that fails is news only if it holds on the base."""
+        if not isinstance(event, FindingConfirmed):
+            self._judge.listener(event)
+
     def _account_for(self, batch: Sequence[Golden], report: Report) -> None:
         excuse_inherited_goldens(report, self._watched, self._judge.pair.base, batch)
+        for finding in report.new_findings:
+            if finding.suite == "golden" and any(golden.name == finding.where for golden in batch):
+                self._judge.listener(FindingConfirmed(finding))
         for golden, result in zip(batch, report.goldens[-len(batch) :], strict=True):
             suites = (
                 (suite, item.case) for item in golden.check for suite in ("", item.suite or item.case.SUITE)
@@ -81,4 +92,4 @@ def known_stream(judge: Judge, watched: WatchedSession, suite: str) -> Stream:
 
 
 def _key(golden: Golden) -> str:
-    return f"golden {joint_digest(map(repr, golden.check))}"
+    return f"golden {joint_digest(json.dumps(to_plain(check)) for check in golden.check)}"

@@ -96,7 +96,6 @@ class OwnTests:
 
     def _advance(self, stop: Stop) -> bool:
         began = time.monotonic()
-        self._listener(PhaseStarted("tests", "running the tree's own tests"))
         self._report.suites["tests"] = self._result
         try:
             # The tests that the change touches have the whole budget, and are judged before the others start.
@@ -117,6 +116,7 @@ class OwnTests:
             if job.is_guess == is_guess and (is_guess or not job.done or self._is_spare())
         ]
         if jobs and not stop():
+            self._listener(PhaseStarted("tests", "running the tree's own tests"))
             self._server("watched")
             with self._budget:
                 # Groups are taken from the last.

@@ -6,6 +6,8 @@ A test in which a kernel went out of bounds fails. Both hold for the processes t
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import os
 import tempfile
 from collections.abc import Generator
@@ -17,7 +19,7 @@ import pytest
 from vllm_harness.gpu import installed
 from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.executing.journal import Journal
-from vllm_harness.inside.executing.missing import is_downloaded, what_is_missing
+from vllm_harness.inside.executing.missing import is_downloaded, watch_hub, what_is_missing
 from vllm_harness.records.execution import JOURNAL_VARIABLE, Entry, read_journal
 
 
@@ -27,6 +29,9 @@ class _UnsupportedSkip(pytest.skip.Exception, Unsupported):  # type: ignore[misc
 
 def pytest_configure(config: pytest.Config) -> None:
     if (gpu := installed()) and isinstance(gpu.log, Journal):
+        # The Hub's client is a pytest plugin, so pytest imports it with its own loader, past our hook.
+        with contextlib.suppress(ImportError):
+            watch_hub(importlib.import_module("huggingface_hub.errors"), gpu.log.add_hub_error)
         config.pluginmanager.register(_Judge(gpu.log), "software-gpu")
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from vllm_harness.inside.places import Place
 from vllm_harness.records.change import Change, changes_of
 from vllm_harness.records.changed import ChangeCoverage, ChangedFile, LeftOut, Location, Placed
 from vllm_harness.records.finding import Finding
 from vllm_harness.records.report import Report
 from vllm_harness.runner.following.record import key_of
-from vllm_harness.runner.following.watching import WatchedSession, probe_of
+from vllm_harness.runner.following.watching import WatchedSession, name_of, probe_of
 from vllm_harness.strategies.case import Case
 
 
@@ -28,10 +27,7 @@ def add_coverage(
     by_file = [
         (file, list(own)) for file, own in itertools.groupby(edits.statements, lambda item: item.place.file)
     ]
-    kernels = {item.place for item in not_run if item.place.is_kernel and session.launched}
-    launched = {
-        place for place in kernels if set(map(_name, edits.launched_through(place))) & session.launched
-    }
+    launched = session.launched_places()
     coverage = ChangeCoverage(
         changed=[
             ChangedFile(file, [item.line for item in own], [item.line for item in own if item in missed])
@@ -56,10 +52,6 @@ def add_coverage(
             report.remarks.append(f"whether any case read these is not known: {', '.join(data[:3])}{more}")
 
 
-def _name(kernel: Place) -> str:
-    return f"{kernel.file}:{kernel.function.rpartition('.')[2]}"
-
-
 def _locations(
     report: Report, session: WatchedSession, blamed: Mapping[str, tuple[str, int]]
 ) -> Iterator[Placed]:
@@ -82,7 +74,7 @@ def _location(session: WatchedSession, suite: str, case: Case) -> Location | Non
     ran = ran or [
         item
         for item in session.edits.statements
-        if item.place.is_kernel and _name(item.place) in session.launched
+        if item.place.is_kernel and name_of(item.place) in session.launched
     ]
     before = [item for item in ran if error and item.place.file == error.file and item.line <= error.line]
     chosen = before[-1:] or [item for item in ran if item.place.function][:1] or ran[:1]

@@ -20,7 +20,7 @@ from vllm_harness.targets.target import Target
 
 SHIPPED = Path(__file__).with_name("record.xz")  # of the pinned release; scripts/record_reach.py makes it
 _MOST_PLACES = 200_000  # with those of trees long gone; beyond this the record starts again
-_ALIKE = 0.7  # of the recorded files must be in a tree, or the record says too little about it
+_ALIKE = 0.5  # of the recorded files must be in a tree, or the record says too little about it
 
 
 class Trace(NamedTuple):

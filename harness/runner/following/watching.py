@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from vllm_harness.inside.places import Statement
+from vllm_harness.inside.places import Place, Statement
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import ErrorSite, Outcome
 from vllm_harness.records.probes import ARRAY_TYPE, FACT, LINE, Probes, kind_of, probe_number
@@ -69,6 +69,15 @@ class WatchedSession(Session):
 
     def not_run(self) -> list[Statement]:
         return [item for item in self.edits.statements if probe_of(item) not in self._ran]
+
+    def launched_places(self) -> set[Place]:
+        """Return the changed kernels that were compiled and launched, whose statements are not followed."""
+        kernels = {item.place for item in self.not_run() if item.place.is_kernel and self.launched}
+        return {
+            place
+            for place in kernels
+            if set(map(name_of, self.edits.launched_through(place))) & self.launched
+        }
 
     def planned(self, suite: Suite) -> Sequence[Case]:
         """Return a suite's fixed cases, and record which they are and what it takes to list them."""
@@ -146,3 +155,7 @@ class WatchedSession(Session):
 
 def probe_of(statement: Statement) -> int:
     return probe_number(statement.place.file, statement.line, LINE)
+
+
+def name_of(kernel: Place) -> str:
+    return f"{kernel.file}:{kernel.function.rpartition('.')[2]}"

@@ -77,7 +77,7 @@ class ModelsSuite(Suite):
 
     def exact_cases(self) -> Sequence[Case]:
         changed = [item for item in self._derivable(self._changed) if not compared_case(item)]
-        return [run_case(item).replace(plugins=self.options.plugins) for item in changed]
+        return [run_case(item).replace(plugins=self.options.plugins, has_reference=False) for item in changed]
 
     @functools.cached_property
     def _changed(self) -> list[str]:
@@ -122,7 +122,8 @@ class ModelsSuite(Suite):
 
     def observe(self, trial: Trial[Any]) -> None:
         case = trial.case
-        if case.is_plain and not case.varied and (architecture := self.catalogue.all.get(case.model)):
+        is_judged = case.is_plain and case.has_reference and not case.varied
+        if is_judged and (architecture := self.catalogue.all.get(case.model)):
             self._matrix.add(trial, architecture)
 
     def note_violations(self, trial: Trial[Any], violations: Sequence[Violation]) -> None:
