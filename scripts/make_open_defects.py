@@ -3,11 +3,8 @@
 import shlex
 from pathlib import Path
 
-import tomli_w
-
 from vllm_harness.files.known import built_in_list, read_known
-from vllm_harness.records.finding import Finding, FindingId
-from vllm_harness.reports.findings import groups, is_minor
+from vllm_harness.records.finding import FindingId, severity_of
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.targets.target import PINNED_RELEASE
@@ -17,12 +14,23 @@ UPSTREAM = "https://github.com/vllm-project/vllm/issues"
 INTRODUCTION = f"""\
 # Open defects of vLLM
 
-Each of these reproduces on vLLM {PINNED_RELEASE}, on the simulated GPU or Triton's interpreter.
-Most have never run on a real GPU: see [what has](gpu.md#what-has-run-on-a-gpu),
-and the [record of an H100](simulation.md#against-hardware).
-`vllm-harness check` replays them all, and says which no longer reproduce.
-`python scripts/make_open_defects.py` makes this page from [golden/known.toml](../golden/known.toml).
+Each row is one root cause that shows on vLLM {PINNED_RELEASE}. Most have never run on a real GPU: see
+[what has](gpu.md#what-has-run-on-a-gpu). The grouping, and who can be hit, are model-labelled. In an audit of
+50 entries, also model-labelled, 9 were likely to be met by a user, 24 rarely, and 17 practically never.
+
+[golden/known.toml](../golden/known.toml) has each id's case, and `vllm-harness check` replays them all.
+`python scripts/make_open_defects.py` makes this page from it.
 """
+TITLES = {
+    "wrong-output": "Wrong output",
+    "serving": "It dies or hangs while serving",
+    "start": "A supported set-up cannot start",
+    "late-refusal": "An invalid command is refused late",
+    "rough-edge": "Rough edges",
+    "made-up": "They need a config that no published model has",
+    "unreachable": "No caller in vLLM can reach them",
+}
+SEEN_ON = {"kernels": "Triton's interpreter or compiler", "scheduler": "The shadow worker"}
 
 
 def try_command(case):
@@ -40,56 +48,35 @@ def try_command(case):
     return shlex.join([*words, "--", *case.serve_words(case.model, case.draft)])
 
 
-def reproduction(case):
-    if command := try_command(case):
-        return f"```\n{command}\n```"
-    try:
-        return f"```toml\n{tomli_w.dumps({'case': case.to_json()})}```"
-    except TypeError:  # TOML has no null
-        return f"```json\n{case.key()}\n```"
+def group_of(entry):
+    severity = severity_of(FindingId.parse(entry.id).kind, entry.severity)
+    if not entry.reachable or entry.made_up:
+        return "made-up" if entry.made_up else "unreachable"
+    return entry.outage if severity == "outage" else severity
 
 
-def section(finding):
-    links = ", ".join(f"[#{number}]({UPSTREAM}/{number})" for number in finding.upstream)
-    facts = [
-        f"- Who can be hit: {' '.join(finding.affects.split()) or 'not established.'}",
-        f"- Upstream: {links or 'no report that we know of.'}",
+def row(entry, others):
+    numbers = sorted({number for item in (entry, *others) for number in item.upstream})
+    links = " ".join(f"[#{number}]({UPSTREAM}/{number})" for number in numbers)
+    command = try_command(entry.case)
+    cells = [
+        ", ".join(f"`{item.id}`" for item in (entry, *others)),
+        f"{entry.reason} {links}",
+        entry.affects,
+        f"`{command}`" if command and len(command) < 200 else SEEN_ON.get(entry.suite, "The software GPU"),
     ]
-    return "\n\n".join(
-        [f"### `{finding.id}`", finding.reason.strip(), "\n".join(facts), reproduction(finding.case)]
-    )
-
-
-def row(finding):
-    command = try_command(finding.case)
-    links = " ".join(f"[#{number}]({UPSTREAM}/{number})" for number in finding.upstream)
-    case = f"`{command.removeprefix('vllm-harness ')}`" if command and len(command) < 200 else "See the list"
-    cells = [f"`{finding.id}`", f"{finding.reason} {links}".strip(), finding.affects, case]
-    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+    return "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells) + " |"
 
 
 def render(known):
     known = [entry for entry in known if not entry.before]
-    entries = {entry.id: entry for entry in known}
-    findings = [
-        Finding(
-            item.id,
-            FindingId.parse(item.id).kind,
-            item.suite,
-            "",
-            "",
-            True,
-            item.case,
-            severity=item.severity,
-            reachable=item.reachable,
-        )
-        for item in known
-    ]
+    groups = {name: [] for name in TITLES}
+    for entry in sorted((entry for entry in known if not entry.same_as), key=lambda entry: entry.id):
+        groups[group_of(entry)].append(row(entry, [item for item in known if item.same_as == entry.id]))
     parts = [INTRODUCTION.strip()]
-    for title, members in groups(findings):
-        own = [entries[finding.id] for finding in members]
-        table = "\n".join(["| Id | What | Who can be hit | Case |", "|---|---|---|---|", *map(row, own)])
-        parts += [f"## {title}", *([table] if is_minor(members[0]) else map(section, own))]
+    for name, rows in groups.items():
+        table = "\n".join(["| Ids | What | Who can be hit | How it is seen |", "|---|---|---|---|", *rows])
+        parts += [f"## {TITLES[name]} ({len(rows)})", table] if rows else []
     return "\n\n".join(parts) + "\n"
 
 

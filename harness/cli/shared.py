@@ -71,6 +71,9 @@ _OPTIONS = {
         type=click.Choice(SEVERITIES),
         help="The mildest severity of a finding that fails the run. Default: all do.",
     ),
+    "verbose": click.option(
+        "--verbose", is_flag=True, help="Show all that the report has, such as each known finding."
+    ),
     "trust": click.option("--trust", is_flag=True, help="Let cases from files load the code that they name."),
 }
 _REPORT_HELP = {"annotations": "Write GitHub Actions' annotations here, for a step to print."}
@@ -108,6 +111,7 @@ class Shared:
     kernel: str | None = None
     oracles: Sequence[str] = ()
     trust: bool = False
+    verbose: bool = True  # of a command that has no such option
     fail_on: Severity | None = None
     outputs: dict[str, Path] = field(default_factory=dict)
     values: bool = False
@@ -167,7 +171,7 @@ class Shared:
                 WRITTEN.add(path)
             except HarnessError as error:
                 failures.append(str(error))
-        print_lines(report_lines(report) if lines is None else lines)
+        print_lines(report_lines(report, verbose=self.verbose) if lines is None else lines)
         if failures:
             raise HarnessError("; ".join(failures))
         return report.exit_status

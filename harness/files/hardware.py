@@ -13,12 +13,9 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.files.reading import FORMAT, decode, read_json_lines, versioned
 from vllm_harness.files.writing import write_atomically
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.engine.profiles import Config
 from vllm_harness.strategies.plain import Table, to_plain
 
 Result = Literal["served", "wrong-output", "died", "refused"]
-# Rows without a format were recorded before these profiles were mended.
-_FIRST_PROFILES: dict[str, Config] = {"hybrid": {"linear_num_value_heads": 4}}
 
 
 @dataclass(frozen=True)
@@ -39,12 +36,10 @@ def write_hardware_rows(path: Path, rows: Iterable[HardwareRow]) -> None:
 def read_hardware_rows(path: Path) -> list[HardwareRow]:
     rows = []
     for line, data in read_json_lines(path).items():
-        place, is_first = f"line {line}", "format" not in data
         stated: Table = {key: value for key, value in data.items() if value is not None}
-        row = decode(HardwareRow, stated if is_first else versioned(path, stated), path, place)
-        before = _FIRST_PROFILES.get(row.case.model, {}) if is_first else {}
+        row = decode(HardwareRow, versioned(path, {"format": FORMAT} | stated), path, place := f"line {line}")
         try:
-            case = row.case.replace(gpu=row.gpu, model_config=before | row.case.model_config)
+            case = row.case.replace(gpu=row.gpu)
         except ValueError as error:
             raise HarnessError(f"{path}: {place}: {error}") from None
         rows.append(dataclasses.replace(row, case=case, n=row.n if row.n >= 0 else line))

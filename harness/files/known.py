@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
+from typing import Literal
 
 from vllm_harness.files.reading import FINDINGS_FORMAT, decode, read_toml, versioned
 from vllm_harness.records.finding import FindingId, Severity
@@ -26,6 +27,9 @@ class KnownFinding:
     severity: Severity | None = None  # in place of the one that the oracle gives
     needs: tuple[str, ...] | None = None  # patterns of traits, in place of those of its case
     reachable: bool = True
+    same_as: str = ""  # the id of the entry that stands for its root cause
+    made_up: bool = False  # it needs a config that no published model has
+    outage: Literal["", "serving", "start", "late-refusal"] = ""  # which sort it is
     before: str = ""  # the first release that has the fix
     # Format 1 did not ask for a shrunk case, so what such an entry needs is found by trying.
     shrunk: bool = True

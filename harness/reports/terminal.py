@@ -11,7 +11,7 @@ from rich.text import Text
 
 from vllm_harness.records.change import SET_APART, Change, changes_of
 from vllm_harness.records.changed import ChangeCoverage, coverage_of
-from vllm_harness.records.report import Report, SuiteResult
+from vllm_harness.records.report import GoldenResult, Report, SuiteResult
 from vllm_harness.reports import changed
 from vllm_harness.reports import changes as wording
 from vllm_harness.reports.findings import groups, is_minor
@@ -21,7 +21,7 @@ from vllm_harness.reports.text import clipped, plural, printable
 Line = tuple[str, str]  # the text, and its style
 
 _GOLDEN_STYLES = {"holds": "green", "fails": "bold red", "unsupported": "yellow", "not applicable": "yellow"}
-_CAUSES_SHOWN = 8
+_CAUSES_SHOWN, _KNOWN_SHOWN, _SCREEN_LINES = 8, 5, 40
 _FILES_SHOWN = 40
 
 
@@ -39,18 +39,23 @@ def print_lines(lines: Iterable[Line], console: Console | None = None) -> None:
         console.print(Text(printable(text), style=style))
 
 
-def report_lines(report: Report) -> Iterator[Line]:
+def report_lines(report: Report, *, verbose: bool = True) -> list[Line]:
+    """Unless `verbose`, known findings are only counted, and a pass is cut down to about one screen."""
+    lines = list(_report_lines(report, lists_known=verbose, is_brief=False))
+    if verbose or report.exit_status or sum(1 + text.count("\n") for text, _ in lines) <= _SCREEN_LINES:
+        return lines
+    return list(_report_lines(report, lists_known=False, is_brief=True))
+
+
+def _report_lines(report: Report, *, lists_known: bool, is_brief: bool) -> Iterator[Line]:
     if "base" in report.extra:
         yield f"Base: {report.extra['base']['description']}", "bold"
     yield f"Target: {report.target['description']}", "bold"
     if verdict := verdict_text(report):
         yield verdict, "bold"
-    for name, suite in report.suites.items():
-        yield from _suite_lines(name, suite)
-        if name == "golden":
-            yield from _golden_lines(report)
+    yield from _overview(report) if is_brief else _each_suite(report)
     yield from _change_lines(changes_of(report))
-    yield from finding_lines(report)
+    yield from finding_lines(report, lists_known=lists_known)
     yield from ((f"\n{text.capitalize()}.", "bold") for text in [wording.outputs_text(report)] if text)
     if coverage := coverage_of(report):
         yield from _coverage_lines(coverage)
@@ -59,7 +64,28 @@ def report_lines(report: Report) -> Iterator[Line]:
     yield conclusion(report), {0: "bold green", 1: "bold red"}.get(status, "bold yellow")
 
 
-def finding_lines(report: Report) -> Iterator[Line]:
+def _each_suite(report: Report) -> Iterator[Line]:
+    for name, suite in report.suites.items():
+        yield from _suite_lines(name, suite)
+        if name == "golden":
+            yield from _golden_lines(report.goldens)
+
+
+def _overview(report: Report) -> Iterator[Line]:
+    yield "\nChecked (--verbose tells more of each):", "bold"
+    yield from ((f"  {suite_summary(name, suite)}", "") for name, suite in report.suites.items())
+    gaps = []
+    if idle := [golden.name for golden in report.goldens if golden.status != "holds"]:
+        gaps.append(f"{plural(len(idle), 'golden')}: {', '.join(idle)}")
+    for name, suite in report.suites.items():
+        if causes := sorted(suite.unsupported, key=lambda cause: (-suite.unsupported[cause], cause)):
+            others = f", for {len(causes)} causes such as" if causes[1:] else ","
+            gaps.append(f"{name}: {sum(suite.unsupported.values()):,} unsupported{others} {causes[0]}")
+    yield from [("\nNot checked:", "bold")] * bool(gaps)
+    yield from ((f"  {clipped(gap, 160)}", "yellow") for gap in gaps)
+
+
+def finding_lines(report: Report, *, lists_known: bool = True) -> Iterator[Line]:
     for title, members in groups(report.new_findings):
         yield f"\nNew: {title}", "bold"
         for finding in members:
@@ -68,7 +94,12 @@ def finding_lines(report: Report) -> Iterator[Line]:
             yield f"{gap}  {finding.id}  in {finding.where}", style
             yield "    " + text.replace("\n", "\n    "), ""
             yield f"    {finding.replay}", "cyan"
-    for title, members in groups(finding for finding in report.findings if finding.known):
+    known = list(groups(finding for finding in report.findings if finding.known))
+    if not lists_known and sum(len(members) for _, members in known) > _KNOWN_SHOWN:
+        titles = "; ".join(title for title, _ in known)
+        yield f"\nKnown findings, which do not fail the run: {titles}. --verbose lists them.", "dim"
+        known = []
+    for title, members in known:
         yield f"\nKnown, which does not fail the run: {title}", "bold"
         width = 70 if is_minor(members[0]) else 200
         yield from ((f"  {item.id:<30}  {clipped(item.reason, width)}", "dim") for item in members)
@@ -160,7 +191,7 @@ def _coverage_lines(coverage: ChangeCoverage) -> Iterator[Line]:
     yield from ((f"  {line}", "") for line in changed.left_out_lines(coverage))
 
 
-def _golden_lines(report: Report) -> Iterator[Line]:
-    for golden in report.goldens:
+def _golden_lines(goldens: Iterable[GoldenResult]) -> Iterator[Line]:
+    for golden in goldens:
         yield f"  {golden.status:<15} {golden.name}", _GOLDEN_STYLES[golden.status]
         yield from ((f"      {clipped(detail, 400)}", "") for detail in golden.details)

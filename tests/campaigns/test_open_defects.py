@@ -1,15 +1,14 @@
 """The page of open defects."""
 
+import re
 import runpy
 import shlex
-import tomllib
 from pathlib import Path
 
 import pytest
 
 from vllm_harness.cli.try_command import serve_case
 from vllm_harness.files.known import KnownFinding, built_in_list, read_known
-from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
 
 
@@ -18,9 +17,9 @@ def script():
     return runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "make_open_defects.py"))
 
 
-def page_of(script, case):
-    entry = KnownFinding("crash-0123-01234567", "config", "It breaks.", case, "Anyone.", (123,))
-    return script["render"]([entry])
+def entry(number, case=None, **keys):
+    keys = {"outage": "start", "affects": "Anyone."} | keys
+    return KnownFinding(f"crash-0123-0123456{number}", "config", "It breaks.", case or EngineCase(), **keys)
 
 
 def test_the_page_is_current(script):
@@ -32,19 +31,27 @@ def test_an_entry_has_who_is_hit_the_upstream_report_and_a_command_for_the_same_
     case = EngineCase(
         draft="small", options={"speculative-config.method": "draft_model", "enforce-eager": True}
     )
-    page = page_of(script, case)
-    assert "Who can be hit: Anyone." in page
+    page = script["render"]([entry(1, case, upstream=(123,))])
+    assert "| Anyone. |" in page
     assert "[#123](https://github.com/vllm-project/vllm/issues/123)" in page
-    words = shlex.split(page.split("```")[1])
+    words = shlex.split(page.split("`")[-2])
     assert serve_case(words[words.index("--") + 1 :]) == case
 
 
-def test_a_case_that_no_command_can_say_is_given_whole(script):
-    case = EngineCase(model_config={"sliding_window": 1})
-    assert (
-        Case.from_json(tomllib.loads(page_of(script, case).split("```")[1].removeprefix("toml"))["case"])
-        == case
-    )
+def test_causes_are_counted_once_and_made_up_configs_apart(script):
+    entries = [entry(1), entry(2, same_as=entry(1).id), entry(3, made_up=True), entry(4, outage="serving")]
+    page = script["render"](entries)
+    assert re.findall(r"(?m)^## (.*)", page) == [
+        "It dies or hangs while serving (1)",
+        "A supported set-up cannot start (1)",
+        "They need a config that no published model has (1)",
+    ]
+    assert all(item.id in page for item in entries)
+
+
+def test_each_shared_cause_names_an_entry_that_stands_for_itself():
+    known = read_known(built_in_list()).finding
+    assert {item.same_as for item in known} - {""} <= {item.id for item in known if not item.same_as}
 
 
 def test_a_kernel_finding_counts_as_a_defect_only_if_a_caller_can_get_there():

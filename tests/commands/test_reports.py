@@ -202,3 +202,18 @@ def test_every_format_leads_with_the_worst(name):
         "\n".join(line for line, _ in report_lines(report)) if name == "terminal" else RENDERERS[name](report)
     )
     assert sorted(severities, key=lambda word: text.index(f"the-{word}-one")) == severities[::-1]
+
+
+def test_a_pass_fits_one_screen_and_verbose_lists_the_rest():
+    known = [
+        Finding(f"crash-0000-{number:08}", "crash", "config", "", "", True, EngineCase(), reason="It breaks.")
+        for number in range(100)
+    ]
+    suite = SuiteResult({"accepted": 5, "unsupported": 2}, {"no reference": 2}, {"lines": ["a note"] * 50})
+    report = Report("check", {"description": "vLLM"}, {"config": suite}, known)
+    brief, whole = ("\n".join(text for text, _ in report_lines(report, verbose=own)) for own in (False, True))
+    assert len(brief.splitlines()) < 20
+    assert all(
+        words in brief for words in ("7 cases", "2 unsupported, no reference", "Outages (100)", "Passed")
+    )
+    assert (known[0].id in brief, known[0].id in whole, "a note" in whole) == (False, True, True)

@@ -34,11 +34,11 @@ def test_another_result_place_or_error_disagrees(pinned, change):
     )
 
 
-def test_a_row_without_a_format_keeps_the_profile_that_it_was_recorded_with(tmp_path):
+def test_a_row_without_a_format_is_read_as_the_first(tmp_path):
     text = f"{json.dumps(ROW)}\r\n\r\n{json.dumps(ROW | {'format': 1})}"
     (file := tmp_path / "rows.jsonl").write_text(text, encoding="utf-8-sig")
     rows = read_hardware_rows(file)
-    assert [(row.n, row.case.target_json["linear_num_value_heads"]) for row in rows] == [(1, 4), (3, 8)]
+    assert [(row.n, row.case.target_json["linear_num_value_heads"]) for row in rows] == [(1, 8), (3, 8)]
 
 
 @pytest.mark.parametrize(
