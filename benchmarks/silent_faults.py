@@ -123,6 +123,20 @@ FAULTS = {
         "self.num_retained_tokens - 16",
         "sliding no-enable-prefix-caching",
     ),
+    "norm-epsilon": Fault(
+        "model_executor/layers/layernorm.py",
+        "self.variance_epsilon = ",
+        "eps",
+        "eps * 10_000",
+        "qwen3 requests",
+    ),
+    "rotary-base": Fault(
+        "model_executor/layers/rotary_embedding/base.py",
+        "self._compute_inv_freq(",
+        "self.base",
+        "self.base * 1.05",
+        "qwen3 requests",
+    ),
     "adapter-scale": Fault(
         "lora/lora_weights.py",
         "self.scaling = ",
@@ -133,13 +147,15 @@ FAULTS = {
 }
 
 
-def with_faults(target):
+def with_faults(target, faults=FAULTS):
     texts = {}
-    for name, fault in FAULTS.items():
+    for name, fault in faults.items():
         path = f"vllm/{fault.file}"
         text = texts.get(path) or (target.package.parent / path).read_text()
         start = text.index(fault.right, text.index(fault.after) + len(fault.after))
         right = fault.right.partition(",  #")[0].strip()
+        if (again := text.find(f"' else {right})", start, text.index("\n", start))) >= 0:
+            start = again + len("' else ")  # another fault is in the same expression
         is_on = f"__import__('os').environ.get({SWITCH!r}) == {name!r}"
         texts[path] = f"{text[:start]}(({fault.wrong}) if {is_on} else {right}){text[start + len(right) :]}"
     return edited_target(target, texts)

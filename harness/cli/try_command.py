@@ -15,7 +15,7 @@ from vllm_harness.cli.gpu_options import gpu_options
 from vllm_harness.cli.shared import Shared, shared_options
 from vllm_harness.commands.trying import architecture_case, run_try
 from vllm_harness.errors import HarnessError
-from vllm_harness.files.models import is_architecture, read_bytes, read_whole_model
+from vllm_harness.files.models import is_architecture, read_bytes, read_whole_model, weights_folder
 from vllm_harness.files.named_paths import NamedPaths
 from vllm_harness.files.reading import read_yaml
 from vllm_harness.reports.verdict import verdict_lines
@@ -31,6 +31,7 @@ def serve_case(
     env: Sequence[str] = (),
     *,
     trust: bool = False,
+    real_weights: bool = False,
     derive: Callable[[str, int], ModelCase] | None = None,
     **fields: Any,
 ) -> EngineCase:
@@ -51,11 +52,14 @@ def serve_case(
     model = str(model or options.pop("model", None) or (in_file or {}).get("model") or "")
     if not model:
         raise HarnessError("the model is missing; write: vllm-harness try -- MODEL [vllm serve flags]")
+    stated = {str(name).replace("_", "-"): value for name, value in {**(in_file or {}), **options}.items()}
+    weights = fields.get("upto") != "config" and stated.get("load-format") != "dummy"
+    revision = str(stated.get("revision") or "main")
     for name in (DRAFT_OPTION, "spec-model"):
         draft = options.get(name)
         # "ngram" and its like stand here too, and are no models.
         if isinstance(draft, str) and ("/" in draft or draft in PROFILES or Path(draft).exists()):
-            whole = read_whole_model(options.pop(name), code=trust, token=token)
+            whole = read_whole_model(options.pop(name), code=trust, token=token, weights=weights)
             fields["draft"], fields["draft_config"], fields["draft_files"] = whole
     paths = NamedPaths(code=trust, token=token)
     options, arguments = paths.moved(options), paths.moved_words(arguments)
@@ -73,9 +77,10 @@ def serve_case(
         needed = tuple(name for name in derived.needed if name not in options)
         make, options = functools.partial(derived.replace, needed=needed), derived.options | options
     else:
-        revision = str(options.get("revision") or (in_file or {}).get("revision") or "main")
-        whole = read_whole_model(model, code=trust, revision=revision, token=token)
+        whole = read_whole_model(model, code=trust, revision=revision, token=token, weights=weights)
         fields["model"], fields["model_config"], fields["model_files"] = whole
+    if real_weights:
+        fields["real_weights"] = str(weights_folder(model, revision=revision, token=token))
     if any("=" not in pair for pair in env):  # it is not echoed, since it may be a token by itself
         raise HarnessError("--env takes NAME=VALUE, and one has no =")
     variables = {name: value for name, _, value in (pair.partition("=") for pair in env)}
@@ -110,6 +115,7 @@ def _needs_the_target(_name: str, _stages: int) -> NoReturn:
     help="The last stage.",
 )
 @click.option("--untraced", is_flag=True, help="Skip torch.compile, which takes most of the time.")
+@click.option("--real-weights", is_flag=True, help="At --upto run, use the model's own weights.")
 @click.option("--env", metavar="K=V", multiple=True, help="An environment variable for vLLM.")
 @click.option("--verbose", is_flag=True, help="Show each warning whole, and the traceback.")
 @shared_options("vllm", "base", "jobs", "device", "known", "plugin", "oracles", "fail_on", "trust")
@@ -121,6 +127,7 @@ def command(
     gpus: int,
     upto: str,
     untraced: bool,
+    real_weights: bool,
     verbose: bool,
     env: tuple[str, ...],
     words: tuple[str, ...],
@@ -130,12 +137,15 @@ def command(
     MODEL is a folder with a config.json, a Hub id, a profile, or an architecture such as Gemma3ForCausalLM.
     Only with --trust does a model's own code run.
     """
+    if real_weights and upto != "run":
+        raise HarnessError("--real-weights needs --upto run, since no other stage computes values")
     plugins = shared.suite_options().plugins
     make_case = functools.partial(
         serve_case,
         words,
         env,
         trust=shared.trust,
+        real_weights=real_weights,
         gpu=gpu,
         gpus=gpus,
         gpu_memory_mib=gpu_memory,

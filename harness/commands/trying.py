@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 
 import yaml
 
+from vllm_harness.commands.exercising import not_exercised, with_exercises, with_requests
 from vllm_harness.errors import HarnessError
 from vllm_harness.files.known import NOTHING_KNOWN, KnownList
 from vllm_harness.records.events import Listener, PhaseStarted, ignore
@@ -52,13 +54,18 @@ def run_try(
     listener(
         PhaseStarted("config", f"starting vLLM on {'the GPU' if on_hardware else f'a simulated {case.gpu}'}")
     )
+    case = with_exercises(case)
     outcome = _with_all_weights(session, case, _started(session, case, known, report))
     if case.yaml and outcome.verdict == "accepted":
         _compare_file_with_flags(session, case, known, report)
     if generate and outcome.verdict == "accepted":
         listener(PhaseStarted("config", "generating tokens, and comparing them"))
         ran = _generate(session, case.replace(upto="run"), known, report)
-        facts = ran.facts | outcome.facts
+        traffic = collections.Counter(outcome.facts["traffic"]) + collections.Counter(
+            ran.facts.get("traffic")
+        )
+        refused = [*outcome.facts["refused_requests"], *ran.facts.get("refused_requests", ())]
+        facts = ran.facts | outcome.facts | {"traffic": dict(traffic), "refused_requests": refused}
         outcome = dataclasses.replace(ran, warnings=outcome.warnings, chosen=outcome.chosen, facts=facts)
     if outcome.verdict == "unsupported":
         report.problems.append(f"the simulation cannot finish the {outcome.stage} stage: {outcome.message}")
@@ -73,7 +80,10 @@ def run_try(
         "outcome": to_plain(outcome),
     }
     if outcome.stage != "config":
-        report.extra["weights"] = "made up"
+        has_headers = "model" in outcome.facts.get("checkpoints", ())
+        is_real = case.real_weights and outcome.stage == "run"
+        report.extra["weights"] = "real" if is_real else "headers" if has_headers else "made up"
+    report.extra["not_exercised"] = not_exercised(case, outcome.facts)
     if memory := outcome.facts.get("memory"):
         report.extra["memory"] = memory
     return report, outcome
@@ -89,7 +99,9 @@ def _started(session: Session, case: EngineCase, known: KnownList, report: Repor
     outcome = _examine(session, case.replace(traced=False), known, report)
     if outcome.verdict != "accepted":
         return outcome
-    traced = session.run(case.replace(model_config=shallow), fresh=True)
+    cut = case.replace(model_config=shallow, exercises=())
+    has_checkpoint = outcome.facts["checkpoints"]  # which has all the layers
+    traced = session.run(cut.with_options({"load-format": "dummy"}) if has_checkpoint else cut, fresh=True)
     if traced.verdict != "accepted":  # perhaps only because of the cut, so the whole model decides
         return _examine(session, case, known, report)
     facts = {
@@ -102,10 +114,11 @@ def _started(session: Session, case: EngineCase, known: KnownList, report: Repor
 
 def _generate(session: Session, case: EngineCase, known: KnownList, report: Report) -> Outcome:
     """Untraced first, since only then can a wrong answer be followed to its layer."""
-    before = len(report.findings)
-    outcome = _examine(session, case.replace(traced=False), known, report)
+    untraced, before = case.replace(traced=False), len(report.findings)
+    outcome = _examine(session, with_requests(untraced), known, report)
     if case.traced and outcome.verdict == "accepted" and len(report.findings) == before:
-        return _examine(session, case, known, report)
+        traced = _examine(session, case.replace(exercises=()), known, report)
+        return outcome if traced.verdict == "accepted" and len(report.findings) == before else traced
     return outcome
 
 

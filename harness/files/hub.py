@@ -51,6 +51,41 @@ class Repository:
         except Exception as error:
             raise self._failure(file, error) from None
 
+    def read_start(self, file: str, count: int) -> tuple[int, bytes]:
+        """Return a file's size and its first bytes, and download no more of it."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
+
+        try:
+            if self._cached:
+                with (path := self._cached / file).open("rb") as stream:
+                    return path.stat().st_size, stream.read(count)
+            url = hf_hub_url(self._name, file, revision=self._revision, endpoint=self._api.endpoint)
+            headers = build_hf_headers(token=self._api.token) | {"range": f"bytes=0-{count - 1}"}
+            with get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=60
+            ) as reply:
+                reply.raise_for_status()
+                # A mirror may ignore the range, and send the whole file.
+                size = (
+                    reply.headers.get("content-range", "").rpartition("/")[2]
+                    or reply.headers["content-length"]
+                )
+                return int(size), next(reply.iter_bytes(count), b"")
+        except Exception as error:
+            raise self._failure(file, error) from None
+
+    def download(self, patterns: list[str]) -> Path:
+        """Return the folder in the Hub's cache that then has the files."""
+        try:
+            return Path(
+                self._api.snapshot_download(
+                    self._name, revision=self._revision, allow_patterns=patterns, ignore_patterns="*/*"
+                )
+            )
+        except Exception as error:
+            raise self._failure("checkpoint", error) from None
+
     def _snapshot(self) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 

@@ -66,7 +66,7 @@ class NamedPaths:
             is_a_path = re.search(r"[/.]", text) and not _NAMES.fullmatch(option)
             return str(path.absolute()) if is_a_path else text
         if path.is_dir():
-            files = read_folder(path, code=self._code)
+            files = read_folder(path, code=self._code, weights=option.startswith("lora-modules"))
             return self._carry(path.resolve().name, files) if files else str(path.absolute())
         return self.carry_file(path.name, without_secrets(_safe(path.name), read_bytes(path)))
 

@@ -52,6 +52,8 @@ def reproducer(case: Case) -> Reproducer:
             gpu = GPUS[case.gpu]
             hardware = f"Seen on a simulated {gpu.device_name} (SM{gpu.sm}), {case.gpus} to a node."
             late = ["If it starts, send it a request."] if case.upto not in ("config", "build") else []
+            late += [f"Send one of {request.describe()} tokens." for request in case.requests]
+            late += [f"Then do this, and send one again: {name}." for name in case.exercises]
             needs = [f"It also needs {part}." for part in what_it_lacks(case)]
             return Reproducer("sh", serve_script(case), (hardware, *late, *needs))
         case RunCase():

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from vllm_harness.strategies.command_line import Options, nested, to_words
 from vllm_harness.strategies.engine.carried import CARRIED_FOLDER, Files, is_text
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.outlines import OUTLINE
 from vllm_harness.strategies.engine.profiles import PROFILES, UNCOMPILED_ARCHITECTURE, Config
 from vllm_harness.strategies.models.parts import missing_parts, needs_tokenizer, tokenizer_files
 from vllm_harness.strategies.models.sizes import has_towers
@@ -63,7 +64,7 @@ def what_it_lacks(case: EngineCase) -> list[str]:
         "an out-of-tree platform plugin": case.platform != "cuda",
         "a direct call of the graph manager's capture": not case.graph_fallback,
         f"these plugins: {', '.join(case.plugins)}": bool(case.plugins),
-        f"these files: {', '.join(large)}": bool(large),
+        f"these files: {', '.join(large).replace(OUTLINE, '')}": bool(large),
         "the model's tokenizer and processor files": (
             case.model not in PROFILES and "processor" in missing_parts(case)
         ),

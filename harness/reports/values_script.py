@@ -10,7 +10,7 @@ from string import Template
 from vllm_harness.reports.serve_script import invocation
 from vllm_harness.strategies.command_line import to_words
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, ordinary_tokens
+from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, have_features, ordinary_tokens
 from vllm_harness.strategies.engine.runs import SHARING
 from vllm_harness.strategies.gpus import GPUS
 
@@ -21,7 +21,14 @@ def is_scriptable(case: EngineCase) -> bool:
     """The script compares the tokens of a decoder whose checkpoint transformers can write."""
     config = case.target_json
     generates = str(config.get("architectures", [""])[0]).endswith(("ForCausalLM", "LMHeadModel"))
-    return case.upto == "run" and generates and "vocab_size" in config and "quantization_config" not in config
+    is_plain = not (have_features(case.requests) or case.exercises or case.real_weights)
+    return (
+        case.upto == "run"
+        and generates
+        and is_plain
+        and "vocab_size" in config
+        and "quantization_config" not in config
+    )
 
 
 def script_notes(case: EngineCase) -> list[str]:

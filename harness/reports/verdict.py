@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import get_args
 
 from vllm_harness.records.facts import facts_of
 from vllm_harness.records.facts.engine import ServeFacts
@@ -14,7 +15,7 @@ from vllm_harness.records.report import Report
 from vllm_harness.reports.memory import memory_notes
 from vllm_harness.reports.terminal import Line
 from vllm_harness.reports.text import clipped, plural
-from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase, Exercise
 from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.strategies.models.case import ModelCase
 from vllm_harness.strategies.models.parts import missing_parts
@@ -41,6 +42,8 @@ _COMPARISONS = {
     "reference": "against transformers",
     "prefill": "decoding against prefill",
     "alone": "alone against in a batch",
+    "image": "an image, against transformers",
+    **{name: f"after {name}" for name in get_args(Exercise)},
 }
 
 
@@ -65,6 +68,8 @@ def verdict_lines(
     yield from ((f"  {name.replace('_', ' ')}: {value}", "") for name, value in outcome.chosen.items())
     yield from ((f"  {note}", "") for note in _notes(case, outcome))
     yield from ((f"  {note}", "") for note in memory_notes(case, outcome))
+    if outcome.verdict == "accepted" and (idle := report.extra["not_exercised"]):
+        yield f"  not exercised, since no request made use of them: {', '.join(idle)}", "yellow"
     yield from _warnings(outcome, verbose)
     if verbose and outcome.error and outcome.error.traceback:
         yield f"\n{outcome.error.traceback}", "dim"
@@ -110,8 +115,11 @@ def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
         yield "the config is its class's defaults, with few layers: memory is not the real model's"
     elif case.model not in PROFILES and outcome.stage != "config" and (missing := missing_parts(case)):
         yield f"made up, since the model came with none: its {' and '.join(missing)}"
+    for name in dict.fromkeys(facts.get("checkpoints", ())):
+        yield f"vLLM's loader took the names, shapes and dtypes of the {name}'s checkpoint"
     if "gaps" in facts:
-        yield "the weights are made up: this judges vLLM's arithmetic, and says nothing of a checkpoint"
+        if not case.real_weights:
+            yield "the weights are made up: this judges vLLM's arithmetic, and not a checkpoint's values"
         yield from _compared(facts_of(RunFacts, outcome))
     if "hardware" in facts:
         return
@@ -136,6 +144,8 @@ def _compared(ran: RunFacts) -> Iterator[str]:
         if gap := ran["gaps"].get(name):
             size = f"{gap['size']:.2g} apart at most, of {gap['allowed']:.2g} allowed"
             yield f"{what}: {plural(gap['rows'], 'position')}, {size}"
+    if ran["features"]:
+        yield f"features of sampling, against the logits: {', '.join(sorted(ran['features']))}"
     if ran["no_reference"]:
         yield f"not compared with transformers: {ran['no_reference']}"
     if tied := sum(map(len, ran["tied"])):

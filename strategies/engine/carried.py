@@ -44,5 +44,5 @@ def check_paths(*tables: Files) -> None:
 
 def code_among(*tables: Files) -> list[str]:
     """Whatever is not plainly data. A template runs in Jinja's sandbox."""
-    data = re.compile(r".*\.(json|jinja|txt|model|tiktoken|safetensors)|(.*/)?tokenizer\.model\.v\d+")
+    data = re.compile(r".*\.(json|jinja|txt|model|tiktoken|safetensors|outline)|(.*/)?tokenizer\.model\.v\d+")
     return [f"the file {path}" for files in tables for path in files if not data.fullmatch(path)]

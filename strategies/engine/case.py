@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import re
 import shlex
@@ -27,6 +28,7 @@ from vllm_harness.strategies.plain import suggestion, to_plain
 
 Stage = Literal["config", "build", "compile", "serve", "run"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
+Exercise = Literal["longest-prompt", "reset-prefix-cache", "sleep", "reload-weights", "reload-adapters"]
 DEFAULT_GPUS = 8
 DRAFT_OPTION = "speculative-config.model"
 _PLAIN_FIELDS = ("model", "draft", "gpu", "gpus", "platform", "via")
@@ -65,7 +67,9 @@ class EngineCase(Case):
     )
     traced: bool = False  # Dynamo traces the model, as it does in a real start; that takes ten times as long
     requests: tuple[Request, ...] = ()  # what the `run` stage serves, in place of its usual ones
-    model_files: Files = field(default_factory=dict)  # what lies beside config.json, bar the weights
+    exercises: tuple[Exercise, ...] = ()  # what is done to the engine afterwards, where its options allow
+    real_weights: str = ""  # a folder with the model's own checkpoint, for the `run` stage
+    model_files: Files = field(default_factory=dict)  # what lies beside config.json; of weights, outlines
     draft_files: Files = field(default_factory=dict)
     files: Files = field(default_factory=dict)  # those that options name, as "carried/PATH"
     gpu_memory_mib: int = 0  # in place of that GPU's own
@@ -119,6 +123,12 @@ class EngineCase(Case):
     def all_options(self, draft_folder: str) -> Options:
         return ({DRAFT_OPTION: draft_folder} if self.draft else {}) | self.defaults | self.options
 
+    def option_names(self) -> list[str]:
+        """Return the name of each option, whether it is in `options`, in `arguments` or in `yaml`."""
+        flags = (word.partition("=")[0].lstrip("-") for word in self.arguments if word.startswith("-"))
+        names = (*self.all_options(""), *flags, *re.findall(r"(?m)^\s*([\w.-]+):", self.yaml))
+        return list(dict.fromkeys(names))
+
     def serve_words(self, model_folder: str, draft_folder: str) -> list[str]:
         """What follows `vllm serve`, but for the file that `yaml` stands for."""
         return [model_folder, *to_words(self.all_options(draft_folder)), *self.arguments]
@@ -169,14 +179,22 @@ class EngineCase(Case):
         extras += [f"given through {self.via}"] if self.via != "flags" else []
         extras += ["with a --config file"] if self.yaml else []
         extras += [describe_requests(self.requests)] if self.requests else []
+        extras += [f"then {' and '.join(self.exercises)}"] if self.exercises else []
+        extras += ["with its real weights"] if self.real_weights else []
         return f"{shlex.join(words)} {', '.join(extras)}"
 
     def simpler(self) -> Iterator[Self]:
         yield from (
-            self.replace(upto=stage, requests=())
+            self.replace(upto=stage, requests=(), real_weights="")
             for stage in STAGES[: STAGES.index(self.upto)]
             if stage != "compile"
         )
+        for gone in self.exercises:
+            yield self.replace(exercises=tuple(name for name in self.exercises if name != gone))
+        if len(self.requests) > len(USUAL_REQUESTS):  # first, since they make each other step slow
+            yield from (
+                self.replace(requests=few) for few in itertools.islice(simpler_requests(self.requests), 2)
+            )
         speculative = [name for name in self.options if name.startswith("speculative-config")]
         if speculative or self.draft:
             yield self.replace(

@@ -7,6 +7,12 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from vllm_harness.strategies.engine.sampling import Sampling
+
+_PLAIN, _FEW = Sampling(), 5
+_FAINT_TOKENS = range(900, 904)  # as in the seeding of weights, just after the ordinary tokens
 
 
 @dataclass(frozen=True)
@@ -18,17 +24,29 @@ class Request:
     aborted: int = 0  # steps after that; 0 for never
     adapter: int = 0  # which LoRA adapter, if the engine takes any
     alphabet: int = 0  # its text and its answer are held to this many tokens, so that some drafts are right
+    faint: int = 0  # so many leading tokens have embeddings so small that a norm's epsilon matters
+    sampling: Sampling = _PLAIN
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if (value := getattr(self, field.name)) < (least := _least(field.name)):
-                raise ValueError(f"a request's {field.name} is {value}; it must be at least {least}")
+        for name, value in self.sizes().items():
+            if value < (least := _least(name)):
+                raise ValueError(f"a request's {name} is {value}; it must be at least {least}")
+
+    def sizes(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name != "sampling"}
 
     def text(self, number: int, vocabulary: Sequence[int]) -> list[int]:
         """The prompt of the request that has this place among the others."""
         common, own = random.Random(0), random.Random(1 + number)
         tokens = vocabulary[: self.alphabet or None]
-        return [(common if at < self.shared else own).choice(tokens) for at in range(self.prompt)]
+        text = [(common if at < self.shared else own).choice(tokens) for at in range(self.prompt)]
+        faint = [token for token in _FAINT_TOKENS if token - len(_FAINT_TOKENS) in vocabulary]
+        return [own.choice(faint) if faint and at < self.faint else token for at, token in enumerate(text)]
+
+    def describe(self) -> str:
+        sizes = {name: value for name, value in list(self.sizes().items())[2:] if value}
+        rest = [f"{name} {value}" for name, value in (sizes | self.sampling.features()).items()]
+        return f"{self.prompt}+{self.new}" + (f" ({', '.join(rest)})" if rest else "")
 
 
 def ordinary_tokens(config_text: str, vocab_size: int) -> list[int]:
@@ -53,19 +71,29 @@ USUAL_REQUESTS = (
 def simpler_requests(requests: Sequence[Request]) -> Iterator[tuple[Request, ...]]:
     """Never none, which would stand for the usual ones."""
     requests = tuple(requests) or USUAL_REQUESTS
+
+    def changed(at: int, **fields: Any) -> tuple[Request, ...]:
+        return (*requests[:at], dataclasses.replace(requests[at], **fields), *requests[at + 1 :])
+
+    if len(requests) > _FEW:
+        yield from (requests[: len(requests) // 2], requests[len(requests) // 2 :])
     if len(requests) > 1:
         yield from ((request,) for request in requests)
         yield from (requests[:at] + requests[at + 1 :] for at in range(len(requests)))
-    for step in (lambda value, least: least, lambda value, least: max(least, value // 2)):
+    for at, request in enumerate(requests):
+        yield from (changed(at, sampling=sampling) for sampling in request.sampling.simpler())
+    for is_bold in (True, False):
         for at, request in enumerate(requests):
-            for name, value in vars(request).items():
-                if (less := step(value, _least(name))) < value:  # type: ignore[no-untyped-call]
-                    yield (*requests[:at], dataclasses.replace(request, **{name: less}), *requests[at + 1 :])
+            for name, value in request.sizes().items():
+                if (less := max(_least(name), 0 if is_bold else value // 2)) < value:
+                    yield changed(at, **{name: less})
+
+
+def have_features(requests: Sequence[Request]) -> bool:
+    return any(request.sampling.features() for request in requests)
 
 
 def describe_requests(requests: Sequence[Request]) -> str:
-    def describe(request: Request) -> str:
-        rest = [f"{name} {value}" for name, value in list(vars(request).items())[2:] if value]
-        return f"{request.prompt}+{request.new}" + (f" ({', '.join(rest)})" if rest else "")
-
-    return f"requests of {' and '.join(map(describe, requests))} tokens"
+    if len(requests) > 2 * _FEW:
+        return f"{len(requests)} requests"
+    return f"requests of {' and '.join(request.describe() for request in requests)} tokens"

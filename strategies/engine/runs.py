@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from operator import itemgetter
 
-from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase, Exercise
 from vllm_harness.strategies.engine.factors import (
     BACKEND,
     CACHE_DTYPE,
@@ -18,7 +19,14 @@ from vllm_harness.strategies.engine.factors import (
     changed,
     speculation,
 )
+from vllm_harness.strategies.engine.feature_requests import (
+    CONSTANT_REQUESTS,
+    DRAFTED_REQUESTS,
+    FEATURE_REQUESTS,
+    GRAMMAR_REQUESTS,
+)
 from vllm_harness.strategies.engine.profiles import MTP_TARGETS, Config
+from vllm_harness.strategies.engine.quantization import METHODS, quantization_config
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, Request
 from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.strategies.plain import Json
@@ -39,7 +47,7 @@ MODELS: dict[str, Config] = {
         "query_pre_attn_scalar": 128,
     },
     "mamba": _SHALLOW | {"chunk_size": 32},
-    **{name: {} for name in ("mla", "moe", "hybrid")},
+    **{name: {} for name in ("mla", "moe", "hybrid", "multimodal")},
 }
 SHORTENED_KEYS = frozenset(key for changes in MODELS.values() for key in changes) | {"use_sliding_window"}
 FEW_SEQUENCES = Change({"max-num-seqs": 8})  # so that few graphs are captured, and each is replayed
@@ -47,7 +55,8 @@ FEW_SEQUENCES = Change({"max-num-seqs": 8})  # so that few graphs are captured, 
 EAGER, FIRST_RUNNER = Change({"enforce-eager": True}), Change(env={"VLLM_USE_V2_MODEL_RUNNER": "0"})
 SECOND_RUNNER = Change(env={"VLLM_USE_V2_MODEL_RUNNER": "1"})
 CHUNKED = Change({"max-num-batched-tokens": BUDGET})
-CRAMPED = Change({"num-gpu-blocks-override": 9, "max-model-len": 96})
+SMALL_BLOCKS = Change({"block-size": BLOCK})  # the default is larger than most of our prompts
+CRAMPED = Change({"num-gpu-blocks-override": 9, "max-model-len": 96, "block-size": BLOCK})
 TRITON_EXPERTS, TRITON_DELTA = Change({"moe-backend": "triton"}), Change({"gdn-prefill-backend": "triton"})
 CACHED = Change({"enable-prefix-caching": True})
 ALIGNED = Change({"enable-prefix-caching": True, "mamba-cache-mode": "align"})  # where there are other modes
@@ -90,6 +99,20 @@ _PAST_A_STATE_BLOCK = tuple(
     Request(prompt=2 * STATE_BLOCKS[1] + 9, new=3, shared=2 * STATE_BLOCKS[1] + 4, arrives=at)
     for at in (0, 8)
 )
+
+
+_ADAPTED = tuple(Request(prompt=20 + number, new=2, adapter=number) for number in (3, 4))
+_SHORT_NGRAMS = Change({"speculative-config.prompt_lookup_min": 1, "speculative-config.prompt_lookup_max": 3})
+_SYNCHRONOUS, _SLEEPING = Change({"async-scheduling": False}), Change({"enable-sleep-mode": True})
+REASONING, OFFLOADING = Change({"reasoning-parser": "qwen3"}), Change({"kv-offloading-size": 0.01})
+
+
+def quantized(settings: Config) -> Change:
+    return Change(model_config={"quantization_config": settings})
+
+
+def _then(*exercises: Exercise) -> Change:
+    return Change(fields={"exercises": exercises})
 
 
 def without_speed_options(case: EngineCase, *, keep_ranks: bool = False) -> EngineCase:
@@ -212,6 +235,7 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
         ("dense", HALF, CRAMPED, serving(*_CROWD)),
         ("dense", HALF, LORA),
         ("dense", HALF, Change({TP: 2})),
+        ("multimodal",),
         ("dense", HALF, speculation("ngram")),
         ("dense", HALF, speculation("eagle")),
         ("dense", FP8_CACHE),
@@ -223,6 +247,8 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
         ("fp8", _FUSED, Change(fields={"traced": True})),
         ("gptq",),
         ("gptq", Change(fields={"gpu": "A100"})),
+        *(("dense", HALF, EAGER, quantized(quantization_config(name, itemgetter(-1)))) for name in METHODS),
+        ("dense", HALF, EAGER, quantized(quantization_config("compressed-tensors", itemgetter(0)))),
         ("sliding", HALF, long),
         ("sliding", HALF, long, triton, CHUNKED, UNCACHED),
         ("interleaved", CHUNKED),
@@ -238,5 +264,18 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
         ("hybrid", CACHED, _STATE_CHUNKS, serving(*_PAST_A_STATE_BLOCK)),
         ("pooling",),
         ("classifier", HALF),
+        ("qwen3", HALF, serving(*FEATURE_REQUESTS, *CONSTANT_REQUESTS)),
+        ("dense", HALF, speculation("ngram"), _SHORT_NGRAMS, serving(*DRAFTED_REQUESTS)),
+        ("dense", HALF, CRAMPED, _SYNCHRONOUS, CHUNKED, serving(*DRAFTED_REQUESTS)),
+        ("qwen3", HALF, REASONING, speculation("eagle"), serving(*GRAMMAR_REQUESTS, *DRAFTED_REQUESTS[:4])),
+        (
+            "dense",
+            HALF,
+            LORA,
+            _SLEEPING,
+            serving(*_ADAPTED),
+            _then("sleep", "reload-adapters", "reload-weights"),
+        ),
+        ("dense", HALF, SMALL_BLOCKS, OFFLOADING, _then("reset-prefix-cache")),
     )
     return (run_case(base, *row) for row in rows)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+import string
 from typing import Any
 
 from vllm_harness.strategies.engine.case import EngineCase
@@ -55,6 +57,27 @@ def tokenizer_files(config: Config, size: int = 0) -> dict[str, Any]:
     }
 
 
+def spelling_tokenizer_files(config: Config) -> dict[str, Any]:
+    """Return a byte-level tokenizer that can spell JSON. Most of its tokens are two letters."""
+    files = tokenizer_files(config)
+    special = files["tokenizer.json"]["model"]["vocab"]
+    first = string.ascii_lowercase + '{}":,-\u0120'  # a tiny vocabulary has only these; the last is a space
+    singles = dict.fromkeys([*first, *map(chr, range(33, 127))])
+    letters = itertools.product(string.ascii_uppercase + string.digits, string.ascii_lowercase)
+    pairs = ['{"', '":', '"}', "{{", "yz", "ye", *map("".join, letters)]
+    size = config.get("text_config", config).get("vocab_size", 1024)
+    free = (token for token in range(size) if token not in special.values())
+    words = dict(zip([*singles, *pairs], free, strict=False))
+    merges = [" ".join(pair) for pair in pairs if pair in words]
+    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    files["tokenizer.json"] |= {
+        "pre_tokenizer": bytewise,
+        "decoder": bytewise,
+        "model": {"type": "BPE", "vocab": special | words, "merges": merges},
+    }
+    return files
+
+
 def _processor_files(config: Config) -> dict[str, Any]:
     vision = config.get("vision_config", {})
     side = vision.get("image_size", 336)
@@ -68,6 +91,9 @@ def _processor_files(config: Config) -> dict[str, Any]:
         },
         "preprocessor_config.json": {
             "image_processor_type": "CLIPImageProcessor",
+            # Published models state these, and vLLM does not take the class's defaults.
+            "image_mean": [0.48, 0.46, 0.41],
+            "image_std": [0.27, 0.26, 0.28],
             "size": {"shortest_edge": side},
             "crop_size": {"height": side, "width": side},
         },

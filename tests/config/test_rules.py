@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from vllm_harness import HarnessError, Outcome, Trial
-from vllm_harness.records.facts.engine import BuildFacts
+from vllm_harness.records.facts.engine import BuildFacts, ServeFacts
 from vllm_harness.strategies import EngineCase
 from vllm_harness.suites.config.oracles import rules
 from vllm_harness.suites.config.oracles.advice import remedies_in
@@ -38,7 +38,13 @@ def trial(gpu="H100", settings=(), layer=(), **facts):
     )
 
 
+def served(warnings=(), **facts):
+    facts = dict.fromkeys(ServeFacts.__required_keys__) | trial().outcome.facts | facts
+    return Trial(EngineCase(upto="serve"), Outcome("accepted", "serve", warnings=warnings, facts=facts), None)
+
+
 BROKEN = {
+    rules.named_adapters_take_effect: served(idle_adapters=["a"]),
     rules.speculation_has_a_speculator: trial(settings={"speculative_config.method": "new"}),
     rules.piecewise_capture_has_pieces: trial(compiled_submodule=False),
     rules.cache_has_the_models_dtype: trial(layer={"cache_format": "float16"}),
@@ -47,6 +53,11 @@ BROKEN = {
     rules.builders_have_room_for_their_layers: trial(layer={"backend": "TRITON_ATTN", "builder_heads": 8}),
     rules.budgets_admit_a_request: trial(settings={"scheduler_config.max_num_seqs": -1}),
 }
+
+
+def test_an_idle_adapter_that_vllm_warns_of_is_no_finding():
+    warned = served(("LoRA module 'down_proj' will be ignored",), idle_adapters=["a"])
+    assert [*rules.named_adapters_take_effect(warned), *rules.named_adapters_take_effect(served())] == []
 
 
 def test_each_rule_is_tested():

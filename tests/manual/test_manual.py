@@ -82,7 +82,12 @@ def test_a_wrong_command_is_seen(line):
         parse(line)
 
 
-OF_VLLM = ("tests/kernels/attention/", "tests/kernels/core/", "tests/config/test_video_pruning.py")
+OF_VLLM = (
+    "tests/conftest.py",
+    "tests/kernels/attention/",
+    "tests/kernels/core/",
+    "tests/config/test_video_pruning.py",
+)
 
 
 @each_page
@@ -140,6 +145,12 @@ def test_the_api_page_runs(capsys):
     for text in python_of("api.md"):
         exec(text, {})
     assert capsys.readouterr().out.split() == ["accepted", "config", "[]"]
+
+
+def test_the_requests_page_runs():
+    (text,) = python_of("requests.md")
+    exec(text, names := {})
+    assert len(names["case"].requests) == 1
 
 
 def test_the_kernels_page_declares_a_kernel_whose_test_can_fail():

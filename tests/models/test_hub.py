@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from .test_model_files import CARRIED, FILES
+from .test_model_files import CARRIED, FILES, OUTLINES
 
 TOKEN = "hf_" + "b" * 34
 PROGRAM = """
@@ -72,16 +72,16 @@ def ask(tmp_path):
 
 def test_the_small_files_are_fetched_and_then_found_in_the_local_cache(ask):
     assert "is no local folder" in ask("org/own", HF_HUB_OFFLINE="1")
-    assert ask("org/own") == CARRIED
+    assert ask("org/own") == CARRIED | OUTLINES
     assert ask("org/own", HF_HUB_OFFLINE="1") == CARRIED
 
 
 def test_a_token_is_taken_from_wherever_vllm_takes_it(ask, tmp_path):
     assert "HTTP 401; check its name, and if it is gated" in ask("org/gated")
-    assert ask("org/gated", HF_TOKEN=f"{TOKEN}\n") == CARRIED
-    assert ask("org/gated", "--hf-token", TOKEN) == CARRIED
+    assert ask("org/gated", HF_TOKEN=f"{TOKEN}\n") == CARRIED | OUTLINES
+    assert ask("org/gated", "--hf-token", TOKEN) == CARRIED | OUTLINES
     (tmp_path / "token").write_text(TOKEN)
-    assert ask("org/gated") == CARRIED
+    assert ask("org/gated") == CARRIED | OUTLINES
 
 
 def test_a_token_that_cannot_be_sent_is_not_shown(ask):

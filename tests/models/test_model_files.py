@@ -24,6 +24,7 @@ FILES = {
     **dict.fromkeys(("model.safetensors", "credentials.json", "notes.txt", ".env"), "hunter2"),
 }
 CARRIED = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "1_Pooling/config.json"}
+OUTLINES = {"model.safetensors.outline"}
 
 
 def write(folder, files):
@@ -35,7 +36,8 @@ def write(folder, files):
 
 def test_a_folder_is_carried_without_weights_secrets_or_code(tmp_path):
     case = serve_case([write(tmp_path / "own", FILES)])
-    assert set(case.model_files) == CARRIED
+    assert set(case.model_files) == CARRIED | OUTLINES
+    assert b"hunter2" not in b"".join(map(unpacked, case.model_files.values()))
     assert "hunter2" not in case.key()
     assert SECRET not in case.key()
     assert not case.loads_code()
@@ -54,7 +56,7 @@ def test_code_is_carried_only_on_trust_and_then_needs_trust_to_replay(tmp_path):
 def test_a_reproducer_writes_the_small_files_and_names_the_large(tmp_path):
     case = serve_case([write(tmp_path / "own", FILES)])
     assert "target/own/chat_template.jinja" in invocation(case).files
-    assert what_it_lacks(case) == ["these files: target/own/tokenizer.json"]
+    assert what_it_lacks(case) == ["these files: target/own/model.safetensors, target/own/tokenizer.json"]
 
 
 @pytest.mark.parametrize("path", ["../up.json", "/etc/x.json", "a/../../x.json", ".hidden", ""])
@@ -65,7 +67,9 @@ def test_a_stored_case_cannot_write_outside_its_folder(path):
 
 def test_a_model_in_mistrals_format_needs_no_config_json(tmp_path):
     case = serve_case([write(tmp_path / "own", {"params.json": "{}", "consolidated-01.safetensors": "1234"})])
-    assert set(case.model_files) == {"params.json", "consolidated.safetensors"}
+    assert set(case.model_files) == {"params.json", "consolidated-01.safetensors.outline"}
+    with_dummy_weights = serve_case([str(tmp_path / "own"), "--load-format", "dummy"])
+    assert set(with_dummy_weights.model_files) == {"params.json", "consolidated.safetensors"}
     assert "1234" not in case.key()
 
 

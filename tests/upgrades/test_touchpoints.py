@@ -146,7 +146,7 @@ NOT_VLLMS = """
     entry_points dictConfig get_device_capability run compile _compile_fx_inner prune_configs _bench
     check_disk_cache error_message data_ptr isend irecv empty init_process_group new_group _is_in_bad_fork
     build_and_load prepare filter_metainfo choose_one never_computed _dlopen _get_packet create_handle call
-    get_max_active_clusters
+    get_max_active_clusters quantization_config
 """
 
 

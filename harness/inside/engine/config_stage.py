@@ -77,14 +77,27 @@ class ServeCommand:
         from vllm.usage.usage_lib import UsageContext
 
         model, draft = write_folders(case)
+        self.adapters: list[Any] = []  # of --lora-modules
         if case.via == "python":
             arguments, headless = AsyncEngineArgs(model=model, **self._keywords(case, draft)), False
         else:
             parsed = self._parse(case, model, draft)
+            self.adapters = parsed.lora_modules or []
             if (config := self._run_command(parsed)) is not None:
                 return config
             arguments, headless = AsyncEngineArgs.from_cli_args(parsed), parsed.headless
         return arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER, headless=headless)
+
+    def server_options(self, case: EngineCase) -> list[str]:
+        """Return the case's options that never reach the engine."""
+        from vllm.engine.arg_utils import AsyncEngineArgs
+
+        fields, actions = (
+            {field.name for field in dataclasses.fields(AsyncEngineArgs)},
+            self.parser._option_string_actions,
+        )
+        flags = {name: f"--{name.partition('.')[0].replace('_', '-')}" for name in case.option_names()}
+        return [name for name, flag in flags.items() if flag in actions and actions[flag].dest not in fields]
 
     def _parse(self, case: EngineCase, model: str, draft: str) -> argparse.Namespace:
         text, words = case.yaml, case.serve_words(model, draft)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import concurrent.futures
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ class FrontEnd:
         self.seen: collections.Counter[str] = collections.Counter()
         self.sent: collections.Counter[str] = collections.Counter()  # by the kind of request
         self.finished: collections.Counter[str] = collections.Counter()
+        self.refused: list[str] = []  # why, where that lies in the command or the model
         self._kinds: dict[str, str] = {}
         self._idle = 0
         self._count_scheduling(core.scheduler)
@@ -50,6 +52,7 @@ class FrontEnd:
 
     def step(self) -> list[Any]:
         self._idle += 1
+        self._wait_for_grammars()
         if self._idle > _IDLE_STEPS:
             raise Stalled(type(self.core.scheduler).schedule, why_nothing_runs(self.llm.step))
         outputs: list[Any] = self.llm.step()
@@ -59,6 +62,14 @@ class FrontEnd:
             if output.finished and output.request_id in self._kinds and not _has_failed(output)
         )
         return outputs
+
+    def _wait_for_grammars(self) -> None:
+        """They are compiled in threads. Otherwise a step's batch would depend on the machine's load."""
+        for request in self.core.scheduler.requests.values():
+            pending = (
+                vars(request.structured_output_request).values() if request.structured_output_request else ()
+            )
+            concurrent.futures.wait([item for item in pending if isinstance(item, concurrent.futures.Future)])
 
     def finish(self) -> Iterator[Any]:
         """The last output of each request."""

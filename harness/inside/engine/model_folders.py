@@ -1,4 +1,4 @@
-"""Writes a case's models as folders with no weights."""
+"""Writes a case's models as folders. Their weights, if they have any, are all zeros."""
 
 from __future__ import annotations
 
@@ -9,9 +9,18 @@ from pathlib import Path
 
 from vllm_harness.strategies.engine.carried import CARRIED_FOLDER, Files, unpacked
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.outlines import OUTLINE, write_outlined
 from vllm_harness.strategies.engine.profiles import PROFILES, Config
+from vllm_harness.strategies.engine.requests import have_features
 from vllm_harness.strategies.models.own_class import class_files
-from vllm_harness.strategies.models.parts import TOKENIZER, missing_parts, reasons, tokenizer_files
+from vllm_harness.strategies.models.parts import (
+    TOKENIZER,
+    missing_parts,
+    reasons,
+    spelling_tokenizer_files,
+    tokenizer_files,
+)
+from vllm_harness.strategies.models.sizes import has_towers
 
 MODELS_FOLDER = "models"
 _WORDS = 64  # vLLM may hold `allowed_token_ids` to the size of the tokenizer
@@ -20,19 +29,29 @@ _WORDS = 64  # vLLM may hold `allowed_token_ids` to the size of the tokenizer
 def write_folders(case: EngineCase) -> tuple[str, str]:
     """Those of the model and its draft. Files that options name are written too."""
     _write(Path(CARRIED_FOLDER), case.files)
-    made_up = {}
-    if case.model not in PROFILES and (missing := missing_parts(case)):
-        from vllm_harness.inside.models.processors import made_up_files
-
-        made_up = {
-            file: json.dumps(content)
-            for file, content in made_up_files(case.target_json, reasons=reasons(case)).items()
-            if ("tokenizer" if file.startswith("tokenizer") else "processor") in missing
-        }
+    made_up, for_draft = _made_up_parts(case), case.draft_files
+    if made_up and have_features(case.requests) and not any(map(TOKENIZER.fullmatch, for_draft)):
+        for_draft = {file: text for file, text in made_up.items() if file.startswith("tokenizer")} | for_draft
     model = model_folder(
         case.model, case.target_json, made_up | class_files(case.target_json) | case.model_files
     )
-    return model, model_folder(case.draft, case.draft_json, case.draft_files) if case.draft else ""
+    return model, model_folder(case.draft, case.draft_json, for_draft) if case.draft else ""
+
+
+def _made_up_parts(case: EngineCase) -> Files:
+    missing, files = missing_parts(case), {}
+    is_simple = case.model in PROFILES or not (has_towers(case.target_json) or reasons(case))
+    if have_features(case.requests) and is_simple and "tokenizer" in missing:
+        files = spelling_tokenizer_files(case.target_json)
+    elif case.model not in PROFILES and missing:
+        from vllm_harness.inside.models.processors import made_up_files
+
+        files = made_up_files(case.target_json, reasons=reasons(case))
+    return {
+        file: json.dumps(content)
+        for file, content in files.items()
+        if ("tokenizer" if file.startswith("tokenizer") else "processor") in missing
+    }
 
 
 def model_folder(name: str, config: Config, files: Files | None = None) -> str:
@@ -56,7 +75,10 @@ def model_folder(name: str, config: Config, files: Files | None = None) -> str:
 def _write(folder: Path, files: Files) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(unpacked(content))
+        if name.endswith(OUTLINE):
+            write_outlined(folder / name.removesuffix(OUTLINE), unpacked(content))
+        else:
+            (folder / name).write_bytes(unpacked(content))
 
 
 def _put_in_hub_cache(profile: str) -> None:

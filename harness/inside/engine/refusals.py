@@ -64,8 +64,6 @@ def excuse_or_raise(error: Exception, case: EngineCase, *, is_needed: bool) -> s
 
 
 def _names_an_option(message: str, case: EngineCase) -> bool:
-    flags = [word.partition("=")[0] for word in case.arguments if word.startswith("-")]
-    keys = re.findall(r"(?m)^\s*([\w.-]+):", case.yaml)
-    names = " ".join([*case.all_options(""), *case.env, *flags, *keys]).lower()
+    names = " ".join([*case.option_names(), *case.env]).lower()
     words = set(re.findall(r"[a-z]{3,}", names)) - _COMMON_WORDS
     return not words.isdisjoint(re.findall(r"[a-z]+", message))

@@ -16,8 +16,9 @@ from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.gpu.log import Log
 from vllm_harness.gpu.ranks.world import RankFailed
 from vllm_harness.inside.engine import built_engine, start_up
+from vllm_harness.inside.engine.adapters import load_named_adapters
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
-from vllm_harness.inside.engine.dummy_weights import keep_scales_positive
+from vllm_harness.inside.engine.dummy_weights import keep_scales_positive, load_outlines
 from vllm_harness.inside.engine.fitting import does_not_fit, is_out_of_memory
 from vllm_harness.inside.engine.forward_passes import handle_forward_passes
 from vllm_harness.inside.engine.front_end import FrontEnd
@@ -60,6 +61,7 @@ class Stages:
         self._config: Any = None
         self._executor: Any = None
         self._captured: list[str] = []
+        self._checkpoints: list[str] = []
         self._values: ValueStage | None = None
         self.facts: dict[str, Any] = {"raised_first": []}
 
@@ -178,11 +180,17 @@ class Stages:
         if self._gpu:
             tracing.trace() if serves and self._case.traced else tracing.skip_tracing()
         keep_scales_positive()
-        load_format = self._values.load_format if self._values else "dummy"
+        load_format = (
+            self._values.load_format
+            if self._values
+            else load_outlines(self._case, self._config, self._checkpoints)
+        )
         return start_up.start_engine(self._config, RanksExecutor, load_format)
 
     def _serve(self, front: FrontEnd, sampled: list[str]) -> None:
-        traffic, executor = Traffic(front, self._case), front.core.model_executor
+        named = self._command.adapters if self._config.lora_config and not self._values else ()
+        adapters, idle = load_named_adapters(front, named)
+        traffic, executor = Traffic(front, self._case, adapters), front.core.model_executor
         with self._running_the_model():
             if self._values:
                 self.facts |= self._values.run(front)
@@ -199,7 +207,10 @@ class Stages:
             traffic=dict(+front.seen),
             sent_requests=dict(+front.sent),
             finished_requests=dict(front.finished),
-            refused_requests=traffic.refused,
+            refused_requests=front.refused,
+            idle_adapters=idle,
+            server_options=self._command.server_options(self._case),
+            checkpoints=self._checkpoints,
             memory=memory,
             kv_cache_tokens=tokens,
         )

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.adapters import write_adapter
+from vllm_harness.inside.engine.exercises import exercised
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.refusals import excuse_or_raise, is_a_refusal
 from vllm_harness.strategies.engine.case import EngineCase
 
 _NEEDED = ("plain", "long", "image")  # kinds of request that use no feature which a command could turn off
 _LONGEST_PROMPT = 1200
+_LONGEST_LIMIT = 1 << 13  # a longer prompt would take minutes
 _MAY_WRAP = 1 << 15  # tokens in a step, from which the rows of a wide model reach 2**31 elements
 _SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "min_p": 0.01, "seed": 1}
 _PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1}
 
 
 class Traffic:
-    def __init__(self, front: FrontEnd, case: EngineCase) -> None:
-        self._front, self._config, self._case = front, front.config, case
-        self.refused: list[str] = []  # for a reason that lies in the command or the model
+    def __init__(self, front: FrontEnd, case: EngineCase, adapters: Sequence[Any] = ()) -> None:
+        """`adapters` are those that the command names."""
+        self._front, self._config, self._case, self._adapters = front, front.config, case, adapters
 
     def serve(self, *, briefly: bool = False) -> None:
         tasks = self._front.llm.get_supported_tasks()
@@ -51,7 +54,7 @@ class Traffic:
         try:
             self._front.add(kind, prompt, params, **more)
         except Exception as error:
-            self.refused.append(excuse_or_raise(error, self._case, is_needed=kind in _NEEDED))
+            self._front.refused.append(excuse_or_raise(error, self._case, is_needed=kind in _NEEDED))
 
     def _generate(self, briefly: bool) -> None:
         from vllm import SamplingParams
@@ -84,6 +87,19 @@ class Traffic:
             self._add_extras(params(2))
             list(front.finish())
             self._largest_step(params(1))
+            self._exercise(long, params(2))
+
+    def _exercise(self, prompt: dict[str, Any], params: Any) -> None:
+        limit = self._config.model_config.max_model_len
+        if "longest-prompt" in self._case.exercises and 2 < limit <= _LONGEST_LIMIT:
+            tokens = self._prompt(limit)["prompt_token_ids"]
+            self._add("longest", {"prompt_token_ids": (tokens * limit)[: limit - 2]}, params)
+            self._front.seen["longest-prompt"] += len(list(self._front.finish()))
+        for name in self._case.exercises:
+            with exercised(self._front, name) as is_possible:
+                if is_possible:
+                    self._add("long", prompt, params)
+                    list(self._front.finish())
 
     def _largest_step(self, params: Any) -> None:
         """The profile run is as large, but has neither attention nor an adapter."""
@@ -107,6 +123,9 @@ class Traffic:
         runner = self._front.core.model_executor.runner
         if self._config.lora_config and (adapter := write_adapter(self._config, runner)):
             self._add("adapter", self._prompt(9), params, lora_request=adapter)
+        for named in self._adapters:
+            self._add("named adapter", self._prompt(9), params, lora_request=named)
+            self._front.seen["requests with a named adapter"] += 1
         if prompt := prompt_with_an_image(self._front):
             self._add("image", prompt, params)
 

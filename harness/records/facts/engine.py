@@ -70,6 +70,9 @@ class Served(DeviceLog):
     sent_requests: dict[str, int]  # by kind, less those that we aborted
     finished_requests: dict[str, int]
     refused_requests: list[str]  # for a reason that lies in the command or the model
+    idle_adapters: list[str]  # those of --lora-modules that no layer took weights from
+    server_options: list[str]  # those of the command that only the HTTP server reads
+    checkpoints: list[str]  # "model" and "draft", if their outlines went through vLLM's loader
     memory: Memory
     kv_cache_tokens: int
 

@@ -33,15 +33,23 @@ class Gap(TypedDict):
     where: str
 
 
+class BreachOfFeature(TypedDict):
+    request: int
+    feature: str  # a field of vLLM's SamplingParams
+    message: str
+
+
 class Ran(TypedDict):
     answers: list[Answer]
-    gaps: dict[str, Gap]  # "reference", "prefill", "alone" and "greedy", as far as each was made
+    gaps: dict[str, Gap]  # "reference", "prefill", "alone", "greedy", "image" and each exercise, if made
     tolerance: float
     tied: list[list[int]]  # for each request, the positions at which rounding may choose other experts
     unfilled: list[str]  # parameters that the checkpoint left, wholly or in part, as they were
     no_reference: str  # why transformers was not asked
     misuses: list[str]  # calls of a compiled operator that can only give garbage
     outputs: list[Sketch]
+    breaches: list[BreachOfFeature]
+    features: dict[str, int]  # how many requests with each were judged
 
 
 class RunFacts(ServeFacts, Ran):

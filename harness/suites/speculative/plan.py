@@ -16,6 +16,8 @@ from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.feature_requests import DRAFTED_REQUESTS
+from vllm_harness.strategies.engine.run_strategies import request_lists
 from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.strategies.plain import Table
 from vllm_harness.strategies.speculative import corpus
@@ -25,6 +27,8 @@ from vllm_harness.strategies.speculative.dispatch import crossed_cases, dispatch
 from vllm_harness.strategies.speculative.method_setups import KNOWN_METHODS, OWN_DRAFT, MethodSetup
 from vllm_harness.strategies.speculative.sampler_cases import LOSSY_MODES, DistributionCase, VerifyCase
 from vllm_harness.suites.base import Suite, SuiteOptions
+from vllm_harness.suites.config.oracles.errors import crash
+from vllm_harness.suites.config.oracles.values import wrong_output
 from vllm_harness.suites.speculative.methods import Subject, choose_subjects, subject_of, take_survey
 from vllm_harness.suites.speculative.oracles import dispatch, drafter_health, losslessness, sampler
 from vllm_harness.suites.speculative.tally import Tally
@@ -77,6 +81,7 @@ def _search_method(subject: Subject, chance: random.Random) -> Iterator[Case]:
     if chance.random() < 1 / _TURNS:
         scenarios += _draw(search.crowds(), 1, chance)
     yield from map(subject.setup.run_case, scenarios)
+    yield from map(subject.setup.sampling_case, _draw(request_lists(), 1, chance))
 
 
 class SpeculativeSuite(Suite):
@@ -116,6 +121,8 @@ class SpeculativeSuite(Suite):
         )
 
     def oracles(self, case: Case) -> Sequence[Oracle]:
+        if isinstance(case, EngineCase) and case.upto == "run":
+            return [crash, wrong_output]
         if isinstance(case, EngineCase):
             return self._dispatch_oracles(case)
         if isinstance(case, RunCase):
@@ -168,7 +175,11 @@ class SpeculativeSuite(Suite):
                 cases += map(setup.run_case, (corpus.SERVED, cramped, *crowd))
         for mode in self._modes(lossy=False):
             cases += [*corpus.exact_cases(mode), *corpus.statistical_cases(mode)]
-        return [*cases, *map(corpus.control_case, self._modes(lossy=True))]
+        return [*cases, *self._with_features(), *map(corpus.control_case, self._modes(lossy=True))]
+
+    def _with_features(self) -> list[EngineCase]:
+        """For the user's own methods. The config suite has such cases for the built-in ones."""
+        return [item.setup.sampling_case(DRAFTED_REQUESTS) for item in self._required() if not item.obstacle]
 
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         """The methods take turns, a few to a round, so that a short search still reaches every part."""
@@ -189,6 +200,7 @@ class SpeculativeSuite(Suite):
             *(subject.setup.engine_case() for subject in self._subjects),
             *map(corpus.control_case, self._modes(lossy=True)),
             *(item.setup.run_case(corpus.CACHED) for item in self._required() if not item.obstacle),
+            *self._with_features(),
         ]
 
     def bears_on_run(self, case: Case) -> bool:

@@ -36,7 +36,7 @@ class Tally:
     def add(self, trial: Trial[Case]) -> None:
         case, outcome = trial.case, trial.outcome
         if isinstance(case, EngineCase):
-            self._counts[case.options[METHOD]][_DISPATCHED] += 1
+            self._counts[case.options[METHOD]]["sampling cases" if case.upto == "run" else _DISPATCHED] += 1
         elif isinstance(case, RunCase) and outcome.verdict != "accepted":
             self._last_failure[case.method] = outcome.message
         elif isinstance(case, RunCase):

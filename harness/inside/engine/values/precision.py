@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ _CACHE_FORMATS = {
     "float16": None,
     "auto": None,
 }
-_OF_WEIGHTS_ALONE = re.compile("gptq|awq")  # the reference has those weights, so they are no error
+_OF_WEIGHTS_ALONE = re.compile("gptq|awq|pack-quantized")  # the reference has those very weights
+_IN_FP8 = re.compile("^fp8|^modelopt |float-quantized")
 FACTOR = 2  # what is allowed, over the reference's own widest error, as in FlashAttention's tests
 _TIE = 6  # standard deviations of a router's error, within which two experts may change places
 
@@ -38,21 +39,32 @@ def _through_fp8(values: Tensor) -> Tensor:
     return codes.float() * scale
 
 
+def _in_tf32(values: Tensor) -> Tensor:
+    return (values.contiguous().view(torch.int32) & -(1 << 13)).view(torch.float32)
+
+
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype
     cache: torch.dtype | None
     fp8_products: bool
+    tf32: Literal["", "attention", "all"] = ""  # which products of float32 values keep only ten bits of each
 
     @classmethod
     def of(cls, config: Any) -> Self | None:
-        """None for a format that we cannot round to. A GPU multiplies float32 with float16's ten bits."""
+        """None for a format that we cannot round to."""
         model, cache = config.model_config, config.cache_config.cache_dtype
-        method = "" if _OF_WEIGHTS_ALONE.search(model.quantization or "") else model.quantization or ""
-        if cache not in _CACHE_FORMATS or not (method or "fp8").startswith("fp8"):
+        form = (getattr(model.hf_config, "quantization_config", None) or {}).get("format", "")
+        method = f"{model.quantization} {form}" if model.quantization else ""
+        method = "" if _OF_WEIGHTS_ALONE.search(method) else method
+        if cache not in _CACHE_FORMATS or (method and not _IN_FP8.search(method)):
             return None
-        dtype = torch.float16 if model.dtype == torch.float32 else model.dtype
-        return cls(dtype, _CACHE_FORMATS[cache], bool(method))
+        if model.dtype != torch.float32:
+            return cls(model.dtype, _CACHE_FORMATS[cache], bool(method))
+        # Triton multiplies in TF32, and it computes attention, experts, recurrent layers and adapters.
+        in_triton = model.is_moe or model.is_hybrid or model.is_attention_free or config.lora_config
+        is_everywhere = in_triton or torch.get_float32_matmul_precision() != "highest"
+        return cls(model.dtype, _CACHE_FORMATS[cache], bool(method), "all" if is_everywhere else "attention")
 
     def coarsened(self, exact: Any) -> Any:
         """Buffers, such as rotary frequencies, stay as they are."""
@@ -91,6 +103,8 @@ class Rounding(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             wide = [item if item is None else item.float() for item in args]  # as a GPU sums
             if func is functional.linear and self._precision.fp8_products:
                 wide[:2] = map(_through_fp8, wide[:2])
+            if self._precision.tf32 in ("all", "attention" if func is not functional.linear else "all"):
+                wide[:2] = map(_in_tf32, wide[:2])
             return func(*wide).to(args[0].dtype)
         return func(*args, **kwargs)
 

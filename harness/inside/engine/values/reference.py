@@ -18,7 +18,7 @@ from vllm_harness.gpu.errors import Unsupported, passes_on
 from vllm_harness.gpu.own_work import OwnWork
 from vllm_harness.inside.engine.values.layers import Outputs, watch_outputs
 from vllm_harness.inside.engine.values.precision import Precision, Rounding
-from vllm_harness.inside.engine.values.quantizing import quantize_file, round_weights, writer_for
+from vllm_harness.inside.engine.values.quantizing import Quantizer
 from vllm_harness.inside.engine.values.seeding import seed_model
 from vllm_harness.strategies.engine.profiles import Config
 
@@ -52,17 +52,20 @@ def on_the_host() -> Iterator[None]:
 
 
 class Reference:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, checkpoint: Path | None = None) -> None:
+        """Without a `checkpoint`, its weights are seeded."""
         quantization = config.get("quantization_config")
-        self._writer = writer_for(quantization) if quantization else None
-        if quantization and not self._writer:
+        if quantization and checkpoint:
+            raise NoReference("we cannot read a quantized checkpoint")
+        self._quantizer = Quantizer.of(quantization) if quantization else None
+        if quantization and not self._quantizer:
             raise NoReference("we cannot write a checkpoint with its quantization")
         with on_the_host():
             self._exact = _build(
-                {key: value for key, value in config.items() if key != "quantization_config"}
+                {key: value for key, value in config.items() if key != "quantization_config"}, checkpoint
             )
-            if self._writer:
-                round_weights(self._exact, self._writer)
+            if self._quantizer:
+                self._quantizer.round_weights(self._exact)
         self._coarse: Any = None
 
     def write_checkpoint(self, folder: Path) -> Path:
@@ -71,8 +74,8 @@ class Reference:
         with on_the_host():
             _keep_prefixes_of_towers(self._exact)
             self._exact.save_pretrained(folder)
-            if self._writer:
-                quantize_file(folder / "model.safetensors", self._writer)
+            if self._quantizer:
+                self._quantizer.quantize_file(folder / "model.safetensors")
         return folder
 
     def expect(
@@ -95,6 +98,29 @@ class Reference:
             return Expected(rows[0], error, rounding.tied, outputs)
 
 
+def image_head(folder: str, prompt: dict[str, Any], text: list[int]) -> Callable[[Any, Tensor], Tensor]:
+    """Return a head for `expect` that adds the prompt's image, through transformers' processor."""
+    from transformers import AutoProcessor
+
+    with on_the_host():
+        processor, image = AutoProcessor.from_pretrained(folder), prompt["multi_modal_data"]["image"]
+        inputs = dict(processor(text=prompt["prompt"], images=image, return_tensors="pt"))
+    shape, tokens = inputs["input_ids"].shape, inputs.pop("input_ids")[0].tolist()
+    if text[: len(tokens)] != tokens:
+        raise NoReference("transformers' processor makes another prompt of the image")
+    for name, item in inputs.items():
+        if item.shape == shape:  # one for each token, of which the answer has added some
+            inputs[name] = torch.nn.functional.pad(item, (0, len(text) - len(tokens)), value="mask" in name)
+
+    def head(model: Any, tokens: Tensor) -> Tensor:
+        own = {
+            name: item.to(model.dtype) if item.is_floating_point() else item for name, item in inputs.items()
+        }
+        return model(input_ids=tokens, use_cache=False, **own).logits[0].float().log_softmax(1)
+
+    return head
+
+
 def settings_and_class(config: Config) -> tuple[Any, Any]:
     """transformers' own, though vLLM registers some config classes over them. It may have no such model."""
     import transformers
@@ -110,7 +136,7 @@ def settings_and_class(config: Config) -> tuple[Any, Any]:
     return settings, kind
 
 
-def _build(config: Config) -> Any:
+def _build(config: Config, checkpoint: Path | None) -> Any:
     import transformers
 
     settings, kind = settings_and_class(config)
@@ -128,6 +154,10 @@ def _build(config: Config) -> Any:
         )
     if sum(weight.numel() for weight in outline.parameters()) > _MOST_WEIGHTS:
         raise Unsupported(f"the run stage takes models of up to {_MOST_WEIGHTS:,} weights")
+    if checkpoint:
+        return (
+            type(outline).from_pretrained(checkpoint, config=settings, use_safetensors=True, **options).eval()
+        )
     torch.manual_seed(0)
     with _matrices_left_blank():
         model = make(settings, **options).eval()

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.adapters import write_adapter
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.refusals import excuse_or_raise
-from vllm_harness.inside.engine.traffic import prompt_with_an_image
 from vllm_harness.records.facts.values import Answer, Row
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, ordinary_tokens
-from vllm_harness.strategies.models.case import ModelCase
 
 _LIKELIEST = 8
 _ELEMENTS = 128  # of a pooled vector
@@ -28,7 +27,7 @@ def _row(values: dict[int, float]) -> Row:
 class Serving:
     def __init__(self, front: FrontEnd, case: EngineCase) -> None:
         requests, model = case.requests or USUAL_REQUESTS, front.config.model_config
-        self._front, self._case, self.requests = front, case, requests
+        self.front, self.case, self.requests = front, case, requests
         tasks = front.llm.get_supported_tasks()
         self.task = next((task for task in ("generate", "embed", "classify") if task in tasks), "")
         if not self.task or model.is_encoder_decoder:
@@ -38,57 +37,72 @@ class Serving:
         if self.task == "generate" and (model.logprobs_mode != "raw_logprobs" or not model.max_logprobs):
             raise Unsupported("the run stage needs raw log-probabilities")
         self._likeliest = min(_LIKELIEST, model.max_logprobs % 2**31)
-        self._vocabulary = ordinary_tokens(model.hf_config.to_json_string(), model.get_vocab_size())
+        self.vocabulary = ordinary_tokens(model.hf_config.to_json_string(), model.get_vocab_size())
         self._longest = model.max_model_len - 1  # so that the whole text can be scored
         numbers = {request.adapter for request in requests} - {0} if front.config.lora_config else set()
         runner = front.core.model_executor.runner
         self._adapters = {number: write_adapter(front.config, runner, number) for number in sorted(numbers)}
 
-    def adapter_folder(self, number: int) -> str:
-        return getattr(self._adapters.get(self.requests[number].adapter), "lora_path", "")
+    def adapter(self, number: int) -> Any:
+        return self._adapters.get(self.requests[number].adapter)
 
-    def together(self) -> list[Answer]:
-        """Each arrives, and is aborted, at its own step."""
-        llm, names = self._front.llm, {}
-        outputs: dict[str, Any] = {}
+    def adapter_folder(self, number: int) -> str:
+        return getattr(self.adapter(number), "lora_path", "")
+
+    def on_schedule(self, add: Callable[[int], str | None]) -> list[list[Any]]:
+        """Return each request's outputs. It arrives, and is aborted, at its own step, unless `add` fails."""
+        llm, names = self.front.llm, dict[int, str | None]()
+        outputs = collections.defaultdict[str | None, list[Any]](list)
         last = max(request.arrives for request in self.requests)
         for step in itertools.count():
             for number, request in enumerate(self.requests):
                 if step == request.arrives:
-                    names[number] = self._add(number, self._prompt(number))
-                elif request.aborted and step == request.arrives + request.aborted:
-                    self._front.abort(names[number])
+                    names[number] = add(number)
+                elif (
+                    request.aborted and step == request.arrives + request.aborted and (name := names[number])
+                ):
+                    self.front.abort(name)
             if llm.has_unfinished_requests():
-                outputs |= {output.request_id: output for output in self._front.step()}
+                for output in self.front.step():
+                    outputs[output.request_id].append(output)
             elif step >= last:
                 break
-        return [self._answer(self._prompt(at), outputs.get(names[at])) for at in range(len(self.requests))]
+        return [outputs[names[number]] for number in range(len(self.requests))]
+
+    def together(self) -> list[Answer]:
+        served = self.on_schedule(lambda number: self._add(number, self.prompt(number)))
+        return [self._answer(self.prompt(at), own[-1] if own else None) for at, own in enumerate(served)]
 
     def alone(self, number: int) -> Answer:
-        self._front.llm.reset_prefix_cache()
-        self._add(number, prompt := self._prompt(number))
-        return self._answer(prompt, *self._front.finish())
+        self.front.llm.reset_prefix_cache()
+        return self.again(number)
+
+    def again(self, number: int) -> Answer:
+        self._add(number, prompt := self.prompt(number))
+        return self._answer(prompt, *self.front.finish())
 
     def in_one_prefill(self, texts: Sequence[list[int]]) -> list[Answer]:
-        self._front.llm.reset_prefix_cache()
+        self.front.llm.reset_prefix_cache()
         names = [self._add(number, text, scoring=True) for number, text in enumerate(texts)]
-        outputs = {output.request_id: output for output in self._front.finish()}
+        outputs = {output.request_id: output for output in self.front.finish()}
         return [self._answer(text, outputs[name]) for text, name in zip(texts, names, strict=True)]
 
-    def with_an_image(self) -> list[Answer]:
-        """It has no reference, so it is sent only to a derived model, for comparison with a base."""
+    def with_an_image(self, prompt: dict[str, Any]) -> Answer:
         from vllm import SamplingParams
 
-        is_wanted = isinstance(self._case, ModelCase) and self.task == "generate"
-        if not (is_wanted and (prompt := prompt_with_an_image(self._front))):
-            return []
-        params = SamplingParams(temperature=0, max_tokens=2, logprobs=self._likeliest, detokenize=False)
-        self._front.add("image", prompt, params)
-        return [self._answer([0], *self._front.finish())]
+        params = SamplingParams(
+            temperature=0, max_tokens=2, logprobs=self._likeliest, ignore_eos=True, detokenize=False
+        )
+        self.front.add("image", prompt, params)
+        (output,) = self.front.finish()
+        return self._answer(list(output.prompt_token_ids), output)
 
-    def _prompt(self, number: int) -> list[int]:
+    def new_tokens(self, number: int) -> int:
+        return int(max(1, min(self.requests[number].new, self._longest - len(self.prompt(number)))))
+
+    def prompt(self, number: int) -> list[int]:
         request = self.requests[number]
-        return request.text(number, self._vocabulary)[: max(1, self._longest - request.new)]
+        return request.text(number, self.vocabulary)[: max(1, self._longest - request.new)]
 
     def _add(self, number: int, prompt: list[int], *, scoring: bool = False) -> str:
         from vllm import PoolingParams, SamplingParams
@@ -103,17 +117,17 @@ class Serving:
         else:
             params = SamplingParams(
                 temperature=0,
-                max_tokens=max(1, min(request.new, self._longest - len(prompt))),
+                max_tokens=self.new_tokens(number),
                 logprobs=self._likeliest,
-                allowed_token_ids=self._vocabulary[: request.alphabet] or None,
+                allowed_token_ids=self.vocabulary[: request.alphabet] or None,
                 ignore_eos=True,
                 detokenize=False,
             )
-        kind, adapter = "scored" if scoring else self.task, self._adapters.get(request.adapter)
+        kind, adapter = "scored" if scoring else self.task, self.adapter(number)
         try:
-            return self._front.add(kind, {"prompt_token_ids": prompt}, params, lora_request=adapter)
+            return self.front.add(kind, {"prompt_token_ids": prompt}, params, lora_request=adapter)
         except Exception as error:
-            return excuse_or_raise(error, self._case, is_needed=True)
+            return excuse_or_raise(error, self.case, is_needed=True)
 
     def _likeliest_of(self, row: dict[int, Any]) -> Row:
         """vLLM lists the text's own token too, however unlikely."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,15 @@ import torch
 from torch import Tensor
 
 from vllm_harness.gpu import installed
+from vllm_harness.gpu.errors import Unsupported
+from vllm_harness.inside.engine.exercises import exercised
 from vllm_harness.inside.engine.front_end import FrontEnd
+from vllm_harness.inside.engine.traffic import prompt_with_an_image
 from vllm_harness.inside.engine.values import layers, weights
 from vllm_harness.inside.engine.values.freed_blocks import poison_freed_blocks
 from vllm_harness.inside.engine.values.precision import FACTOR, Precision
-from vllm_harness.inside.engine.values.reference import Expected, NoReference, Reference
+from vllm_harness.inside.engine.values.reference import Expected, NoReference, Reference, image_head
+from vllm_harness.inside.engine.values.sampling.serving import FeatureServing
 from vllm_harness.inside.engine.values.serving import Serving
 from vllm_harness.inside.engine.values.unfilled import UNFILLED
 from vllm_harness.kernels.sketches import sketch
@@ -25,6 +30,7 @@ from vllm_harness.records.facts.values import (
     BETWEEN_RUNS,
     NOT_FINITE,
     Answer,
+    BreachOfFeature,
     Gap,
     Ran,
     Row,
@@ -33,6 +39,12 @@ from vllm_harness.records.facts.values import (
     widest,
 )
 from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.profiles import PROFILES
+from vllm_harness.strategies.engine.requests import have_features
+from vllm_harness.strategies.models.case import ModelCase
+from vllm_harness.strategies.models.parts import missing_parts
+
+_FINEST_STEP = 1e-5  # sums in float32 differ by about as much, with their order
 
 
 class RunStage:
@@ -45,13 +57,18 @@ class RunStage:
         self._reference: Reference | None = None
         self._no_reference, self._model = "", None
         self._seen: layers.Outputs = {}
+        self._checkpoint = Path(case.real_weights) if case.real_weights else None
         overrides = config.model_config.hf_overrides
         try:
-            reference = Reference(case.target_json | (overrides if isinstance(overrides, dict) else {}))
-            checkpoint, self._reference = reference.write_checkpoint(Path("checkpoint").absolute()), reference
+            if isinstance(case, ModelCase) and not case.has_reference:
+                raise NoReference("the case is only for comparison with a base")
+            settings = case.target_json | (overrides if isinstance(overrides, dict) else {})
+            reference = Reference(settings, self._checkpoint)
+            self._checkpoint = self._checkpoint or reference.write_checkpoint(Path("checkpoint").absolute())
+            self._reference = reference
         except NoReference as reason:
-            checkpoint, self._no_reference = None, str(reason)
-        weights.load_from(checkpoint, self._watch)
+            self._no_reference = str(reason)
+        weights.load_from(self._checkpoint, self._watch)
 
     def _watch(self, model: Any) -> None:
         self._model = model
@@ -98,6 +115,12 @@ class RunStage:
             suspect = max(gaps.values(), key=lambda gap: gap["size"] - gap["allowed"], default={"request": 0})
             at = suspect["request"]
             gaps["alone"] = widest({at: distances(answers[at], serving.alone(at), tied[at])}, between)
+        with_image = self._image(serving, gaps, tolerance) if generates else []
+        features = self._features(serving, answers, tolerance) if expected and generates else None
+        breaches = (
+            [*_cut_short(serving, answers), *(features.breaches() if features else ())] if generates else []
+        )
+        gaps |= self._exercise(serving, tied, between)
         misuses = sorted(gpu.log.misuses) if gpu else []
         for gap in gaps.values():
             gap["layer"] = gaps["reference"]["layer"] if expected else ""
@@ -110,10 +133,55 @@ class RunStage:
             unfilled=UNFILLED,
             no_reference=self._no_reference,
             misuses=misuses,
-            outputs=self._outputs(serving, answers, seen_together),
+            outputs=self._outputs(serving, answers, seen_together, with_image),
+            breaches=breaches,
+            features=dict(features.judged) if features else {},
         )
 
-    def _outputs(self, serving: Serving, answers: list[Answer], seen: layers.Outputs) -> list[Sketch]:
+    def _features(self, serving: Serving, plain: list[Answer], tolerance: float) -> FeatureServing | None:
+        reference, precision = self._reference, Precision.of(self._config)
+        if not (reference and precision and have_features(serving.requests)):
+            return None
+
+        def weigh(number: int, text: list[int]) -> tuple[Expected, float]:
+            self._seen.clear()
+            try:
+                expected = reference.expect(text, precision, _logits, serving.adapter_folder(number))
+            except NoReference as reason:
+                raise Unsupported(f"there is no reference for a sampled answer: {reason}") from None
+            errors = expected.error[~expected.tied].tolist()
+            return expected, max([tolerance, *(FACTOR * error for error in errors)]) / 2
+
+        return FeatureServing(serving, plain, weigh)
+
+    def _exercise(self, serving: Serving, tied: list[list[int]], allowed: float) -> dict[str, Gap]:
+        """The request that is repeated has an adapter if any does, and a prefix that can be cached."""
+        gaps, numbers = dict[str, Gap](), range(len(serving.requests))
+        at = max(numbers, key=lambda at: (bool(serving.adapter(at)), serving.requests[at].prompt))
+        before = serving.alone(at) if self._case.exercises else None
+        for name in self._case.exercises:
+            with exercised(serving.front, name, self._checkpoint) as is_possible:
+                if is_possible and before:
+                    gaps[name] = widest({at: distances(before, serving.again(at), tied[at])}, allowed)
+        return gaps
+
+    def _image(self, serving: Serving, gaps: dict[str, Gap], tolerance: float) -> list[Answer]:
+        """A made-up processor may not feed transformers as it does vLLM, so it gives no reference."""
+        if not (prompt := prompt_with_an_image(serving.front)):
+            return []
+        answer, precision = serving.with_an_image(prompt), Precision.of(self._config)
+        has_own_parts = self._case.model in PROFILES or not missing_parts(self._case)
+        if self._reference and precision and has_own_parts and not isinstance(self._case, ModelCase):
+            with contextlib.suppress(NoReference):
+                head = image_head(self._config.model_config.model, prompt, answer["text"])
+                expected = self._reference.expect(answer["text"], precision, head)
+                allowed = max(tolerance, self._tolerance([expected]))
+                gaps["image"] = widest({0: _errors(answer, expected)}, allowed)
+        return [answer]
+
+    def _outputs(
+        self, serving: Serving, answers: list[Answer], seen: layers.Outputs, with_image: list[Answer]
+    ) -> list[Sketch]:
         """Of each layer only the first batch counts: later ones follow from the tokens that it gave."""
         dtype, what = (
             self._config.model_config.dtype,
@@ -123,10 +191,7 @@ class RunStage:
             *(sketch(name, rows[0], dtype, is_layer=True) for name, rows in seen.items()),
             sketch(f"the {what}", _numbers(answers), dtype),
             sketch("the tokens", torch.tensor([token for answer in answers for token in answer["text"]])),
-            *(
-                sketch(f"the {what} for an image", _numbers([item]), dtype)
-                for item in serving.with_an_image()
-            ),
+            *(sketch(f"the {what} for an image", _numbers([item]), dtype) for item in with_image),
         ]
 
     def _expect(self, serving: Serving, answers: list[Answer]) -> list[Expected]:
@@ -147,8 +212,21 @@ class RunStage:
     def _tolerance(self, expected: list[Expected]) -> float:
         """A few rows may all be lucky, so it is never less than the rounding of the result itself."""
         errors: list[float] = [error for item in expected for error in item.error[~item.tied].tolist()]
-        step: float = max(torch.finfo(self._config.model_config.dtype).eps, torch.finfo(torch.float16).eps)
+        step: float = max(torch.finfo(self._config.model_config.dtype).eps, _FINEST_STEP)
         return FACTOR * max([*errors, step * max(float(item.rows.amax(1).abs().max()) for item in expected)])
+
+
+def _cut_short(serving: Serving, answers: list[Answer]) -> Iterator[BreachOfFeature]:
+    """Nothing but its length ends a plain answer."""
+    for number, answer in enumerate(answers):
+        length, wanted = len(answer["text"]) - len(serving.prompt(number)), serving.new_tokens(number)
+        if length != wanted and not serving.requests[number].aborted:
+            message = f"the answer has {length} tokens, where max_tokens={wanted}"
+            yield BreachOfFeature(request=number, feature="max_tokens", message=message)
+
+
+def _logits(model: Any, tokens: Tensor) -> Tensor:
+    return model(input_ids=tokens, use_cache=False).logits[0].float()
 
 
 def _numbers(answers: list[Answer]) -> Tensor:
@@ -159,7 +237,7 @@ def _numbers(answers: list[Answer]) -> Tensor:
 def _head(task: str, pooler: Any) -> Callable[[Any, Tensor], Tensor]:
     """For pooling, the row at each position is the answer to the text up to there."""
     if task == "generate":
-        return lambda model, tokens: model(input_ids=tokens, use_cache=False).logits[0].float().log_softmax(1)
+        return lambda model, tokens: _logits(model, tokens).log_softmax(1)
 
     def pooled(model: Any, tokens: Tensor) -> Tensor:
         states = model.base_model(input_ids=tokens).last_hidden_state[0]

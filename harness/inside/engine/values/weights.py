@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
-from vllm_harness.gpu.errors import passes_on
+from vllm_harness.gpu.errors import Unsupported, passes_on
 from vllm_harness.gpu.patching import replace
 from vllm_harness.inside.engine.values.seeding import seeded
 from vllm_harness.inside.engine.values.unfilled import noting_unfilled
+
+_MOST_SEEDED = 1_000_000_000
 
 
 def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
@@ -30,6 +32,8 @@ def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
             model_config.model = str(checkpoint)
             _load_checkpoint(load, loader, model, model_config)
         else:
+            if sum(weight.numel() for weight in model.parameters()) > _MOST_SEEDED:
+                raise Unsupported(f"the run stage seeds models of up to {_MOST_SEEDED:,} weights")
             dummy_loader.DummyModelLoader(loader.load_config).load_weights(model, model_config)
             _seed_in_place(model)
         loaded.append(model)

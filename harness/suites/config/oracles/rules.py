@@ -7,10 +7,11 @@ engine, never on a copy of vLLM's own validation.
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 
 from vllm_harness.records.facts import facts_of
-from vllm_harness.records.facts.engine import BuildFacts
+from vllm_harness.records.facts.engine import BuildFacts, ServeFacts
 from vllm_harness.records.finding import Severity, Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
@@ -137,6 +138,26 @@ def budgets_admit_a_request(trial: Trial[EngineCase]) -> str | None:
     return None
 
 
+@rule(
+    "requests for it get the base model's answers",
+    where="vllm/lora/model_manager.py:LoRAModelManager.activate_adapter",
+    severity="wrong-output",
+)
+def named_adapters_take_effect(trial: Trial[EngineCase]) -> str | None:
+    is_told = any(
+        re.search(r"(?is)(lora|adapter).*(ignor|not be applied|no effect)", text)
+        for text in trial.outcome.warnings
+    )
+    if trial.outcome.verdict != "accepted" or trial.case.upto in ("config", "build") or is_told:
+        return None
+    idle = facts_of(ServeFacts, trial.outcome)["idle_adapters"]
+    return (
+        f"the adapter {idle[0]} is loaded, no layer takes its weights, and nothing warns of that"
+        if idle
+        else None
+    )
+
+
 FAIL_OPEN: tuple[Oracle, ...] = (
     speculation_has_a_speculator,
     piecewise_capture_has_pieces,
@@ -145,4 +166,5 @@ FAIL_OPEN: tuple[Oracle, ...] = (
     heads_divide,
     builders_have_room_for_their_layers,
     budgets_admit_a_request,
+    named_adapters_take_effect,
 )

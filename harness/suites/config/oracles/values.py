@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import get_args
 
 from vllm_harness.records.facts import facts_of
 from vllm_harness.records.facts.values import BETWEEN_RUNS, NOT_FINITE, Gap, RunFacts, distances, widest
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.engine.case import EngineCase
+from vllm_harness.strategies.engine.case import EngineCase, Exercise
+from vllm_harness.strategies.engine.requests import USUAL_REQUESTS
 from vllm_harness.strategies.engine.runs import without_speed_options
 
 
@@ -42,6 +44,15 @@ def greedy_takes_the_best(facts: RunFacts) -> str | None:
     return _told("a greedy token misses vLLM's own best", facts["gaps"].get("greedy"))
 
 
+def with_an_image(facts: RunFacts) -> str | None:
+    return _told("vLLM and transformers differ on an image", facts["gaps"].get("image"))
+
+
+def after_an_exercise(facts: RunFacts) -> str | None:
+    told = (_told(f"an answer changes after {name}", facts["gaps"].get(name)) for name in get_args(Exercise))
+    return next(filter(None, told), None)
+
+
 def against_plain_options(trial: Trial[EngineCase], facts: RunFacts) -> str | None:
     """Weights that are seeded in place depend on how they are split, so those keep their ranks."""
     twin = without_speed_options(trial.case, keep_ranks=bool(facts["no_reference"]))
@@ -54,17 +65,32 @@ def against_plain_options(trial: Trial[EngineCase], facts: RunFacts) -> str | No
     )
 
 
+def _breaches(case: EngineCase, facts: RunFacts) -> Iterator[Violation]:
+    """One for each feature of sampling that does not do what it says."""
+    for feature, breach in {item["feature"]: item for item in reversed(facts["breaches"])}.items():
+        request = (case.requests or USUAL_REQUESTS)[breach["request"]]
+        message = f"{feature} is not honoured: {breach['message']}, in a request of {request.describe()}"
+        where = f"vllm/sampling_params.py:SamplingParams.{feature}"
+        yield Violation("mismatch", where, "not honoured", message, by_features=True, severity="wrong-output")
+
+
 def wrong_output(trial: Trial[EngineCase]) -> Iterator[Violation]:
     """One finding for all that disagrees, since one defect trips several comparisons."""
     if not _has_answers(trial.outcome):
         return
     facts = facts_of(RunFacts, trial.outcome)
-    within = [check(facts) for check in (prefill_against_decode, among_neighbours, greedy_takes_the_best)]
-    mismatch = against_reference(facts)
+    within = [
+        check(facts)
+        for check in (prefill_against_decode, among_neighbours, greedy_takes_the_best, after_an_exercise)
+    ]
+    mismatch = against_reference(facts) or with_an_image(facts)
     # A second engine is costly, and two runs that each agree with the reference agree with each other.
     if not any(within) and (mismatch or facts["no_reference"]):
         within.append(against_plain_options(trial, facts))
+    if facts["misuses"]:  # the logits were garbage, which is no fault of the feature that shows it
+        within += [breach["message"] for breach in facts["breaches"][:1]]
     if not (mismatch or any(within)):
+        yield from _breaches(trial.case, facts)  # they are judged from the logits, so those must be right
         return
     first = next(iter(facts["gaps"].values()))
     parts = [*facts["misuses"], *filter(None, (*within, mismatch))]

@@ -1,0 +1,35 @@
+"""What an operator does to a running engine. None of it may change an answer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_harness.inside.engine.front_end import FrontEnd
+from vllm_harness.strategies.engine.case import Exercise
+
+
+@contextlib.contextmanager
+def exercised(front: FrontEnd, name: Exercise, checkpoint: Path | None = None) -> Iterator[bool]:
+    """Do it if the engine's options allow, and yield whether they do. The block then repeats a request."""
+    llm, hits = front.llm, front.seen["prefix-cache hits"]
+    if name == "reset-prefix-cache":
+        llm.reset_prefix_cache()
+    elif name == "sleep" and front.config.model_config.enable_sleep_mode:
+        llm.sleep(1)
+        llm.wake_up()
+    elif name == "reload-weights" and checkpoint:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(checkpoint)})
+        llm.reset_prefix_cache()
+    elif name == "reload-adapters" and front.config.lora_config:
+        for number in llm.list_loras():
+            llm.remove_lora(number)
+        llm.reset_prefix_cache()
+    else:
+        yield False
+        return
+    yield True
+    front.seen[name] += 1
+    if name == "reset-prefix-cache":  # only a connector can still have the prefix
+        front.seen["loads from the KV connector"] += front.seen["prefix-cache hits"] - hits

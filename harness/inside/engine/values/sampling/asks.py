@@ -1,0 +1,111 @@
+"""Turns what a request asks for, which names tokens by their place, into this model's tokens and texts."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_harness.strategies.engine.grammars import GRAMMARS
+from vllm_harness.strategies.engine.requests import Request
+from vllm_harness.strategies.engine.sampling import Sampling
+
+_RAISED_TOKENS, _FORCING_BIAS = 3, 100.0
+_LEAST_ALLOWED = 3  # so that one is left beside a stop token and a bad word
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling  # without the features that this model's tokenizer cannot express
+    eos: frozenset[int] = frozenset()
+    bias: dict[int, float] = field(default_factory=dict)
+    allowed: list[int] = field(default_factory=list)
+    bad_word: list[int] = field(default_factory=list)
+    stop_token: int | None = None
+    stop_string: str = ""
+    end_of_reasoning: int | None = None  # the token after which the grammar applies
+
+    @property
+    def stops(self) -> set[int]:
+        """Return the tokens that end the answer."""
+        own = set() if self.stop_token is None else {self.stop_token}
+        return own if self.sampling.eos == "ignored" else own | self.eos
+
+
+class Resolver:
+    def __init__(self, config: Any, tokenizer: Any, vocabulary: Sequence[int]) -> None:
+        self._config, self._tokenizer, self._vocabulary = config, tokenizer, vocabulary
+        stated = config.model_config.try_get_generation_config().get("eos_token_id")
+        eos = [tokenizer and tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+        self._eos = [token for token in eos if token is not None]
+
+    def decode(self, tokens: Sequence[int]) -> str | None:
+        """Return None where the text is more than its tokens' texts in a row, as with half a character."""
+        if self._tokenizer is None:
+            return None
+        whole, *parts = (
+            self._tokenizer.decode(list(own), skip_special_tokens=True)
+            for own in (tokens, *([token] for token in tokens))
+        )
+        return str(whole) if whole == "".join(parts) and whole.isascii() else None
+
+    def ask(self, request: Request, prompt: list[int], plain: list[int], max_tokens: int) -> Ask:
+        """`plain` is the plain answer."""
+        sampling, plain = request.sampling, plain or prompt
+        bias = dict.fromkeys(
+            plain if sampling.logit_bias < 0 else self._vocabulary[:_RAISED_TOKENS], sampling.logit_bias
+        )
+        count = sampling.allowed_tokens or request.alphabet
+        count = count and max(count, _LEAST_ALLOWED * bool(sampling.bad_word or sampling.min_tokens))
+        forced = self._eos[:1] if sampling.eos else []
+        word = plain[: sampling.bad_word]
+        ask = Ask(
+            prompt,
+            max_tokens,
+            dataclasses.replace(sampling, min_tokens=min(sampling.min_tokens, max_tokens)),
+            frozenset(self._eos),
+            (bias if sampling.logit_bias else {}) | dict.fromkeys(forced, _FORCING_BIAS),
+            [*self._vocabulary[:count], *forced] if count and not sampling.grammar else [],
+            word if (text := self.decode(word)) and self._encode(text.lstrip()) == word else [],
+            plain[: sampling.stop_token][-1] if sampling.stop_token else None,
+            self._across(plain[sampling.stop_string - 1 :][:2]) if sampling.stop_string else "",
+        )
+        possible = {"bad_word": ask.bad_word, "stop_string": ask.stop_string, "eos": forced}
+        lacking = [name for name, is_possible in possible.items() if not is_possible]
+        if sampling.grammar:
+            ask, lacking = (
+                (with_it, lacking) if (with_it := self._for_grammar(ask)) else (ask, [*lacking, "grammar"])
+            )
+        return dataclasses.replace(ask, sampling=ask.sampling.without(*lacking))
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _across(self, tokens: list[int]) -> str:
+        texts = [self.decode([token]) or "" for token in tokens]
+        return "".join([*(text[-1:] for text in texts[:1]), *(text[:1] for text in texts[1:])])
+
+    def _for_grammar(self, ask: Ask) -> Ask | None:
+        """With a reasoning parser, the prompt opens the reasoning, and a bias soon makes the model end it."""
+        texts, settings = GRAMMARS[ask.sampling.grammar].texts, self._config.structured_outputs_config
+        if not self._tokenizer or any(self.decode(self._encode(text)) != text for text in texts):
+            return None
+        if not settings.reasoning_parser or settings.enable_in_reasoning:
+            return ask
+        from vllm.reasoning import ReasoningParserManager
+
+        parser = ReasoningParserManager.get_reasoning_parser(settings.reasoning_parser)(
+            tokenizer=self._tokenizer
+        )
+        start, end = map(self._tokenizer.get_vocab().get, ("<think>", "</think>"))
+        if start is None or end is None:
+            return None
+        prompt = [*ask.prompt[:-1], start]
+        if parser.is_reasoning_end(prompt) or not parser.is_reasoning_end([*prompt, end]):
+            return None
+        bias = ask.bias | {end: math.log(self._config.model_config.get_vocab_size())}
+        return dataclasses.replace(ask, prompt=prompt, bias=bias, end_of_reasoning=end)

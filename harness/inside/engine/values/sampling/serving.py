@@ -1,0 +1,199 @@
+"""Serves a case's requests with their features, and gathers the breaches."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from vllm_harness.gpu.patching import replace, returning
+from vllm_harness.inside.engine.refusals import excuse_or_raise
+from vllm_harness.inside.engine.values.reference import Expected
+from vllm_harness.inside.engine.values.sampling import choices, endings, logprobs
+from vllm_harness.inside.engine.values.sampling.asks import Ask, Resolver
+from vllm_harness.inside.engine.values.sampling.replies import Breach, Completion, Listed, Reply
+from vllm_harness.inside.engine.values.serving import Serving
+from vllm_harness.records.facts.values import Answer, BreachOfFeature
+from vllm_harness.strategies.engine.grammars import GRAMMARS
+from vllm_harness.strategies.engine.sampling import Sampling
+
+# Causes come before their symptoms, since only the first breach of a request is reported.
+_ORACLES = (
+    choices.obeys_masks,
+    endings.ends_where_asked,
+    endings.follows_its_grammar,
+    choices.greedy_takes_the_best,
+    choices.obeys_filters,
+    endings.text_is_its_tokens,
+    logprobs.logprobs_are_the_models,
+)
+_PASSED_ON = (
+    *("temperature", "top_k", "top_p", "min_p", "n", "min_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+_SEEDS = 8
+
+Weigh = Callable[[int, list[int]], tuple[Expected, float]]  # a request's text, to its logits and their error
+
+
+def breaches_of(replies: Sequence[Reply]) -> Iterator[Breach]:
+    """`replies` are all those to one request."""
+    if replies[0].ask.sampling.beams:
+        yield from choices.beams_are_likely(replies)
+        return
+    yield from (breach for oracle in _ORACLES for reply in replies for breach in oracle(reply))
+    if len(replies) != (wanted := replies[0].ask.sampling.n):
+        yield Breach("n", f"there are {len(replies)} completions, where n={wanted}")
+    yield from choices.draws_fit_the_temperature(replies)
+
+
+class FeatureServing:
+    def __init__(self, serving: Serving, plain: Sequence[Answer], weigh: Weigh) -> None:
+        self._serving, self._front, self._weigh = serving, serving.front, weigh
+        self._resolver = Resolver(self._front.config, self._front.llm.tokenizer, serving.vocabulary)
+        self._asks = []
+        for number, request in enumerate(serving.requests):
+            prompt = serving.prompt(number)
+            answer = plain[number]["text"][len(prompt) :]
+            self._asks.append(self._resolver.ask(request, prompt, answer, serving.new_tokens(number)))
+        self.judged = collections.Counter[str]()  # requests, by feature
+
+    def breaches(self) -> Iterator[BreachOfFeature]:
+        served = self._serving.on_schedule(lambda number: self._add(number, self._asks[number]))
+        for number, ask in enumerate(self._asks):
+            if ask.sampling.beams:
+                completions = self._beams(number, ask)
+            elif served[number] and served[number][-1].finished:
+                completions = _joined(served[number])
+            else:  # it was aborted, or turned away
+                continue
+            if breach := next(self._judge(number, ask, completions), None):
+                yield BreachOfFeature(request=number, feature=breach.feature, message=breach.message)
+
+    def _judge(self, number: int, ask: Ask, completions: list[Completion]) -> Iterator[Breach]:
+        replies, size = [], self._front.config.model_config.get_vocab_size()
+        for completion in completions:
+            if not all(0 <= token < size for token in completion.tokens):
+                yield Breach(
+                    "max_tokens", f"the answer has tokens outside the vocabulary: {completion.tokens}"
+                )
+                return
+            expected, error = self._weigh(number, ask.prompt + completion.tokens)
+            tied = frozenset(expected.tied.nonzero()[:, 0].tolist())
+            replies.append(Reply(ask, completion, expected.rows, error, self._resolver.decode, tied))
+        if not replies:
+            return
+        self.judged.update(list(ask.sampling.features()))
+        is_held = any(reply.grammar_start() < len(reply.completion.tokens) for reply in replies)
+        self._front.seen["structured answers"] += is_held
+        self._front.seen["structured answers after reasoning"] += is_held and ask.end_of_reasoning is not None
+        yield from breaches_of(replies)
+        if ask.sampling.seed and ask.sampling.temperature:
+            alone = self._alone(number, ask)
+            if [item.tokens for item in alone] != [item.tokens for item in completions]:
+                yield from self._seeds_differ(number, ask)
+
+    def _alone(self, number: int, ask: Ask) -> list[Completion]:
+        self._add(number, ask)
+        return _joined(self._outputs())
+
+    def _outputs(self) -> list[Any]:
+        outputs = []
+        while self._front.llm.has_unfinished_requests():
+            outputs += self._front.step()
+        return outputs
+
+    def _seeds_differ(self, number: int, like: Ask) -> Iterator[Breach]:
+        """Rounding differs with the batch, and now and then tips a draw. It does not tip nearly all of many.
+
+        Which positions are drafted depends on the batch too, so with speculation only the first token counts.
+        """
+        length = min(like.max_tokens, 1 if self._front.config.speculative_config else 2)
+        asks = [Ask(like.prompt, length, Sampling(temperature=2.0, seed=1 + at)) for at in range(_SEEDS)]
+        names = [self._add(number, ask) for ask in asks]
+        together = {output.request_id: list(output.outputs[0].token_ids) for output in self._outputs()}
+        differing = sum(
+            self._alone(number, ask)[0].tokens != together[name]
+            for ask, name in zip(asks, names, strict=True)
+        )
+        if differing >= _SEEDS - 2:
+            yield Breach("seed", f"{differing} of {_SEEDS} seeds give other tokens alone than in a batch")
+
+    def _add(self, number: int, ask: Ask) -> str | None:
+        if ask.sampling.beams:
+            return None
+        with self._excusing():
+            prompt, adapter = {"prompt_token_ids": ask.prompt}, self._serving.adapter(number)
+            return self._front.add("sampled", prompt, self._params(ask), lora_request=adapter)
+        return None
+
+    @contextlib.contextmanager
+    def _excusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._front.refused.append(excuse_or_raise(error, self._serving.case, is_needed=False))
+
+    def _params(self, ask: Ask) -> Any:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+        sampling, grammar = ask.sampling, ask.sampling.grammar
+        return SamplingParams(
+            **{name: getattr(sampling, name) for name in _PASSED_ON},
+            **{name: getattr(sampling, name) or None for name in ("seed", "logprobs", "prompt_logprobs")},
+            max_tokens=ask.max_tokens,
+            ignore_eos=sampling.eos == "ignored",
+            logit_bias=ask.bias or None,
+            allowed_token_ids=ask.allowed or None,
+            bad_words=[self._resolver.decode(ask.bad_word)] if ask.bad_word else None,
+            stop_token_ids=None if ask.stop_token is None else [ask.stop_token],
+            stop=ask.stop_string or None,
+            structured_outputs=StructuredOutputsParams(**{grammar: GRAMMARS[grammar].source})
+            if grammar
+            else None,
+            output_kind=RequestOutputKind.DELTA if sampling.streamed else RequestOutputKind.FINAL_ONLY,
+        )
+
+    def _beams(self, number: int, ask: Ask) -> list[Completion]:
+        """Beam search lies in the LLM class, which is given the engine that is already up."""
+        from vllm import LLM
+        from vllm.sampling_params import BeamSearchParams
+
+        engine = self._front.llm
+        if engine.tokenizer is None:
+            return []
+        replace(type(engine), "from_engine_args", returning(engine))
+        llm = LLM(self._front.config.model_config.model)
+        params = BeamSearchParams(beam_width=ask.sampling.beams, max_tokens=ask.max_tokens, ignore_eos=True)
+        with self._excusing():
+            (output,) = llm.beam_search(
+                [{"prompt_token_ids": ask.prompt}], params, self._serving.adapter(number)
+            )
+            return [
+                Completion(list(beam.tokens[len(ask.prompt) :]), cumulative_logprob=beam.cum_logprob)
+                for beam in output.sequences
+            ]
+        return []
+
+
+def _joined(outputs: Sequence[Any]) -> list[Completion]:
+    """Return a request's completions, from its deltas or its one last output."""
+    completions = collections.defaultdict[int, Completion](Completion)
+    for output in outputs:
+        for part in output.outputs:
+            whole = completions[part.index]
+            whole.tokens += part.token_ids
+            whole.text += part.text
+            whole.logprobs += map(_listed, part.logprobs or ())
+            whole.finish_reason, whole.stop_reason = part.finish_reason, part.stop_reason
+            whole.cumulative_logprob = part.cumulative_logprob
+    scored: Any = next((output.prompt_logprobs for output in outputs if output.prompt_logprobs), [])
+    for whole in completions.values():
+        whole.prompt_logprobs = [_listed(row) for row in list(scored)[1:]]
+    return [completions[index] for index in sorted(completions)]
+
+
+def _listed(row: dict[int, Any]) -> Listed:
+    return {token: (entry.logprob, entry.rank) for token, entry in row.items()}

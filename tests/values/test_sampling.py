@@ -1,0 +1,157 @@
+"""Each oracle for a feature of sampling fires on an answer that breaks it, and is quiet on a right one."""
+
+import dataclasses
+import math
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import find, given
+
+from vllm_harness import Session
+from vllm_harness.inside.engine.values.sampling.asks import Ask
+from vllm_harness.inside.engine.values.sampling.replies import Completion, Reply
+from vllm_harness.inside.engine.values.sampling.serving import breaches_of
+from vllm_harness.strategies import EngineCase, Request, Sampling, request_lists, requests
+from vllm_harness.strategies.engine.feature_requests import FEATURE_REQUESTS
+from vllm_harness.strategies.engine.runs import EAGER, HALF, run_case, run_corpus, serving
+
+# At every position the model likes "n" best, then "o", and so on. The last token is EOS.
+LETTERS, EOS = "noyest", 6
+LOGITS = torch.tensor([3.0, 2.0, 1.0, 0.0, -1.0, -2.0, -3.0])
+TRUE = LOGITS.log_softmax(0).tolist()
+
+
+def decode(tokens):
+    return "".join(LETTERS[token : token + 1] for token in tokens)
+
+
+def reply(text, ask=None, given=None, **features):
+    """In `text`, "." is EOS. Unless told otherwise, the answer has the length that was asked for."""
+    tokens = [f"{LETTERS}.".index(letter) for letter in text]
+    asked = Ask([5, 0], len(tokens), Sampling(**features), frozenset([EOS]))
+    completion = Completion(tokens, decode(tokens), "length")
+    return Reply(
+        dataclasses.replace(asked, **ask or {}),
+        dataclasses.replace(completion, **given or {}),
+        LOGITS.expand(2 + len(tokens), -1),
+        0.01,
+        decode,
+    )
+
+
+def beams(*texts, off=0.0):
+    totals = (sum(TRUE[LETTERS.index(letter)] for letter in text) + off for text in texts)
+    return [
+        reply(text, None, {"cumulative_logprob": total}, beams=2)
+        for text, total in zip(texts, totals, strict=True)
+    ]
+
+
+def listing(value, rank=1):
+    return {"logprobs": [{0: (value, rank)}], "cumulative_logprob": value}
+
+
+def stopped(reason, text):
+    return {"finish_reason": "stop", "stop_reason": reason, "text": text}
+
+
+STOP_O, NO_NO = {"stop_token": 1, "bias": {1: 5.0}, "max_tokens": 4}, {"bad_word": [0, 0]}
+FORCED, STRING = {"bias": {EOS: 100.0}, "max_tokens": 3}, {"stop_string": "nn", "max_tokens": 3}
+EVEN = {"bias": {1: 0.9, 2: 1.9, 3: 2.9, 4: 3.9}}
+# The feature, a right answer, and a wrong one.
+EXAMPLES = [
+    ("temperature", reply("nn"), reply("no")),
+    ("logit_bias", reply("y", {"bias": {2: 5.0}}), reply("n", {"bias": {2: 5.0}})),
+    ("repetition_penalty", reply("oy", repetition_penalty=4.0), reply("oo", repetition_penalty=4.0)),
+    ("presence_penalty", reply("non", presence_penalty=1.5), reply("onn", presence_penalty=1.5)),
+    ("frequency_penalty", reply("nno", frequency_penalty=0.75), reply("nnn", frequency_penalty=0.75)),
+    ("allowed_token_ids", reply("y", {"allowed": [2, 3]}), reply("n", {"allowed": [2, 3]})),
+    ("bad_words", reply("non", NO_NO), reply("nno", NO_NO)),
+    ("max_tokens", reply("nn"), reply("nn", {"max_tokens": 1})),
+    ("max_tokens", reply("nn"), reply("nn", {"max_tokens": 3})),
+    ("stop_token_ids", reply("o", STOP_O, stopped(1, "")), reply("oooo", STOP_O)),
+    ("stop_token_ids", reply("o", STOP_O, stopped(1, "")), reply("o", STOP_O, stopped(None, ""))),
+    (
+        "min_tokens",
+        reply("no", STOP_O, stopped(1, "n"), min_tokens=1),
+        reply("o", STOP_O, stopped(1, ""), min_tokens=1),
+    ),
+    ("ignore_eos", reply(".", FORCED, stopped(None, "")), reply("...", FORCED)),
+    ("ignore_eos", reply("...", FORCED, eos="ignored"), reply(".", FORCED, stopped(None, ""), eos="ignored")),
+    ("stop", reply("nn", STRING, stopped("nn", "")), reply("nnn", STRING)),
+    (
+        "stop",
+        reply("nnn", STRING, stopped("nn", "n"), min_tokens=2),
+        reply("nn", STRING, stopped("nn", "nn")),
+    ),
+    ("detokenize", reply("nn"), reply("nn", None, {"text": "n"})),
+    ("top_k", reply("o", temperature=1.0, top_k=2), reply("y", temperature=1.0, top_k=2)),
+    ("top_p", reply("o", temperature=1.0, top_p=0.8), reply("y", temperature=1.0, top_p=0.8)),
+    ("min_p", reply("y", temperature=2.0, min_p=0.3), reply("y", temperature=1.0, min_p=0.3)),
+    ("temperature", reply("nonynnoe", temperature=1.0), reply("nonynnoe", temperature=0.1)),
+    ("temperature", reply("n" * 200, EVEN, temperature=0.02), reply("n" * 200, EVEN, temperature=2.0)),
+    ("logprobs", reply("n", None, listing(TRUE[0]), logprobs=1), reply("n", None, listing(-1.0), logprobs=1)),
+    ("logprobs", reply("n"), reply("n", None, listing(TRUE[0], rank=2), logprobs=1)),
+    (
+        "prompt_logprobs",
+        reply("n", None, {"prompt_logprobs": [{0: (TRUE[0], 1)}]}, prompt_logprobs=1),
+        reply("n", prompt_logprobs=1),
+    ),
+    ("structured_outputs", reply("ye", grammar="choice"), reply("nn", grammar="choice")),
+    (
+        "structured_outputs",
+        reply("nyes", {"end_of_reasoning": 0}, grammar="choice"),
+        reply("noo", {"end_of_reasoning": 0}, grammar="choice"),
+    ),
+    ("n", [reply(text, temperature=1.0, n=2) for text in ("no", "on")], reply("no", temperature=1.0, n=2)),
+    ("n", [reply("no", temperature=2.0, n=2)] * 2, [reply("noyenoyn" * 4, temperature=2.0, n=3)] * 3),
+    ("beam_width", beams("nn", "no"), beams("no", "nn")),
+    ("beam_width", beams("nn", "on"), beams("nn", "ny")),
+    ("beam_width", beams("nn", "no"), beams("nn", "no", off=math.log(2))),
+]
+
+
+@pytest.mark.parametrize(("feature", "right", "wrong"), EXAMPLES, ids=[row[0] for row in EXAMPLES])
+def test_an_oracle_tells_a_right_answer_from_a_wrong_one(feature, right, wrong):
+    right, wrong = (list(breaches_of(item if isinstance(item, list) else [item])) for item in (right, wrong))
+    assert (right, [breach.feature for breach in wrong[:1]]) == ([], [feature])
+
+
+@given(request_lists())
+def test_drawn_requests_survive_being_stored_and_shrink_to_valid_ones(served):
+    case = EngineCase(upto="run", requests=served)
+    assert EngineCase.from_json(case.to_json()) == case
+    assert case not in list(case.simpler())
+
+
+def test_a_request_shrinks_to_the_feature_that_matters():
+    smallest = find(requests(), lambda request: request.sampling.top_k)
+    assert smallest.sampling == Sampling(temperature=1.0, top_k=2)
+
+
+@pytest.mark.parametrize(
+    "features", [{"n": 2}, {"top_p": 0}, {"beams": 2, "seed": 1}, {"grammar": "json", "min_tokens": 1}]
+)
+def test_features_that_cannot_go_together_are_refused(features):
+    with pytest.raises(ValueError, match=r"n above|top_p|beam|grammar"):
+        Sampling(**features)
+
+
+def test_check_has_every_feature():
+    cases = run_corpus(EngineCase())
+    used = {name for case in cases for request in case.requests for name in request.sampling.features()}
+    assert used == {field.name for field in dataclasses.fields(Sampling)}
+
+
+def test_on_real_vllm_each_feature_is_judged_and_a_planted_fault_is_named(pinned_target):
+    benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/sampling_faults.py"))
+    case = run_case(EngineCase(), "qwen3", HALF, EAGER, serving(*FEATURE_REQUESTS))
+    seeded = case.replace(requests=(Request(4, 6, sampling=Sampling(temperature=2.0, seed=1)),))
+    with Session(benchmark["SILENT"]["with_faults"](pinned_target, benchmark["FAULTS"]), jobs=1) as session:
+        trial, violations = session.examine("config", case)
+        assert (violations, len(trial.outcome.facts["features"])) == ([], len(dataclasses.fields(Sampling)))
+        for fault, feature in (("seed-ignored", "seed"), ("three-tokens-too-many", "max_tokens")):
+            [violation] = session.judge("config", seeded.replace(env={benchmark["SWITCH"]: fault}))
+            assert violation.message.startswith(f"{feature} is not honoured")
