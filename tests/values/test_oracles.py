@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from vllm_harness import Session
-from vllm_harness.strategies import EngineCase
+from vllm_harness.strategies import EngineCase, Sampling
 from vllm_harness.strategies.engine.factors import TP, Change
 from vllm_harness.strategies.engine.requests import Request
 from vllm_harness.strategies.engine.runs import (
@@ -111,3 +111,15 @@ def test_a_checkpoint_of_ours_that_does_not_load_is_never_a_refusal(pinned, tmp_
     assert [violation.kind for violation in pinned.judge("config", case)] == ["crash"]
     own = pinned.run(case.replace(model="users-own", model_config=case.target_json))
     assert (own.verdict, "does not load the checkpoint" in own.message) == ("unsupported", True)
+
+
+def test_a_request_that_ends_before_its_abort_is_evidence(planted):
+    case = run_case(EngineCase(), "pooling", serving(Request(prompt=4, aborted=3)))
+    assert planted.verdict_on(case).verdict == "accepted"
+
+
+def test_garbage_logits_are_not_laid_on_the_feature_that_shows_them(planted):
+    """FlashAttention 3 misreads its metadata only once the request that is beyond the window has left."""
+    served = Request(33, 5, sampling=Sampling(beams=2)), Request(new=2, sampling=Sampling(bad_word=2))
+    [violation] = planted.judge("config", run_case(EngineCase(), "sliding", serving(*served)))
+    assert violation.signature.startswith("FlashAttention 3 was given scheduler metadata")

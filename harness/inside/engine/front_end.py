@@ -33,6 +33,7 @@ class FrontEnd:
         self.finished: collections.Counter[str] = collections.Counter()
         self.refused: list[str] = []  # why, where that lies in the command or the model
         self._kinds: dict[str, str] = {}
+        self._ended: set[str] = set()
         self._idle = 0
         self._count_scheduling(core.scheduler)
 
@@ -48,7 +49,7 @@ class FrontEnd:
 
     def abort(self, name: str) -> None:
         self.llm.abort_request([name])
-        self.sent[self._kinds[name]] -= 1
+        self.sent[self._kinds[name]] -= name not in self._ended
 
     def step(self) -> list[Any]:
         self._idle += 1
@@ -56,6 +57,7 @@ class FrontEnd:
         if self._idle > _IDLE_STEPS:
             raise Stalled(type(self.core.scheduler).schedule, why_nothing_runs(self.llm.step))
         outputs: list[Any] = self.llm.step()
+        self._ended.update(output.request_id for output in outputs if output.finished)
         self.finished.update(
             self._kinds[output.request_id]
             for output in outputs
