@@ -11,6 +11,7 @@ import pytest
 from vllm_harness.commands.fuzz import run_fuzz
 from vllm_harness.commands.replay import run_replay
 from vllm_harness.files.findings import read_findings
+from vllm_harness.files.hardware import read_hardware_rows
 from vllm_harness.files.known import read_known
 from vllm_harness.files.reports import read_report
 from vllm_harness.files.saved import read_saved
@@ -71,14 +72,24 @@ def test_a_report_opens_whole(path, cli):
     assert ids[0] in Path("out.html").read_text()
 
 
-@pytest.mark.parametrize("path", sorted(STORED.glob("goldens/*.toml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(STORED.parent.glob("*/goldens/*.toml")), ids=lambda path: path.name)
 def test_a_golden_opens_whole(path):
     assert lost(tomllib.loads(path.read_text()), whole(read_golden(path))) == []
 
 
-def test_a_known_list_opens_whole():
-    path = STORED / "known.toml"
+@pytest.mark.parametrize(
+    "path", sorted(STORED.parent.glob("*/known.toml")), ids=lambda path: path.parent.name
+)
+def test_a_known_list_opens_whole(path):
     assert lost(tomllib.loads(path.read_text()), whole(read_known(path))) == []
+
+
+def test_a_hardware_record_opens_whole():
+    path = STORED.parent / "format-2" / "hardware.jsonl"
+    assert (
+        lost(list(map(json.loads, path.read_text().splitlines())), whole(tuple(read_hardware_rows(path))))
+        == []
+    )
 
 
 def test_a_campaign_folder_opens_whole():

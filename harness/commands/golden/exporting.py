@@ -230,6 +230,7 @@ def _unchecked(expect: Expectation, case: EngineCase) -> list[str]:
         "the speculator": expect.speculator and not from_engine,
         "the exception's class": expect.exception,
         "the oracles": expect.clean,
+        f"what follows {' and '.join(case.exercises)}": case.exercises,
     }
     return [
         *(f"the {name}" for name in expect.chosen if name not in checked),
