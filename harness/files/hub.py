@@ -73,7 +73,8 @@ class Repository:
                 )
                 return int(size), next(reply.iter_bytes(count), b"")
         except Exception as error:
-            raise self._failure(file, error) from None
+            advice = "With --load-format dummy, its weights are not looked at"
+            raise HarnessError(f"{self._failure(file, error)}. {advice}") from None
 
     def download(self, patterns: list[str]) -> Path:
         """Return the folder in the Hub's cache that then has the files."""

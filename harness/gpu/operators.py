@@ -190,6 +190,9 @@ class _Operator:
         is_thrifty = wanted and not has_values and not DEVICE.captures
         wanted = wanted and not (is_thrifty and thrift.moves_only_zeros(name, given))
         wanted = wanted and (exact or not name.startswith("_assert"))
+        if name == "copy_" and not wanted and _is_pageable_upload(given):
+            # The host code would first gather and convert the source, which may be a checkpoint's weight.
+            args = (args[0], torch.empty(given[1].shape, dtype=args[0].dtype, device="cpu"), *args[2:])
         try:
             result = self._host_code(keys, args, kwargs, skips_copies=not (wanted and name in _COPYING))
         except RuntimeError as error:
@@ -262,6 +265,10 @@ def _wrapped(number: complex, dtype: torch.dtype | None) -> torch.Tensor:
             number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu"
         )
         return tensor.to(dtype or tensor.dtype)
+
+
+def _is_pageable_upload(given: list[torch.Tensor]) -> bool:
+    return len(given) == 2 and given[0].is_cuda and given[1].is_cpu and not given[1].is_pinned()
 
 
 def _selects_by_mask(args: Arguments) -> bool:
