@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from vllm_harness import Session
+from vllm_harness.records.facts.values import widest
 from vllm_harness.strategies import EngineCase, Sampling
 from vllm_harness.strategies.engine.factors import TP, Change
 from vllm_harness.strategies.engine.requests import Request
@@ -19,6 +20,7 @@ from vllm_harness.strategies.engine.runs import (
     run_case,
     serving,
 )
+from vllm_harness.suites.config.oracles.values import after_an_exercise, with_an_image
 
 FAULTS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/silent_faults.py"))
 DENSE, TWO_RANKS = (run_case(EngineCase(), "dense", HALF, change) for change in (Change(), Change({TP: 2})))
@@ -123,3 +125,12 @@ def test_garbage_logits_are_not_laid_on_the_feature_that_shows_them(planted):
     served = Request(33, 5, sampling=Sampling(beams=2)), Request(new=2, sampling=Sampling(bad_word=2))
     [violation] = planted.judge("config", run_case(EngineCase(), "sliding", serving(*served)))
     assert violation.signature.startswith("FlashAttention 3 was given scheduler metadata")
+
+
+@pytest.mark.parametrize(
+    ("oracle", "comparison", "words"),
+    [(with_an_image, "image", "on an image"), (after_an_exercise, "sleep", "changes after sleep")],
+)
+def test_an_image_and_an_exercise_are_held_to_the_tolerance(oracle, comparison, words):
+    close, far = ({"gaps": {comparison: widest({0: {5: size}}, 0.1)}} for size in (0.05, 0.2))
+    assert (oracle(close), words in oracle(far)) == (None, True)
