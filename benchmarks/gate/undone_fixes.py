@@ -7,8 +7,9 @@ NEW the text that it has in OLD. The tests stay as they are, so nothing points a
 
 A release has no commit messages, so the fixes are drawn by this rule. The Python files of `vllm/` that differ
 in at most 30 lines are shuffled. A model read their differences in that order, before any was run, and took
-the first 30 that are one bug fix as a whole and can be undone alone. It skipped a fix that it had taken in
-another file. `--list` prints the differences, to draw again with another `--seed`.
+the first 30 that are one bug fix as a whole and can be undone alone, whatever hardware they are for. It
+skipped a fix that it had taken in another file. It began at place 294, since the earlier ones were studied
+while the gate was built. `--list` prints the differences, to draw again further on.
 """
 
 import argparse
@@ -26,24 +27,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SEED = 2436
-FIXES = (
-    10,
-    20,
-    38,
-    42,
-    60,
-    74,
-    80,
-    93,
-    98,
-    113,
-    117,
-    128,
-    135,
-    137,
-    139,
-)  # model-labelled; places in the order
-FIXES += (153, 161, 173, 175, 187, 195, 198, 202, 207, 210, 218, 252, 262, 282, 293)
+# Model-labelled; places in the order.
+FIXES = "298,302,307,346,351,352,355,359,378,396,397,398,424,430,445,447,461,470,480,492,494,515,516,539,542"
+FIXES += ",565,579,583,599,602"
 SUITES = "tests,config,kernels,speculative,scheduler,models"
 
 

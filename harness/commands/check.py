@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from vllm_harness.commands.hangs import Hangs
-from vllm_harness.commands.since import excuse_inherited_goldens
 from vllm_harness.files.known import NOTHING_KNOWN, KnownList
 from vllm_harness.records.events import Listener, PhaseStarted, ignore
 from vllm_harness.records.report import Report, interruptible
@@ -36,9 +35,7 @@ def run_check(
             extra["shards"] = [str(shard)]
         for name in filter(division.touches, suites):
             if name == "golden":
-                run_goldens(session, goldens, report, listener)
-                if base:
-                    excuse_inherited_goldens(report, session, base, goldens)
+                run_goldens(session, goldens, report, listener, base=base)
             else:
                 _run_suite(Search(session, name, report, listener, known, base=base), division, listener)
         if not report.suites:

@@ -37,7 +37,6 @@ class Place:
     block: list[ast.stmt]
     index: int  # where in `block` it begins
     function: str = ""  # the qualified name of the one that holds it
-    is_entry: bool = False
     is_kernel: bool = False
     texts: list[str] = field(default_factory=list)
 
@@ -119,7 +118,7 @@ class Outline:
         name, first = f"{scope}.{node.name}".lstrip("."), _first_free(node.body)
         if not place.is_kernel:
             is_kernel = bool(_COMPILED.search(text))
-            place = self._add(Place(self.file, way, place, node.body, first, name, True, is_kernel))
+            place = self._add(Place(self.file, way, place, node.body, first, name, is_kernel))
         self.statements.append(head := Statement(node, text, node.body, first, place, name, around, branch))
         self._walk(node.body, place, way, name, (*around, head), "body")
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from vllm_harness.strategies.gpus import DEFAULT_GPU
+
 PROBES_VARIABLE = "SOFTWARE_GPU_PROBES"  # the file in which a test's processes record what they run
+MADE_UP_REVISION = "ade0" * 10  # of each model in suites/tests/made_up_hub.py
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class PytestJob:
     is_guess: bool = False  # give up on the file if its first tests run nothing that changed
     done: tuple[str, ...] = ()
     hints: tuple[str, ...] = ()  # parameters with one of these in their id come first
+    with_weights: tuple[str, ...] = ()  # the functions that load a model, for which no made-up one will do
+    gpu: str = DEFAULT_GPU
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class PytestResult:
     seconds: float = 0.0
     own: str = ""  # the probes that it ran, as in records/probes.py
     carried: str = ""  # those that ran on import
+    made_up: str = ""  # a model of which its process has read made-up files
+    gpu: str = DEFAULT_GPU
 
     @property
     def function(self) -> str:

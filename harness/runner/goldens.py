@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from vllm_harness.records.report import GoldenResult, GoldenStatus, Report, Suit
 from vllm_harness.runner.saving import replay_command
 from vllm_harness.runner.search import count_outcome
 from vllm_harness.runner.session import Session
+from vllm_harness.runner.triage import also_on
 from vllm_harness.suites.golden.features import missing_feature, should_apply
 from vllm_harness.suites.golden.format import Check, Golden
 from vllm_harness.suites.golden.oracles import differences
@@ -32,6 +34,7 @@ class CheckResult:
     status: GoldenStatus
     detail: str = ""
     outcome: Outcome | None = None
+    fails_on_base: bool = False
 
     @property
     def line(self) -> str:
@@ -39,17 +42,27 @@ class CheckResult:
         return f"{self.check.title}: {label}{self.detail}"
 
 
-def run_golden_check(session: Session, check: Check) -> CheckResult:
+def run_golden_check(session: Session, check: Check, base: Session | None = None) -> CheckResult:
+    """A failure is confirmed in a fresh process, unless `base` fails in the same words."""
+    result = _first_attempt(session, check)
+    if result.status != "fails":
+        return result
+    if base and (theirs := _first_attempt(base, check)).line == result.line:
+        return dataclasses.replace(result, fails_on_base=True)
+    if result.outcome and _attempt(session, check, fresh=True).status != "fails":
+        return CheckResult(check, "unsupported", f"it failed once only: {result.detail}", result.outcome)
+    is_old = base is not None and theirs.status == "fails" == run_golden_check(base, check).status
+    return dataclasses.replace(result, fails_on_base=is_old)
+
+
+def _first_attempt(session: Session, check: Check) -> CheckResult:
     if session.target.is_at_least(check.until):
         return CheckResult(check, "not applicable", f"changed on purpose in {check.until}")
     if feature := missing_feature(session.target, check):
         if should_apply(session.target, check):
             return CheckResult(check, "fails", f"the target has lost {feature}")
         return CheckResult(check, "not applicable", f"the target lacks {feature}")
-    result = _attempt(session, check, fresh=False)
-    if result.status == "fails" and _attempt(session, check, fresh=True).status != "fails":
-        return CheckResult(check, "unsupported", f"it failed once only: {result.detail}", result.outcome)
-    return result
+    return _attempt(session, check, fresh=False)
 
 
 def _attempt(session: Session, check: Check, *, fresh: bool) -> CheckResult:
@@ -74,10 +87,12 @@ def run_goldens(
     report: Report,
     listener: Listener = ignore,
     *,
+    base: Session | None = None,
     is_part: bool = False,
 ) -> None:
     """Add each golden's result to the report, and a finding for each one that fails.
 
+    It is known if `base` fails each of the same checks, so a fork needs no list of them.
     With `is_part`, others may yet run, so it is no problem if none of these applies.
     """
     began = time.monotonic()
@@ -86,7 +101,7 @@ def run_goldens(
 
     def run(index: int) -> CheckResult:
         listener(CaseStarted(lambda: checks[index].title))
-        result = run_golden_check(session, checks[index])
+        result = run_golden_check(session, checks[index], base)
         listener(CaseFinished("golden", result.outcome.verdict if result.outcome else "not run"))
         return result
 
@@ -104,8 +119,11 @@ def run_goldens(
         details = tuple(result.line for result in own if result.status != "holds")
         report.goldens.append(GoldenResult(golden.name, status, details))
         if failures := [result for result in own if result.status == "fails"]:
-            report.findings.append(_finding(session, golden, failures))
-            listener(FindingConfirmed(report.findings[-1]))
+            finding = _finding(session, golden, failures)
+            if base and all(result.fails_on_base for result in failures):
+                finding = dataclasses.replace(finding, known=True, reason=also_on(base, finding))
+            report.findings.append(finding)
+            listener(FindingConfirmed(finding))
         report.problems += [
             f"the golden {golden.name} could not be run: {result.check.title}: {result.detail}"
             for result in own

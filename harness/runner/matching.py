@@ -64,7 +64,7 @@ class Matcher:
         return Replayed(trial.outcome, own, violations)
 
     def excuse(self, case: Case, violation: Violation) -> KnownFinding | None:
-        """The known finding that this is."""
+        """Return the known finding that matches, or None."""
         for entry in self.related(case, violation):
             self.replay(entry)
         verdict = self._account_for(case, violation.cause)

@@ -25,6 +25,11 @@ _CONFIRMATION_ATTEMPTS = 3
 _HANG_SHRINK_STEPS = 4  # each may cost a whole time limit
 
 
+def also_on(base: Session, finding: Finding) -> str:
+    """Return the reason why a finding that the base has too is known."""
+    return f"also on the base, {base.target.describe()}: {finding.summary}"
+
+
 class Triage:
     """Adds one suite's findings to a report."""
 
@@ -43,6 +48,9 @@ class Triage:
         self._listener, self._folder, self._base = listener, folder, base
         self.matcher = Matcher(session, suite, known)
         self._unconfirmed: dict[Cause, int] = {}
+        self._shared: dict[
+            Cause, set[str]
+        ] = {}  # the keys of the cases that fail on the base in the same way
         self.is_overdue: Callable[[], bool] = lambda: False  # from then on, cases are not shrunk
 
     def examine(self, case: Case) -> tuple[Trial[Case], list[Violation]]:
@@ -78,7 +86,7 @@ class Triage:
         return sightings
 
     def still_open(self, sightings: Sequence[Sighting]) -> list[Sighting]:
-        """Without those of known findings that had not been replayed, which now are."""
+        """Replay related known findings, and drop the failures that they explain."""
         related = [entry for sighting in sightings for entry in self.matcher.related(*sighting)]
         more = self.replay_known(lambda entry: entry in related)
         return [item for item in (*sightings, *more) if self.matcher.unexplained(item[0], item[1].cause)]
@@ -113,9 +121,15 @@ class Triage:
             self.matcher.explain(violation.cause, Explanation(needs))
         return self._add(finding)
 
+    def is_shared_with_base(self, case: Case, violation: Violation) -> bool:
+        """Return whether `process` saw the base fail this very case in the same way."""
+        return case.key() in self._shared.get(violation.cause, ())
+
     def _finding(self, case: Case, violation: Violation, known: KnownFinding | None) -> Finding:
         neighbour = None if known or violation.by_features else self.matcher.neighbour(violation.cause)
-        aside = f" It ends like the known {neighbour.id}, without all that it needs." if neighbour else ""
+        aside = (
+            f" Same error as known finding {neighbour.id}, but with a different trigger." if neighbour else ""
+        )
         identity = violation.identity(case, own_way=bool(neighbour))
         if known and known.id == str(own_way := violation.identity(known.case, own_way=True)):
             identity = own_way
@@ -142,8 +156,23 @@ class Triage:
             )
         if not recognise(finding.id, finding.case, violations, self._base.target):
             return None
-        reason = f"also on the base, {self._base.target.describe()}: {finding.summary}"
-        return KnownFinding(finding.id, self._suite, reason, finding.case)
+        return KnownFinding(finding.id, self._suite, also_on(self._base, finding), finding.case)
+
+    def _excuse_unshrunk(self, case: Case, violation: Violation) -> bool:
+        """Record a failure as known if the base has the very same, which spares shrinking and confirming it.
+
+        A wrong value may hide another, so that is always shrunk.
+        """
+        if self._base is None or violation.by_features:
+            return False
+        theirs = self._base.examine(self._suite, case, wanted=lambda seen: seen.cause == violation.cause)[1]
+        if violation.identity(case) not in (item.identity(case) for item in theirs):
+            return False
+        if violation.cause not in self._shared:
+            finding = self._finding(case, violation, None)
+            self._add(dataclasses.replace(finding, known=True, reason=also_on(self._base, finding)))
+        self._shared.setdefault(violation.cause, set()).add(case.key())
+        return True
 
     def _add(self, finding: Finding) -> Finding:
         if all(finding.id != other.id for other in self._report.findings):
@@ -160,7 +189,9 @@ class Triage:
         for sighted, violation in sightings:
             if self._unconfirmed.get(cause, 0) >= _CONFIRMATION_ATTEMPTS:
                 return
-            if (case := matcher.unexplained(sighted, cause)) is None:
+            if (case := matcher.unexplained(sighted, cause)) is None or self._excuse_unshrunk(
+                sighted, violation
+            ):
                 continue
             steps = self._session.suite(self._suite).SHRINK_STEPS
             steps = min(steps, _HANG_SHRINK_STEPS) if violation.signature == HANG else steps

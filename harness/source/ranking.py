@@ -86,6 +86,14 @@ class Ranking:
             self._scores[file] += _PATH * share**3
 
 
+def loading_a_model(file: str, source: bytes) -> tuple[str, ...]:
+    """Return the file's test functions that start an engine or a server."""
+    found = functions_in(file, source).items() if _NEEDS_A_MODEL.search(source) else ()
+    return tuple(
+        name for name, parts in found if _NEEDS_A_MODEL.search("\n".join(map(ast.unparse, parts)).encode())
+    )
+
+
 def _names(functions: Iterable[tuple[str, str]]) -> set[str]:
     return {name for _, scope in functions for name in scope.split(".") if len(name) > 3 and name[:2] != "__"}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import random
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +16,6 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine.aiming import Subject
 from vllm_harness.strategies.plain import Table
 from vllm_harness.targets.target import Target
 
@@ -39,14 +37,6 @@ class SuiteOptions:
         return dataclasses.replace(self, focus=tuple(sorted(words)))
 
 
-@dataclass(frozen=True)
-class Near:
-    """The cases of a suite that came nearest to a function: into it, or else into its file."""
-
-    cases: Sequence[Any] = ()
-    has_entered: bool = False
-
-
 def absolute_modules(names: Iterable[str]) -> tuple[str, ...]:
     """A worker has another working directory."""
     return tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in names)
@@ -58,7 +48,7 @@ class Suite(ABC):
     FIRST_ROUNDS: ClassVar[int] = 0  # of `first_round`
     SLICES: ClassVar[int] = 4  # of `later_cases`
     SOURCE: ClassVar[str] = ""  # a pattern for the files of vLLM whose change makes it run first, and longer
-    AIMS: ClassVar[bool] = False  # whether it has `aimed_cases`
+
     CHECK_MINUTES: ClassVar[float] = 1  # of CPU, roughly: it only balances shards
     IS_DIVISIBLE: ClassVar[bool] = False  # among shards; not if `gaps` or `problems` must see every case
 
@@ -96,10 +86,6 @@ class Suite(ABC):
     @abstractmethod
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         """One round of search, some seconds' worth. Called with a new seed until the budget is spent."""
-
-    def aimed_cases(self, subject: Subject, near: Near, rng: random.Random) -> Sequence[Case]:
-        """A few seconds' worth for one changed function."""
-        return ()
 
     def exact_cases(self) -> Sequence[Case]:
         """Cases for changed code that have no reference, and so can only be compared with a base."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -22,7 +23,6 @@ from vllm_harness.records.execution import ExecSetup
 from vllm_harness.records.probes import ARRAY_TYPE, LINE, Probes, kind_of
 from vllm_harness.records.testing import PytestJob, PytestResult
 from vllm_harness.records.worker_spec import WorkerSpec
-from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.targets.extras import install_beside
 from vllm_harness.targets.releases import Say
 from vllm_harness.targets.target import Target
@@ -40,8 +40,15 @@ class PytestServer:
     """Thread-safe. It works on a copy of the tests, since they may write beside themselves."""
 
     def __init__(
-        self, target: Target, files: Mapping[str, bytes], probes: Probes | None, downloads: bool, say: Say
+        self,
+        target: Target,
+        files: Mapping[str, bytes],
+        probes: Probes | None,
+        gpu: str,
+        hub: Path | None,
+        say: Say,
     ) -> None:
+        """`hub` is the Hub cache that the tests read offline. With none, they may download."""
         self._folder = Path(tempfile.mkdtemp(prefix="vllm-harness-"))
         self._control, theirs = socket.socketpair()
         try:
@@ -53,8 +60,8 @@ class PytestServer:
             (tree / "vllm").symlink_to(target.package)
             tools = install_beside(tools_for_tests(tree), target, say, "what vLLM's tests need")
             watched = vars(probes) | {"cache": str(cache_folder("probed"))} if probes else None
-            setup = ExecSetup(DEFAULT_GPU, 0, 1, str(self._folder), "", not downloads, watched)
-            variables = create_environment(target, setup, [tools], _variables(home, downloads))
+            setup = ExecSetup(gpu, 0, 1, str(self._folder), "", bool(hub), watched)
+            variables = create_environment(target, setup, [tools], _variables(home, hub))
             with (self._folder / "log").open("wb") as log:
                 self._process = subprocess.Popen(
                     ["python", "-P", "-m", "vllm_harness.inside.testing.server", str(theirs.fileno())],
@@ -101,9 +108,9 @@ class PytestServer:
                     ):
                         return 0
                     elif stopped := _overrun(running, child, time.monotonic() - began):
-                        on_result(stopped)
+                        on_result(dataclasses.replace(stopped, gpu=job.gpu))
                         return 0
-                on_result(PytestResult(running, "died", "its process died"))
+                on_result(PytestResult(running, "died", "its process died", gpu=job.gpu))
                 return 0
             finally:
                 self._children.discard(child)
@@ -166,13 +173,15 @@ def _kill(group: int) -> None:
         os.killpg(group, signal.SIGKILL)
 
 
-def _variables(home: Path, downloads: bool) -> dict[str, str]:
-    """A worker's, with the user's Hub cache. Their token and proxies go along only for downloads."""
+def _variables(home: Path, hub: Path | None) -> dict[str, str]:
+    """Return a worker's environment variables. The user's token and proxies go along only for downloads."""
     from huggingface_hub import constants
 
-    variables = worker_environment(WorkerSpec(""), home) | {"HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    variables = worker_environment(WorkerSpec(""), home) | {
+        "HF_HUB_CACHE": str(hub or constants.HF_HUB_CACHE)
+    }
     del variables["VLLM_WORKER_MULTIPROC_METHOD"]
-    if downloads:
+    if not hub:
         del variables["HF_HUB_OFFLINE"]
         variables |= {
             name: value for name, value in os.environ.items() if name.upper().startswith(_FOR_DOWNLOADS)

@@ -75,12 +75,8 @@ class Steering:
             guards = [
                 guard for guard in guards if set(focus) & {*guard.near, guard.function.rpartition(".")[2]}
             ]
-        return self.aimed_at(guards, base, rng, count) if guards else []
-
-    def aimed_at(
-        self, guards: Sequence[GuardSite], base: EngineCase, rng: random.Random, count: int
-    ) -> list[EngineCase]:
-        """Any other place in vLLM's validation may stand for a guard."""
+        if not guards:
+            return []
         weights = [1 / (20 + self._tries[guard.file, guard.line]) for guard in guards]
         chosen = rng.choices(guards, weights, k=count)
         self._tries.update((guard.file, guard.line) for guard in chosen)

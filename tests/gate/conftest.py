@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import pytest
 
-from vllm_harness.commands.gate import searching
 from vllm_harness.suites.golden import format as golden
 
 from ..commands.conftest import *  # noqa: F403
@@ -50,7 +49,6 @@ def harness(on_toy, log, monkeypatch, tmp_path):
     monkeypatch.setattr(golden, "built_in_folder", lambda: tmp_path / "none")
     monkeypatch.setattr(ToySuite, "fixed", [case(size=3), case(size=4), case(size=95), case(size=96)])
     monkeypatch.setattr(ToySuite, "rounds", 1)
-    monkeypatch.setattr(searching, "SEARCH_SECONDS", 20)
 
     def run(*arguments):
         before = len(log())

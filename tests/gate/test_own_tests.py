@@ -10,6 +10,7 @@ import pytest
 from vllm_harness.records.testing import PytestResult
 from vllm_harness.source.edited_tests import EditedTests, edited_tests
 from vllm_harness.strategies.tree_cases import TreeTest
+from vllm_harness.suites.tests.made_up_hub import write_made_up_hub
 from vllm_harness.suites.tests.oracles import meaning_of
 
 from ..commands.conftest import Repository
@@ -69,6 +70,30 @@ def test_what_a_failure_means(on_head, on_base, meaning):
     assert meaning_of(TreeTest(head.test), head, [base], EditedTests()) == meaning
 
 
+@pytest.mark.parametrize(
+    ("edited", "on_base", "meaning"),
+    [
+        (EditedTests(), ["passed"], "changed"),
+        (EditedTests(), ["failed"], "unknown"),
+        (EditedTests(edited=[f"{FILE}::test_it"]), ["passed"], "unknown"),
+        (EditedTests(added=[f"{FILE}::test_it"]), [], "unknown"),
+    ],
+)
+def test_a_failure_with_a_made_up_model_is_never_a_finding(edited, on_base, meaning):
+    head = PytestResult(f"{FILE}::test_it", "failed", made_up="some/model")
+    base = [PytestResult(head.test, outcome) for outcome in on_base]
+    assert meaning_of(TreeTest(head.test), head, base, edited) == meaning
+
+
+def test_a_model_that_the_user_has_is_not_made_up(tmp_path):
+    (own := tmp_path / "theirs/models--some--model/snapshots/1").mkdir(parents=True)
+    (own / "config.json").write_text("{}")
+    write_made_up_hub(tmp_path / "hub", tmp_path / "theirs", [b"'some/model', 'other/Qwen-1B'"], [])
+    assert (tmp_path / "hub/models--some--model/snapshots/1/config.json").read_text() == "{}"
+    (made_up,) = (tmp_path / "hub/models--other--Qwen-1B/snapshots").glob("*/config.json")
+    assert json.loads(made_up.read_text())["model_type"] == "qwen3"
+
+
 MODULE = """
 def blocks(length):
     return (length + 15) // 16
@@ -102,6 +127,20 @@ def test_fails_on_both():
 
 def test_needs_a_package():
     import no_such_package
+
+def test_with_a_tokenizer():
+    from transformers import AutoTokenizer
+    tokenizer = AutoTokenizer.from_pretrained("no-one/no-model")
+    tokens = tokenizer.encode("<tool_call>\\u00e9", add_special_tokens=False)
+    assert (tokenizer.decode(tokens), len(tokens), sizes.blocks(3)) == ("<tool_call>\\u00e9", 3, 1)
+
+def test_with_weights():
+    from vllm import LLM
+    LLM("no-one/no-model")
+
+@pytest.mark.skipif(torch.cuda.get_device_capability()[0] < 10, reason="Requires Blackwell")
+def test_on_blackwell():
+    assert sizes.blocks(2) == 1
 
 def test_is_offline():
     assert socket.getaddrinfo.__name__ == "guarded"
@@ -156,11 +195,22 @@ def test_on_real_vllm(pinned_target, tmp_path):
         return {item["case"]["test"].partition("::")[2]: item["case"].get("of_base", False) for item in items}
 
     assert (run.returncode, report["problems"]) == (1, []), run.stderr
-    assert names(report["findings"]) == {"test_untouched[17]": False, "test_deleted": True, "test_new": False}
+    assert names(report["findings"]) == {
+        "test_untouched[17]": False,
+        "test_deleted": True,
+        "test_new": False,
+        "test_on_blackwell": False,
+    }
     assert {finding["kind"] for finding in report["findings"]} == {"test-failure"}
-    assert names(report["changes"]) == {"test_of_what_is_gone": True, "test_rewritten": True}
+    assert names(report["changes"]) == {
+        "test_of_what_is_gone": True,
+        "test_rewritten": True,
+        "test_with_a_tokenizer": False,
+    }
     assert "1 fail on the base too" in run.stdout
-    assert report["suites"]["tests"]["verdicts"]["unsupported"] == 1
+    lacks = " ".join(report["suites"]["tests"]["unsupported"])
+    assert "no_such_package" in lacks
+    assert "fails with a made-up one" in lacks
     assert report["changed"] == [{"file": "vllm/sizes.py", "lines": [3, 5, 6, 9], "not_run": [5, 6, 9]}]
     assert {(item["file"], item["line"]) for item in report["locations"]} == {("vllm/sizes.py", 3)}
     assert not list(root.rglob("left-behind"))

@@ -159,15 +159,32 @@ def test_a_budget_is_shared_between_shallow_cases_and_deep_ones(gate, monkeypatc
     assert "the budget left out" in run.headline
 
 
-def test_the_search_steers_to_a_line_that_no_fixed_case_runs(gate, checkout, monkeypatch):
-    """No case has both options: one comes from the cases that got nearest, and one from the condition."""
-    noise = [case(size=size, colour="red") for size in range(40)]
-    monkeypatch.setattr(ToySuite, "fixed", [*noise, case(size=5, turbo=True), case(size=95)])
-    checkout.edit(REFUSAL, f"        if options.get('turbo'):\n            options['absent']\n{REFUSAL}")
-    run = gate()
-    (finding,) = run.report["findings"]
-    assert (run.status, finding["case"]["options"]["turbo"]) == (1, True)
-    assert run.report["changed"][0]["not_run"] == []
+@pytest.mark.parametrize("on_base", ["pass", "options['absent']"])
+def test_what_a_search_meets_is_a_finding_only_if_the_base_passes_it(gate, checkout, monkeypatch, on_base):
+    monkeypatch.setattr(ToySuite, "fixed", [case(size=95)])
+    monkeypatch.setattr(ToySuite, "fuzz_cases", lambda _, seed, number: [case(size=95, turbo=True)][number:])
+    checkout.edit(REFUSAL, f"        if options.get('turbo'):\n            {on_base}\n{REFUSAL}")
+    checkout.base = checkout.commit("turbo")
+    checkout.edit(f"            {on_base}\n", "            options['absent'] + 1\n")
+    run = gate("--budget", "60s")
+    assert {"size": 95, "turbo": True} in run.ran
+    assert (run.status, len(run.report["findings"])) == ((1, 1) if on_base == "pass" else (0, 0))
+
+
+def test_a_defect_of_the_base_is_not_shrunk_and_its_case_is_recorded(gate, checkout, monkeypatch):
+    monkeypatch.setattr(ToySuite, "fixed", [case(size=5, turbo=True, colour="red"), case(size=95)])
+    checkout.edit(
+        '    if options.get("size"',
+        "    options.get('turbo') and options['absent']\n    if options.get(\"size\"",
+    )
+    checkout.base = checkout.commit("turbo")
+    checkout.edit("is over", "exceeds")
+    first, again = gate(), gate()
+    assert [(item["known"], item["case"]["options"]["colour"]) for item in first.report["findings"]] == [
+        (True, "red")
+    ]
+    assert sum("turbo" in options for options in first.ran) == 2
+    assert (first.status, again.status, sum("turbo" in options for options in again.ran)) == (0, 0, 0)
 
 
 def test_a_diff_compares_the_nearest_first_and_remembers_the_base(gate, harness, checkout):

@@ -245,7 +245,7 @@ def test_another_way_to_a_known_defect_can_be_listed_by_its_own_id(check, known,
     (new,) = [
         item for item in check(cases, "--known", "known.toml", *on_tree)["findings"] if not item["known"]
     ]
-    assert f"It ends like the known {known}" in new["summary"]
+    assert f"Same error as known finding {known}" in new["summary"]
     entry = {key: new[key] for key in ("id", "suite", "case")} | {"reason": "seen"}
     Path("more.toml").write_text(tomli_w.dumps({"format": 2, "finding": [entry]}))
     report = check(cases, "--known", "known.toml", "--known", "more.toml", *on_tree)

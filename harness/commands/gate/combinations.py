@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import cast
 
 from vllm_harness.commands.gate.judging import Judge
-from vllm_harness.commands.gate.searching import SEARCH_SECONDS, Rounds, exploring
+from vllm_harness.commands.gate.searching import Rounds, exploring
 from vllm_harness.records.events import PhaseStarted
 from vllm_harness.runner.comparing.lone_options import lone_options
 from vllm_harness.runner.comparing.pair import Comparison
@@ -22,6 +22,7 @@ from vllm_harness.strategies.engine.odd_configs import marked_if_odd
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.suites.config.plan import ConfigSuite
 
+_SEARCH_SECONDS = 30.0  # with no budget
 _CASES_A_ROUND, _MOST_NAMED = 1200, 300
 
 
@@ -41,8 +42,8 @@ def combination_streams(judge: Judge, seed: int) -> list[Stream]:
     about_gpus = any("capability" in word.lower() for word in judge.pair.edits.words)
     streams = [
         Stream(read_options, 1),
-        exploring(judge, "config", "combining the main options", rounds("main"), 9, SEARCH_SECONDS),
-        exploring(judge, "config", "searching among the options", rounds("search"), 3, SEARCH_SECONDS),
+        exploring(judge, "config", "combining the main options", rounds("main"), 9, _SEARCH_SECONDS),
+        exploring(judge, "config", "searching among the options", rounds("search"), 3, _SEARCH_SECONDS),
     ]
     if about_gpus and judge.budget.is_limited:
         streams.append(

@@ -1,7 +1,7 @@
 """Asks what a change did. `check --since` and `diff` differ in their streams, and in what fails the run.
 
 The cheapest and most telling checks come first: the tree's own tests, the fewest cases that cover the changed
-statements, the goldens, the other cases that reach the change, and then cases that are made for it.
+statements, the goldens, the other cases that reach the change, and then a search.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from vllm_harness.commands.gate.judging import Judge
 from vllm_harness.commands.gate.own_tests import OwnTests
 from vllm_harness.commands.gate.pointing import Pointer
 from vllm_harness.commands.gate.reporting import add_changes
-from vllm_harness.commands.gate.searching import aimed_streams, exact_stream, search_stream
+from vllm_harness.commands.gate.searching import exact_stream, search_stream
 from vllm_harness.files.known import KnownList
 from vllm_harness.records.change import Change
 from vllm_harness.records.changed import LeftOut
@@ -99,10 +99,9 @@ class Gate:
             yield from (known_stream(judge, watched, fixed.name) for fixed in suites)
         yield from (fixed.stale() for fixed in suites)
         yield from filter(None, combinations[1:])
-        yield from aimed_streams(judge, suites, seed)
         for fixed in suites:
-            has_own_search = fixed is config and combines
-            yield from [] if has_own_search else [search_stream(judge, fixed, seed)]
+            if self._budget.is_limited and not (fixed is config and combines):
+                yield search_stream(judge, fixed, seed)
             yield fixed.newly_listed() if judge.finds else fixed.others()
 
     def _finish(self) -> None:

@@ -6,9 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from vllm_harness.commands.gate.judging import Judge
-from vllm_harness.commands.since import excuse_inherited_goldens
 from vllm_harness.records.changed import LeftOut
-from vllm_harness.records.events import Event, FindingConfirmed
 from vllm_harness.records.report import Report
 from vllm_harness.runner.following.reach import Nearness
 from vllm_harness.runner.following.record import key_of
@@ -50,27 +48,23 @@ class ReachedGoldens:
         while self._waiting and not stop():
             batch = self._waiting[: _BATCH if judge.budget.is_limited else None]
             with judge.budget:
-                run_goldens(self._watched, batch, judge.report, self._without_findings, is_part=True)
+                run_goldens(
+                    self._watched, batch, judge.report, judge.listener, base=judge.pair.base, is_part=True
+                )
             del self._waiting[: len(batch)]
             self._account_for(batch, judge.report)
         return bool(self._waiting)
 
-    def _without_findings(self, event: Event) -> None:
-        """A golden that fails is news only if it holds on the base."""
-        if not isinstance(event, FindingConfirmed):
-            self._judge.listener(event)
-
     def _account_for(self, batch: Sequence[Golden], report: Report) -> None:
-        excuse_inherited_goldens(report, self._watched, self._judge.pair.base, batch)
-        for finding in report.new_findings:
-            if finding.suite == "golden" and any(golden.name == finding.where for golden in batch):
-                self._judge.listener(FindingConfirmed(finding))
+        broken = {finding.where for finding in report.new_findings if finding.suite == "golden"}
         for golden, result in zip(batch, report.goldens[-len(batch) :], strict=True):
             suites = (
                 (suite, item.case) for item in golden.check for suite in ("", item.suite or item.case.SUITE)
             )
             self._watched.join(_key(golden), (key_of(suite, case) for suite, case in suites))
-            self._watched.remember(_key(golden), passed=result.status in ("holds", "not applicable"))
+            self._watched.remember(
+                _key(golden), passed=result.status != "unsupported" and golden.name not in broken
+            )
 
 
 def known_stream(judge: Judge, watched: WatchedSession, suite: str) -> Stream:

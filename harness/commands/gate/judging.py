@@ -114,15 +114,16 @@ class Judge:
                 sightings = search.run(cases, lambda: hangs.are_too_many() or stop(), witness)
             sightings = search.triage.still_open(sightings)
             failed = {case.key() for case, _ in sightings}
-            if not are_counted:
-                self._remember(search, trials, failed)
             if sightings:
                 self.listener(PhaseStarted(suite, "shrinking and confirming"))
                 search.triage.process(sightings)
+            if not are_counted:
+                own = (item for item in sightings if not search.triage.is_shared_with_base(*item))
+                self._remember(search, trials, {case.key() for case, _ in own})
         return trials, failed
 
     def _remember(self, search: Search, trials: Sequence[Trial[Case]], failed: set[str]) -> None:
-        """What did not pass is not recorded, since it may have stopped before code that it should run."""
+        """A case that the change breaks is not recorded: it may have stopped before its usual code."""
         if not (watched := self.pair.watched):
             return
         has_lost_cases = functools.cache(search.has_lost_cases)

@@ -1,30 +1,26 @@
-"""Runs the tree's own tests for a change. One that fails is run again, and then on the base."""
+"""Runs the tree's own tests for a change."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import functools
-import hashlib
 import math
-import shlex
+import re
 import threading
 import time
 from collections.abc import Iterator
 from typing import Self
 
+from vllm_harness.commands.gate.failed_tests import FailedTests
+from vllm_harness.commands.gate.pytest_servers import PytestServers
 from vllm_harness.errors import HarnessError
-from vllm_harness.records.change import Change, Side
 from vllm_harness.records.changed import LeftOut
 from vllm_harness.records.events import (
     CaseFinished,
-    CaseStarted,
-    ChangeConfirmed,
-    FindingConfirmed,
     Listener,
     PhaseStarted,
 )
-from vllm_harness.records.finding import Finding, Violation
 from vllm_harness.records.outcome import Outcome, Verdict
 from vllm_harness.records.report import Report, SuiteResult
 from vllm_harness.records.testing import PytestJob, PytestResult
@@ -35,15 +31,17 @@ from vllm_harness.runner.following.watching import WatchedSession
 from vllm_harness.runner.loop import Budget, Stop, Stream
 from vllm_harness.runner.scheduling import map_by_group
 from vllm_harness.runner.search import count_outcome
-from vllm_harness.strategies.tree_cases import TreeTest
-from vllm_harness.suites.tests.oracles import Meaning, error_of, meaning_of
+from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.suites.tests.plan import PytestPlan, case_of
 from vllm_harness.targets.releases import Say
-from vllm_harness.workers.pytest_server import PytestServer
 
 _GUESS_SECONDS = 60.0  # with no budget, for the tests that the change does not touch
-_MOST_CONFIRMED = 3  # of one file's failures
-_BASE_SECONDS = 20.0
+# A test that vLLM skips with one of these words is given a Blackwell GPU.
+_WANTS_BLACKWELL = re.compile(
+    r"blackwell|b200|sm[ _-]?10\d?|capability\D{0,24}10(0|\.[0x]|\b)", re.IGNORECASE
+)
+_BLACKWELL = "B200"
+_MADE_UP = "a file from the Hub is missing, and the test fails with a made-up one"
 _VERDICTS: dict[str, Verdict] = {"passed": "accepted", "failed": "crashed"}
 _RECORDED = "tests: "  # before a test function's id, as its key in the record
 
@@ -63,21 +61,20 @@ class OwnTests:
         downloads: bool,
     ) -> None:
         self._plan, self._watched, self._report, self._listener = plan, watched, report, listener
-        self._budget, self._say, self._downloads = budget, say, downloads
-        self._result = SuiteResult()
-        self._servers: dict[str, PytestServer] = {}
+        self._budget, self._result = budget, SuiteResult()
+        self._servers = PytestServers(plan, watched.edits, listener, say, downloads=downloads)
+        self._failed = FailedTests(plan, watched.edits, self._servers, report, listener, budget)
         self._lock = threading.Lock()
         self._counts = collections.Counter[str]()
-        self._failures: list[PytestResult] = []
+        self._failures: dict[tuple[str, str], list[PytestResult]] = {}  # by file and GPU
         self._guesses_end = math.inf
-        self.changes: list[Change] = []
+        self.changes = self._failed.changes
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._servers:
-            self._servers.popitem()[1].close()
+        self._servers.close()
 
     def stream(self) -> Stream:
         return Stream(self._advance, 40)
@@ -92,15 +89,20 @@ class OwnTests:
         reach = self._watched.reach
         keys = (key for key in reach.record.traces if key.startswith(_RECORDED))
         recorded = [key.removeprefix(_RECORDED) for key in keys if reach.nearness(key) == Nearness.REACHES]
-        return [*self._plan.edited_jobs(), *self._plan.guessed_jobs(recorded, has_models=self._downloads)]
+        return [
+            *self._plan.edited_jobs(),
+            *self._plan.guessed_jobs(recorded, has_models=self._servers.downloads),
+        ]
 
     def _advance(self, stop: Stop) -> bool:
         began = time.monotonic()
         self._report.suites["tests"] = self._result
         try:
             # The tests that the change touches have the whole budget, and are judged before the others start.
-            self._run_all(is_guess=False, stop=self._budget.is_spent)
-            self._run_all(is_guess=True, stop=lambda: stop() or time.monotonic() > self._guesses_end)
+            for is_guess in (False, True):
+                ended = functools.partial(self._is_time_up, stop, is_guess=is_guess)
+                for gpu in (DEFAULT_GPU, _BLACKWELL):
+                    self._run_all(gpu, is_guess=is_guess, stop=ended)
         except HarnessError as error:
             self._report.problems.append(f"the tree's tests could not be run: {error}")
             self._waiting.clear()
@@ -109,15 +111,20 @@ class OwnTests:
             self._result.notes = {"lines": list(self._lines())}
         return bool(self._waiting)
 
-    def _run_all(self, *, is_guess: bool, stop: Stop) -> None:
+    def _is_time_up(self, stop: Stop, *, is_guess: bool) -> bool:
+        return stop() or time.monotonic() > self._guesses_end if is_guess else self._budget.is_spent()
+
+    def _run_all(self, gpu: str, *, is_guess: bool, stop: Stop) -> None:
         jobs = [
             job
             for job in self._waiting
-            if job.is_guess == is_guess and (is_guess or not job.done or self._is_spare())
+            if (job.gpu, job.is_guess) == (gpu, is_guess) and (is_guess or not job.done or self._is_spare())
         ]
+        if is_guess and gpu == _BLACKWELL and jobs and not self._counts["reaching"]:
+            self._guesses_end = math.inf  # these are the last hope, so they get a turn of their own
         if jobs and not stop():
             self._listener(PhaseStarted("tests", "running the tree's own tests"))
-            self._server("watched")
+            self._servers.start("watched", gpu)
             with self._budget:
                 # Groups are taken from the last.
                 map_by_group(lambda at: self._run(jobs[-1 - at]), range(len(jobs)), self._watched.jobs, stop)
@@ -128,134 +135,73 @@ class OwnTests:
         return all(job.done for job in self._waiting)
 
     def _run(self, job: PytestJob) -> None:
-        done = list(job.done)
+        done, skipped = list(job.done), list[str]()
 
         def take(result: PytestResult) -> None:
             done.append(result.test)
+            if (
+                job.gpu != _BLACKWELL
+                and result.outcome == "skipped"
+                and _WANTS_BLACKWELL.search(result.message)
+            ):
+                skipped.extend([result.function] if "::" in result.test else job.wanted)
+                return
             with self._lock:
                 self._take(result)
                 if job.is_guess and not self._budget.is_limited:
                     self._guesses_end = min(self._guesses_end, time.monotonic() + _GUESS_SECONDS)
 
-        left = self._servers["watched"].run(job, lambda test: self._listener(CaseStarted(lambda: test)), take)
+        left = self._servers.run("watched", job, take)
         with self._lock:
             self._waiting.remove(job)
             self._waiting += [dataclasses.replace(job, done=tuple(done))] * bool(left)
-            self._counts["files"] += not job.done
+            if skipped:
+                self._waiting.append(
+                    dataclasses.replace(job, wanted=tuple(dict.fromkeys(skipped)), done=(), gpu=_BLACKWELL)
+                )
+            self._counts["files"] += not job.done and job.gpu != _BLACKWELL
 
     def _take(self, result: PytestResult) -> None:
         if result.outcome == "skipped":
             self._counts["skipped"] += 1
             return
-        case, has_run = case_of(result.test), result.outcome in ("passed", "failed")
-        function = _RECORDED + result.function
-        for key in (key_of("tests", case), function):
-            self._watched.add_run(key, result.own, result.carried, counts=has_run)
+        case, watched = case_of(result.test), self._watched
+        is_doubtful = result.outcome == "failed" and bool(result.made_up)
+        has_run = result.outcome in ("passed", "failed") and not is_doubtful
+        key, function = key_of("tests", case), _RECORDED + result.function
+        for name in (key, function):
+            watched.add_run(name, result.own, result.carried, counts=has_run)
         if has_run and not case.of_base:
-            self._watched.remember(function)
-        self._counts["reaching"] += has_run and bool(self._watched.seen[key_of("tests", case)].lines)
-        verdict = _VERDICTS.get(result.outcome, "unsupported")
-        count_outcome(self._result, Outcome(verdict, "run", result.message.partition(":")[0]))
+            watched.remember(function)
+        self._counts["reaching"] += has_run and bool(watched.seen[key].lines)
+        self._counts["made up"] += has_run and bool(result.made_up)
+        verdict = _VERDICTS[result.outcome] if has_run else "unsupported"
+        cause = _MADE_UP if is_doubtful else result.message.partition(":")[0]
+        count_outcome(self._result, Outcome(verdict, "run", cause))
         self._listener(CaseFinished("tests", verdict))
-        self._failures += [result] * (result.outcome in ("failed", "hung", "died"))
+        is_moot = (
+            is_doubtful and result.function not in self._plan.edited.added and not watched.met_the_change(key)
+        )
+        if result.outcome in ("failed", "hung", "died") and not is_moot:
+            self._failures.setdefault((result.test.partition("::")[0], result.gpu), []).append(result)
 
     def _settle(self) -> None:
-        """Each file's first few failures stand for the others."""
-        by_file: dict[str, list[PytestResult]] = {}
-        while self._failures:
-            by_file.setdefault(self._failures[0].test.partition("::")[0], []).append(self._failures.pop(0))
-        groups = [sorted(own, key=lambda item: item.outcome != "failed") for own in by_file.values()]
+        groups, self._failures = list(self._failures.values()), {}
         if groups:
             self._listener(PhaseStarted("tests", "confirming failures, and running them on the base"))
             map_by_group(
-                lambda at: self._settle_file(groups[at]), range(len(groups)), self._watched.jobs, bool
+                lambda at: self._failed.judge(groups[at]), range(len(groups)), self._watched.jobs, bool
             )
-
-    def _settle_file(self, failures: list[PytestResult]) -> None:
-        confirmed = 0
-        for failure in failures:
-            case = case_of(failure.test)
-            meaning = meaning_of(case, failure, self._on_base(case), self._plan.edited)
-            if meaning in ("broken", "new", "changed") and not self._repeats(failure):
-                self._report.remarks.append(
-                    f"not reported, since it passed when run alone: {case.describe()}"
-                )
-            elif meaning == "old":
-                self._counts["old"] += 1
-            elif meaning != "unknown":
-                self._report_failure(case, failure, meaning)
-                confirmed += 1
-            if confirmed == _MOST_CONFIRMED or (confirmed and self._budget.is_spent()):
-                return
-
-    def _on_base(self, case: TreeTest) -> list[PytestResult]:
-        """If the base lacks those parameters, or the whole file failed, its other tests stand in."""
-        file, function = case.test.partition("::")[0], case.test.partition("[")[0]
-        if not case.of_base and function in self._plan.edited.added:
-            return []
-        others = (function,) if function != file else tuple(self._plan.base_functions(file))
-        same = self._results("base", PytestJob(file, (case.test,), _BASE_SECONDS)) if function != file else []
-        return same or (self._results("base", PytestJob(file, others, _BASE_SECONDS / 4)) if others else [])
-
-    def _repeats(self, failure: PytestResult) -> bool:
-        """In a process that has run no other test, on vLLM exactly as it is written."""
-        job = PytestJob(failure.test.partition("::")[0], (failure.test,), _BASE_SECONDS)
-        return any(result.outcome == failure.outcome for result in self._results("head", job))
-
-    def _results(self, side: str, job: PytestJob) -> list[PytestResult]:
-        results: list[PytestResult] = []
-        self._server(side).run(job, lambda test: self._listener(CaseStarted(lambda: test)), results.append)
-        return results
-
-    def _server(self, side: str) -> PytestServer:
-        edits = self._watched.edits
-        with self._lock:
-            if side not in self._servers:
-                target = (edits.base if side == "base" else edits.head).target
-                files = self._plan.base_files() if side == "base" else self._plan.head_files
-                probes = edits.probes(everywhere=True) if side == "watched" else None
-                self._servers[side] = PytestServer(target, files, probes, self._downloads, self._say)
-            return self._servers[side]
-
-    def _report_failure(self, case: TreeTest, failure: PytestResult, meaning: Meaning) -> None:
-        error, function = error_of(failure), case.test.partition("[")[0]
-        if meaning == "changed":
-            name = f"result-{hashlib.sha256(function.encode(errors='replace')).hexdigest()[:10]}"
-            summary = f"{function}, which the change rewrites or removes, would now fail: {error}"
-            sides = Side("accepted", "run"), Side("crashed", "run", error, function, failure.exception)
-            self.changes.append(Change(name, "result", "tests", summary, case, *sides, self._replay(case)))
-            self._listener(ChangeConfirmed(name, summary))
-            return
-        how = "is new, and fails" if meaning == "new" else "passes on the base, and now fails"
-        dropped = "; the change deletes or weakens that test" * case.of_base
-        finding = Finding(
-            id=Violation("test-failure", function.partition("::")[0], function, "").id_for(case),
-            kind="test-failure",
-            suite="tests",
-            summary=f"{case.test} {how}: {error}{dropped}",
-            where=function.replace("::", ":", 1),
-            known=False,
-            case=case,
-            replay=self._replay(case),
-        )
-        self._report.findings.append(finding)
-        self._listener(FindingConfirmed(finding))
-
-    def _replay(self, case: TreeTest) -> str:
-        base, head = self._watched.edits.base.target, self._watched.edits.head.target
-        if case.of_base or head.commit:
-            return shlex.join(
-                ["vllm-harness", "check", "--only", "tests", *head.arguments(), "--since", base.name]
-            )
-        run = shlex.join(["vllm-harness", "exec", *head.arguments(), "--", "pytest", case.test])
-        return f"cd {shlex.quote(head.name)} && {run}"
 
     def _lines(self) -> Iterator[str]:
         counts = self._counts
         yield f"of {plural(counts['files'], 'file')}, {plural(counts['reaching'], 'test')} ran changed code"
         yield from [f"vLLM itself skips {counts['skipped']:,} more"] * bool(counts["skipped"])
-        yield from [f"{counts['old']:,} fail on the base too"] * bool(counts["old"])
+        yield from [f"{counts['made up']:,} ran with a made-up config and tokenizer"] * bool(
+            counts["made up"]
+        )
+        yield from [f"{len(self._failed.old):,} fail on the base too"] * bool(self._failed.old)
         if untried := sum(not job.done for job in self._waiting):
             yield f"there was no time for {plural(untried, 'less likely file')}"
-        if not self._downloads and any("Hub" in cause for cause in self._result.unsupported):
+        if not self._servers.downloads and any("Hub" in cause for cause in self._result.unsupported):
             yield "--allow-downloads lets tests fetch what your Hub cache lacks"

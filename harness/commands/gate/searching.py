@@ -1,25 +1,18 @@
-"""Streams of cases that are made for a change: aimed at its functions, or drawn and steered toward it."""
+"""Streams of cases beyond the fixed ones. They count only where the two sides differ."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from vllm_harness.commands.gate.fixed_cases import FixedCases
 from vllm_harness.commands.gate.judging import Judge
 from vllm_harness.records.events import PhaseStarted
-from vllm_harness.runner.following.aiming import Aiming
-from vllm_harness.runner.following.record import key_of
-from vllm_harness.runner.following.steering import Compass
+from vllm_harness.runner.following.reach import ReachMap
 from vllm_harness.runner.loop import Stop, Stream
 from vllm_harness.strategies.case import Case
-
-SEARCH_SECONDS = 30.0  # with no budget
-_AIMED_ROUNDS, _AIMED_SECONDS_EACH, _MOST_AIMED_SECONDS = 3, 25.0, 120.0  # likewise
-_SEARCHED_SHARE, _LEAST_SEARCHED = 4, 10  # one in so many of the drawn cases is run
 
 Rounds = Iterator[Sequence[Case]]
 
@@ -66,55 +59,24 @@ def exact_stream(judge: Judge, fixed: FixedCases) -> Stream:
     )
 
 
-def aimed_streams(judge: Judge, suites: Sequence[FixedCases], seed: int) -> Iterator[Stream]:
-    if not (watched := judge.pair.watched) or not (
-        count := len((aiming := Aiming(watched, seed)).functions())
-    ):
-        return
-    aimers = [fixed for fixed in suites if watched.suite(fixed.name).AIMS]
-
-    @functools.cache
-    def tried() -> dict[str, dict[str, Case]]:
-        return {
-            fixed.name: dict(fixed.cases) for fixed in aimers if fixed.name == "config" or fixed.is_listed
-        }
-
-    def rounds(own: str) -> Rounds:
-        for _ in range(10 * _AIMED_ROUNDS if judge.budget.is_limited else _AIMED_ROUNDS):
-            if own in tried():
-                yield from (cases for _, cases in aiming.round(tried(), only=own))
-
-    seconds = min(count * _AIMED_SECONDS_EACH, _MOST_AIMED_SECONDS)
-    for fixed in aimers:
-        yield exploring(judge, fixed.name, "aiming at the changed functions", rounds(fixed.name), 4, seconds)
-
-
 def search_stream(judge: Judge, fixed: FixedCases, seed: int) -> Stream:
-    """With no budget, it goes beyond one round only while some changed statement has yet to run."""
+    """Random cases, for what is left of a budget. In `check`, only of a suite that enters a changed file."""
     watched, suite, rng = judge.pair.watched, judge.pair.head.suite(fixed.name), random.Random(seed)
+
+    def enters_a_changed_file(reach: ReachMap) -> bool:
+        places = reach.in_files(judge.pair.edits.files)
+        return any(reach.entered(key) & places for key in fixed.known_keys())
 
     def rounds() -> Rounds:
         if (
             watched
             and judge.finds
-            and not (watched.edits.statements and _came_near(Compass(watched).closeness, fixed))
+            and not (watched.edits.statements and enters_a_changed_file(watched.reach))
         ):
             return
-        tried = dict(fixed.cases)
         for number in itertools.count():
-            if number and watched and not (judge.budget.is_limited or watched.not_run()):
-                return
-            cases = suite.fuzz_cases(rng.getrandbits(48), number)
-            if watched and watched.edits.files:
-                aimed = Compass(watched).aimed(fixed.name, tried, cases, rng)
-                cases = aimed[: max(_LEAST_SEARCHED, len(aimed) // _SEARCHED_SHARE)]
-                tried |= {key_of(fixed.name, case): case for case in cases}
-            if not cases:
+            if not (cases := suite.fuzz_cases(rng.getrandbits(48), number)):
                 return
             yield cases
 
-    return exploring(judge, fixed.name, "searching near the change", rounds(), 1, SEARCH_SECONDS, 50)
-
-
-def _came_near(closeness: Callable[[str], tuple[int, bool]], fixed: FixedCases) -> bool:
-    return any(any(closeness(key)) for key in fixed.known_keys())
+    return exploring(judge, fixed.name, "searching", rounds(), 1, batch=50)

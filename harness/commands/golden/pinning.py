@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
+import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from vllm_harness.commands.gate.gate import Gate
 from vllm_harness.commands.golden.adding import check_for, proof_for
@@ -22,6 +24,7 @@ from vllm_harness.reports.text import clipped
 from vllm_harness.runner.comparing.pair import Pair
 from vllm_harness.runner.goldens import run_golden_check
 from vllm_harness.runner.loop import Budget
+from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.suites.golden.format import Check, Golden, Proof
 from vllm_harness.suites.tests.oracles import error_of
 from vllm_harness.targets.releases import Say
@@ -111,8 +114,9 @@ def proved_test(golden: Golden, pinned: Pinned, base: Target, head: Target, say:
     contents = {name: text.encode() for name, text in files.items()}
     say("Running the test on both sides, on the software GPU")
     with contextlib.ExitStack() as stack:
+        hub = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vllm-harness-")))
         servers = [
-            stack.enter_context(contextlib.closing(PytestServer(side, contents, None, False, say)))
+            stack.enter_context(contextlib.closing(PytestServer(side, contents, None, DEFAULT_GPU, hub, say)))
             for side in (base, head)
         ]
         for name, text in files.items():

@@ -18,6 +18,7 @@ import pytest
 
 from vllm_harness.gpu import installed
 from vllm_harness.gpu.errors import Unsupported
+from vllm_harness.inside.executing.collecting import freeze_imports
 from vllm_harness.inside.executing.journal import Journal
 from vllm_harness.inside.executing.missing import is_downloaded, watch_hub, what_is_missing
 from vllm_harness.records.execution import JOURNAL_VARIABLE, Entry, read_journal
@@ -51,6 +52,9 @@ class _Judge:
 
     def pytest_unconfigure(self) -> None:
         self._use(*self._before)
+
+    def pytest_collection_finish(self) -> None:
+        freeze_imports()
 
     def _news(self) -> list[Entry]:
         entries, self._read = read_journal(self._journal.own, self._read)

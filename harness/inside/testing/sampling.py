@@ -19,9 +19,10 @@ import pytest
 from vllm_harness.inside import probes
 from vllm_harness.inside.executing.missing import what_is_missing
 from vllm_harness.records.probes import ARRAY_TYPE, LINE, kind_of
-from vllm_harness.records.testing import PytestJob, PytestResult
+from vllm_harness.records.testing import MADE_UP_REVISION, PytestJob, PytestResult
 
 _QUICK_SECONDS = 0.2  # a test that takes longer gets more parameters only if it runs changed code
+_MADE_UP = re.compile(rf"models--([^/]+)/snapshots/{MADE_UP_REVISION}")
 _PATIENCE = 0.4  # of a guess's time, by when some test must have run changed code
 
 
@@ -35,7 +36,15 @@ class Sampler:
         self._reports: list[Any] = []
         self._exception = ""
         self._waiting: dict[str, list[pytest.Item]] = {}
-        self._has_started = False
+        self._has_started = self._needs_weights = False
+        self._made_up = ""
+
+    def note_made_up_model(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """An audit hook, which sees each file that is opened."""
+        if event == "open" and (found := _MADE_UP.search(str(arguments[0]))):
+            self._made_up = found[1].replace("--", "/")
+            if self._needs_weights:
+                pytest.skip(f"unsupported: a file from the Hub is missing: the weights of {self._made_up}")
 
     def pytest_sessionstart(self) -> None:
         self._has_started = True
@@ -114,6 +123,7 @@ class Sampler:
     def _run(self, item: pytest.Item) -> tuple[PytestResult, bool]:
         self._send({"started": item.nodeid})
         self._reports, self._exception, began = [], "", time.monotonic()
+        self._needs_weights = item.nodeid.partition("[")[0] in self._job.with_weights
         probes.begin_case()
         self._seed()
         # pytest keeps the fixtures that the next item shares, and asks only for its parents.
@@ -130,6 +140,7 @@ class Sampler:
     def _tell(self, test: str, reports: list[Any], seconds: float) -> tuple[PytestResult, bool]:
         worst = min(reports, key=lambda report: ("failed", "skipped", "passed").index(report.outcome))
         message = worst.longrepr[2] if isinstance(worst.longrepr, tuple) else worst.longreprtext[-3000:]
+        message = message.removeprefix("Skipped: ")
         outcome: Any = (
             "unsupported" if worst.skipped and message.startswith("unsupported: ") else worst.outcome
         )
@@ -140,7 +151,10 @@ class Sampler:
             message.removeprefix("unsupported: "),
             self._exception,
             seconds,
-            *(array.array(ARRAY_TYPE, numbers).tobytes().hex() for numbers in (own, self._carried)),
+            own=array.array(ARRAY_TYPE, own).tobytes().hex(),
+            carried=array.array(ARRAY_TYPE, self._carried).tobytes().hex(),
+            made_up=self._made_up,
+            gpu=self._job.gpu,
         )
         self._send({"result": vars(result)})
         return result, outcome != "unsupported" and any(kind_of(number) == LINE for number in own)

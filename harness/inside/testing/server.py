@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from vllm_harness.inside import probes
+from vllm_harness.inside.executing.collecting import freeze_imports
 from vllm_harness.inside.testing.sampling import Sampler
 from vllm_harness.records.testing import PROBES_VARIABLE, PytestJob
 from vllm_harness.strategies.plain import from_plain
@@ -24,9 +26,12 @@ _FLAGS = ("-q", "--tb=short", "-p", "no:cacheprovider", "-p", "no:randomly", "-o
 
 def serve(control: socket.socket) -> None:
     sys.path.insert(0, str(Path.cwd()))
+    gc.disable()  # imports make millions of objects, and none of them is garbage
     for name in ("vllm", "tests.conftest"):
         with contextlib.suppress(Exception):  # pytest meets the error again, and reports it
             importlib.import_module(name)
+    freeze_imports()
+    gc.enable()
     on_import, children = probes.taken(), []
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     try:
@@ -57,6 +62,7 @@ def _run(channel: socket.socket, on_import: set[int]) -> None:
         os.environ[PROBES_VARIABLE] = f"{scratch}.probes"
         probes.log_to(os.environ[PROBES_VARIABLE])
         sampler = Sampler(job, send, on_import)
+        sys.addaudithook(sampler.note_made_up_model)
         pytest.main([job.file, *_FLAGS, f"--basetemp={scratch}"], plugins=[sampler])
         sampler.finish()
     except BaseException:

@@ -29,7 +29,7 @@ class RememberingSession(Session):
 
 
 class _RememberingPool(Pool):
-    """A fresh run is always made, so that nothing is reported or excused from memory."""
+    """A fresh run is always made, so that no change is reported from memory."""
 
     def __init__(self, tree: Tree, jobs: int) -> None:
         super().__init__(tree.target, jobs)

@@ -13,19 +13,17 @@ from vllm_harness.errors import HarnessError
 from vllm_harness.files.models import read_model
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
-from vllm_harness.source.edits import is_validation
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine import corpus
-from vllm_harness.strategies.engine.aiming import Aim, Subject
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.odd_configs import marked_if_odd
 from vllm_harness.strategies.engine.option_space import OptionSpace, Survey
 from vllm_harness.strategies.engine.profiles import PROFILES, TARGETS
-from vllm_harness.strategies.engine.runs import hardware_obstacle, run_case, run_corpus, run_grid
+from vllm_harness.strategies.engine.runs import hardware_obstacle, run_corpus, run_grid
 from vllm_harness.strategies.engine.steering import Steering
 from vllm_harness.strategies.gpus import DEFAULT_GPU, GPUS
 from vllm_harness.strategies.plain import Table, from_plain
-from vllm_harness.suites.base import Near, Suite
+from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config.oracles.advice import bad_advice
 from vllm_harness.suites.config.oracles.equivalence import inconsistent
 from vllm_harness.suites.config.oracles.errors import assert_guard, crash
@@ -38,13 +36,12 @@ from vllm_harness.suites.config.tally import Coverage, fired_sites
 _HANDLER = "vllm_harness.inside.engine.handler:EngineHandler"
 # Cases in one round of search. One that is served costs as much as two hundred configs.
 _STEERED, _RANDOM, _BUILT, _RUN = 3000, 300, 12, 6
-_AIMED_CONFIGS, _AIMED_ENGINES, _PARENTS = 150, 4, 16
 
 
 class ConfigSuite(Suite):
     NAME = "config"
     FIRST_ROUNDS, SLICES = 1, 10
-    SHRINK_STEPS, AIMS = 60, True
+    SHRINK_STEPS = 60
     CHECK_MINUTES, IS_DIVISIBLE = 19, True
 
     def worker(self, case: EngineCase | Survey) -> WorkerSpec:
@@ -120,23 +117,6 @@ class ConfigSuite(Suite):
             return _distinct(self._random_runs(rng))
         steered = self.steering.cases(rng.choice(self.bases), rng, _STEERED, self.options.focus)
         return _distinct([*steered, *self._random_cases(rng), *self._random_runs(rng)])
-
-    def aimed_cases(self, subject: Subject, near: Near, rng: random.Random) -> Sequence[Case]:
-        base, aim, cases = rng.choice(self.bases), Aim(subject, self.space, rng), list[EngineCase]()
-        configs = [case for case in near.cases if case.upto == "config" and case.via == "flags"]
-        if is_validation(subject.file) or (configs and near.has_entered):
-            cases += self.steering.aimed_at([subject], base, rng, _AIMED_CONFIGS)
-            cases += aim.cases(configs or [base], _AIMED_CONFIGS // 3, has_entered=near.has_entered)
-            cases = [case.replace(upto="config", gpu=DEFAULT_GPU) for case in cases]
-        parents, count = self._parents(near, base), _AIMED_ENGINES // (2 if cases else 1)
-        return _distinct([*cases, *aim.cases(parents, count, has_entered=near.has_entered)])
-
-    def _parents(self, near: Near, base: EngineCase) -> list[EngineCase]:
-        """Small ones that start an engine. Another GPU costs a worker, so only where no other will do."""
-        served = [case for case in near.cases if case.upto != "config" and not case.traced]
-        usual = [case for case in served if case.gpu == DEFAULT_GPU] or served[:1] * near.has_entered
-        plainest = [base.replace(upto="serve"), *([] if self.options.models else [run_case(base, "dense")])]
-        return sorted(usual, key=lambda case: len(case.features()))[:_PARENTS] or plainest
 
     def searches_all_of_check(self) -> bool:
         return not self.options.values

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import random
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,6 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Oracle, Trial
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
-from vllm_harness.strategies.engine.aiming import Aim, Subject
 from vllm_harness.strategies.models.case import Architecture, ModelCase, RegistrySurvey
 from vllm_harness.strategies.models.deriving import (
     compared_case,
@@ -25,7 +23,7 @@ from vllm_harness.strategies.models.deriving import (
     other_paths,
     run_case,
 )
-from vllm_harness.suites.base import Near, Suite
+from vllm_harness.suites.base import Suite
 from vllm_harness.suites.config.plan import ConfigSuite
 from vllm_harness.suites.models.catalogue import Catalogue
 from vllm_harness.suites.models.oracles import differs, does_not_serve, established, never_filled
@@ -36,13 +34,13 @@ SPREAD = (
     *("Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "Gemma3ForCausalLM", "GPT2LMHeadModel", "Phi3ForCausalLM"),
     *("DeepseekV3ForCausalLM", "ModernBertModel", "Qwen3VLForConditionalGeneration"),
 )
-_WITH_OPTIONS, _VARIANTS, _AIMED = 12, 6, 4  # cases in a round
+_WITH_OPTIONS, _VARIANTS = 12, 6  # cases in a round
 
 
 class ModelsSuite(Suite):
     NAME = "models"
     FIRST_ROUNDS = 8
-    SHRINK_STEPS, AIMS = 8, True
+    SHRINK_STEPS = 8
     SOURCE = r"vllm/((model_executor/)?models|transformers_utils/(configs|processors))/"
 
     def worker(self, case: ModelCase) -> WorkerSpec:
@@ -100,18 +98,6 @@ class ModelsSuite(Suite):
             *draw_examples(model_variants(architectures=usable), count=_VARIANTS, seed=seed),
         ]
         return list({case.key(): case.replace(plugins=self.options.plugins) for case in drawn}.values())
-
-    def aimed_cases(self, subject: Subject, near: Near, rng: random.Random) -> Sequence[Case]:
-        """Half with a key that it reads, and half with options. Either alone can be judged."""
-        if not (parents := [case for case in near.cases if case.is_plain and not case.varied]):
-            return ()
-        aim, cases = Aim(subject, self._engines.space, rng), list[Case]()
-        for parent in rng.choices(parents, k=_AIMED):
-            if rng.random() < 0.5 and (edit := aim.checkpoint_edit(parent.model_config)):
-                cases.append(parent.with_config(edit))
-            else:
-                cases += aim.cases([parent.replace(upto="serve")], 1, has_entered=near.has_entered)
-        return cases
 
     @functools.cached_property
     def _engines(self) -> ConfigSuite:

@@ -28,16 +28,23 @@ def meaning_of(
     broken: it passes on the base, so the change breaks it.
     new: the change adds it, and it fails.
     changed: it is the base's version of a test that the change rewrites, or of one whose subject it removes.
+        Or it passes on the base with a made-up model, and the real one might pass on both sides.
     old: it does not pass on the base either.
-    unknown: it was stopped, or died, and the base does not show that the change is to blame.
+    unknown: it was stopped, or died, or read a made-up model, and the base does not blame the change.
     """
     function = case.test.partition("[")[0]
     is_new = not case.of_base and any(f"{name}::".startswith(f"{function}::") for name in edited.added)
+    is_telling = failure.outcome == "failed" and not failure.made_up
     if is_new and not on_base:
-        return "new" if failure.outcome == "failed" else "unknown"
+        return "new" if is_telling else "unknown"
     outcomes = {result.outcome for result in on_base}
     if "passed" not in outcomes or outcomes - {"passed", "skipped", "unsupported"}:
-        return "old" if failure.outcome == "failed" else "unknown"
+        return "old" if is_telling else "unknown"
+    if failure.made_up:
+        is_same_test = all(item.test == case.test for item in on_base) and (
+            case.of_base or function not in edited.edited
+        )
+        return "changed" if is_same_test else "unknown"
     if failure.outcome == "hung" and not all(
         item.test == case.test and item.seconds < _QUICK_SECONDS for item in on_base
     ):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from vllm_harness.records.testing import PytestJob
 from vllm_harness.source.checkout import Checkout
 from vllm_harness.source.edited_tests import TEST_FILE, edited_tests, functions_in
 from vllm_harness.source.edits import Edits
-from vllm_harness.source.ranking import Ranking
+from vllm_harness.source.ranking import Ranking, loading_a_model
 from vllm_harness.strategies.tree_cases import TreeTest
+from vllm_harness.suites.tests.made_up_hub import write_made_up_hub
 
 OF_BASE = "_of_base.py"  # the base's version of a test file lies beside the head's, with this ending
 _NOT_FOR_TESTS = re.compile(r"(vllm|docs|rust)/|\.git")
@@ -47,7 +49,7 @@ class PytestPlan:
         edited = self.edited
         of_base = map(_as_of_base, (*edited.dropped, *edited.rewritten))
         for file, names in _by_file([*of_base, *edited.added, *edited.edited]).items():
-            yield PytestJob(file, tuple(names), _EDITED_SECONDS, hints=tuple(sorted(edited.hints)))
+            yield self._job(file, names, _EDITED_SECONDS, edited.hints, is_guess=False)
 
     def guessed_jobs(self, recorded: Iterable[str], *, has_models: bool) -> Iterator[PytestJob]:
         """`recorded` are the test functions that have been seen to run the changed code."""
@@ -66,9 +68,28 @@ class PytestPlan:
         for file in chosen[:_MOST_GUESSES]:
             names = sorted(ranking.functions(file), key=lambda name: name not in seen.get(file, ()))
             if wanted := tuple(name for name in names if name not in own):
-                yield PytestJob(
-                    file, wanted, _GUESSED_SECONDS, is_guess=True, hints=tuple(sorted(self._hints))
-                )
+                yield self._job(file, wanted, _GUESSED_SECONDS, self._hints, is_guess=True)
+
+    def write_hub(self, folder: Path) -> None:
+        """Write the Hub cache that both sides read offline."""
+        from huggingface_hub import constants
+
+        tests = (text for name, text in self.head_files.items() if name.endswith(".py"))
+        tree = self._edits.head
+        parsers = (
+            tree.source(name).decode(errors="replace")
+            for name in tree.files
+            if re.search(r"parser.*\.py$", name)
+        )
+        write_made_up_hub(folder, Path(constants.HF_HUB_CACHE), tests, parsers)
+
+    def _job(
+        self, file: str, names: Iterable[str], seconds: float, hints: set[str], *, is_guess: bool
+    ) -> PytestJob:
+        with_weights = loading_a_model(file, self.head_files.get(file, b""))
+        return PytestJob(
+            file, tuple(names), seconds, is_guess, hints=tuple(sorted(hints)), with_weights=with_weights
+        )
 
     @property
     def _hints(self) -> set[str]:

@@ -11,13 +11,10 @@ from vllm_harness.files.known import ExpectedGap
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.runner import session
-from vllm_harness.strategies.engine.aiming import Aim
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.engine.option_space import Option, OptionSpace
 from vllm_harness.suites.base import Suite
 
 SLOTS = [first + second for first in ascii_lowercase for second in ascii_lowercase]
-RARE = OptionSpace((Option("turbo", (True,)),))
 
 
 def case(**options):
@@ -36,7 +33,7 @@ def mismatch(trial):
 
 class ToySuite(Suite):
     FIRST_ROUNDS = 1
-    IS_DIVISIBLE = AIMS = True
+    IS_DIVISIBLE = True
     fixed: ClassVar = [
         case(size=size, seconds=float(os.environ.get("TOY_SECONDS", 0.002))) for size in range(70, 100)
     ]
@@ -79,12 +76,6 @@ class ToySuite(Suite):
             item.with_options({"slot": chance.choice(SLOTS)}) if chance.random() < odds else item
             for item in cases
         ]
-
-    def aimed_cases(self, subject, near, rng):
-        """Only for a function that names one of the toy's rare options."""
-        if {option.leaf for option in RARE.options}.isdisjoint(subject.near):
-            return []
-        return Aim(subject, RARE, rng).cases(near.cases, 8, has_entered=near.has_entered)
 
     def observe(self, trial):
         self.observed.append((trial.case, trial.outcome.verdict))
