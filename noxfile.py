@@ -76,6 +76,13 @@ def history(session):
 
 
 @nox.session(default=False)
+def defects(session):
+    """Each script of defects/ fails on the pinned release, and passes with its fix. Takes their names."""
+    install(session)
+    session.run("python", "scripts/prove_defects.py", *session.posargs)
+
+
+@nox.session(default=False)
 def undo(session):
     """What the gate makes of real fixes that are undone. Takes two source distributions and a folder."""
     install(session)

@@ -1,6 +1,8 @@
-"""Rewrites docs/open-defects.md from golden/known.toml."""
+"""Rewrites docs/open-defects.md from golden/known.toml and defects/leading.toml."""
 
+import re
 import shlex
+import tomllib
 from pathlib import Path
 
 from vllm_harness.files.known import built_in_list, read_known
@@ -10,25 +12,34 @@ from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.targets.target import PINNED_RELEASE
 
 PAGE = Path(__file__).parents[1] / "docs" / "open-defects.md"
+LEADING = tomllib.loads((PAGE.parents[1] / "defects/leading.toml").read_text())["defect"]
 UPSTREAM = "https://github.com/vllm-project/vllm/issues"
 INTRODUCTION = f"""\
 # Open defects of vLLM
 
-Each row is one root cause that shows on vLLM {PINNED_RELEASE}. Most have never run on a real GPU: see
+These are root causes that show on vLLM {PINNED_RELEASE}. Most have never run on a real GPU: see
 [what has](gpu.md#what-has-run-on-a-gpu). The grouping, and who can be hit, are model-labelled. In an audit of
 50 entries, also model-labelled, 9 were likely to be met by a user, 24 rarely, and 17 practically never.
 
 [golden/known.toml](../golden/known.toml) has each id's case, and `vllm-harness check` replays them all.
-`python scripts/make_open_defects.py` makes this page from it.
+`python scripts/make_open_defects.py` makes this page.
+"""
+LEADING_INTRODUCTION = """\
+## The ten that matter most
+
+Each is ready to file. Its script needs only vLLM and the GPU that it names. `nox -s defects` runs each script under
+[`exec`](exec.md), and shows that it fails, and that it passes with [the proposed edit](../defects/leading.toml). The edits were
+tested in no other way. The scripts make tiny models; the published ones were not run. Upstream's issues and pull requests were searched in
+an index that ends in about September 2026.
 """
 TITLES = {
     "wrong-output": "Wrong output",
-    "serving": "It dies or hangs while serving",
+    "serving": "Dies or hangs while serving",
     "start": "A supported set-up cannot start",
     "late-refusal": "An invalid command is refused late",
-    "rough-edge": "Rough edges",
-    "made-up": "They need a config that no published model has",
-    "unreachable": "No caller in vLLM can reach them",
+    "rough-edge": "Rough edge",
+    "made-up": "Needs a config that no published model has",
+    "unreachable": "No caller in vLLM can reach it",
 }
 SEEN_ON = {"kernels": "Triton's interpreter or compiler", "scheduler": "The shadow worker"}
 
@@ -55,30 +66,67 @@ def group_of(entry):
     return entry.outage if severity == "outage" else severity
 
 
-def row(entry, others):
-    numbers = sorted({number for item in (entry, *others) for number in item.upstream})
-    links = " ".join(f"[#{number}]({UPSTREAM}/{number})" for number in numbers)
+def linked(text):
+    return re.sub(r"\b\d{5}\b", lambda number: f"[#{number[0]}]({UPSTREAM}/{number[0]})", text)
+
+
+def ids_of(entry, known):
+    return ", ".join(
+        f"`{item.id}`" for item in (entry, *(item for item in known if item.same_as == entry.id))
+    )
+
+
+def row(entry, known):
+    numbers = {number for item in known if entry.id in (item.id, item.same_as) for number in item.upstream}
     command = try_command(entry.case)
     cells = [
-        ", ".join(f"`{item.id}`" for item in (entry, *others)),
-        f"{entry.reason} {links}",
+        TITLES[group_of(entry)],
+        f"{entry.reason} {linked(' '.join(map(str, sorted(numbers))))}",
         entry.affects,
         f"`{command}`" if command and len(command) < 200 else SEEN_ON.get(entry.suite, "The software GPU"),
+        ids_of(entry, known),
     ]
     return "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells) + " |"
 
 
-def render(known):
+def section(number, defect, entry, known):
+    hardware = [f"--gpu {defect['gpu']}"] if "gpu" in defect else []
+    hardware += [f"--gpus {defect['gpus']}"] if "gpus" in defect else []
+    script = f"defects/{defect['script']}"
+    items = {
+        "Where": f"`{defect['place']}`",
+        "What happens": defect["result"],
+        "Model": defect["model"],
+        "Seen on": defect["seen"],
+        "Reproduction": f"[{defect['script']}](../{script}), or `{' '.join(['vllm-harness exec', *hardware])} -- python {script}`",
+        "Fix": defect["fix"],
+        "Upstream": linked(defect["upstream"]),
+        "Ids": ids_of(entry, known),
+    }
+    lines = (f"- **{name}:** {text}" for name, text in items.items())
+    return "\n".join([f"### {number}. {defect['title']}", "", entry.reason, "", *lines])
+
+
+def render(known, leading=()):
     known = [entry for entry in known if not entry.before]
-    groups = {name: [] for name in TITLES}
-    for entry in sorted((entry for entry in known if not entry.same_as), key=lambda entry: entry.id):
-        groups[group_of(entry)].append(row(entry, [item for item in known if item.same_as == entry.id]))
-    parts = [INTRODUCTION.strip()]
-    for name, rows in groups.items():
-        table = "\n".join(["| Ids | What | Who can be hit | How it is seen |", "|---|---|---|---|", *rows])
-        parts += [f"## {TITLES[name]} ({len(rows)})", table] if rows else []
+    causes = {entry.id: entry for entry in known if not entry.same_as}
+    groups = [group_of(entry) for entry in causes.values()]
+    counts = [f"| {title} | {groups.count(name)} |" for name, title in TITLES.items() if name in groups]
+    sections = [section(at, item, causes.pop(item["id"]), known) for at, item in enumerate(leading, 1)]
+    rest = sorted(causes.values(), key=lambda entry: (list(TITLES).index(group_of(entry)), entry.id))
+    rows = [row(entry, known) for entry in rest]
+    parts = [
+        INTRODUCTION.strip(),
+        "\n".join(["| Kind | Causes |", "|---|---|", *counts]),
+        LEADING_INTRODUCTION.strip(),
+        *sections,
+        "## The rest",
+        "\n".join(
+            ["| Kind | What | Who can be hit | How it is seen | Ids |", "|---|---|---|---|---|", *rows]
+        ),
+    ]
     return "\n\n".join(parts) + "\n"
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(read_known(built_in_list()).finding))
+    PAGE.write_text(render(read_known(built_in_list()).finding, LEADING))

@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from vllm_harness.workers.virtual_environment import create_environment
 
 _HANDED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _SET_PARENT_DEATH_SIGNAL = 1
+_GRACE_TURNS = 10  # of half a second
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,11 @@ def run_exec(
         if shutil.which(command[0], path=variables["PATH"]) is None:
             hint = f"; write `python {command[0]}`" if command[0].endswith(".py") else ""
             raise HarnessError(f"there is no command {command[0]!r}{hint}")
-        status = _run_in_front(command, variables)
-        return Execution(status, read_journal(Path(folder, "journal"))[0])
+        journal = Path(folder, "journal")
+        status = _run_in_front(
+            command, variables, lambda: bool(Execution(0, read_journal(journal)[0]).texts("unsupported"))
+        )
+        return Execution(status, read_journal(journal)[0])
 
 
 def _test_tools(target: Target, say: Say) -> Path | None:
@@ -85,8 +89,12 @@ def _test_tools(target: Target, say: Say) -> Path | None:
         return None
 
 
-def _run_in_front(command: Sequence[str], variables: dict[str, str]) -> int:
-    """The command keeps the terminal, which sends it Ctrl-C itself. A signal from a process is handed on."""
+def _run_in_front(command: Sequence[str], variables: dict[str, str], is_lost: Callable[[], bool]) -> int:
+    """The command keeps the terminal, which sends it Ctrl-C itself. A signal from a process is handed on.
+
+    Once it `is_lost`, it is soon ended: it may be waiting for a process of its own that has been stopped.
+    """
+    last_words = iter([*[0] * _GRACE_TURNS, signal.SIGTERM, *[0] * _GRACE_TURNS])
     awaited = {*_HANDED_ON, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
@@ -95,6 +103,8 @@ def _run_in_front(command: Sequence[str], variables: dict[str, str]) -> int:
             received = signal.sigtimedwait(awaited, 0.5)
             if received and received.si_signo in _HANDED_ON and received.si_pid:
                 child.send_signal(received.si_signo)
+            elif not received and is_lost():
+                child.send_signal(next(last_words, signal.SIGKILL))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode

@@ -13,6 +13,7 @@ from vllm_harness.strategies.engine.feature_requests import (
     FEATURE_REQUESTS,
 )
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS
+from vllm_harness.strategies.models.sizes import has_towers
 
 _EXERCISES: dict[Exercise, str] = {
     "longest-prompt": "max-model-len",
@@ -32,7 +33,9 @@ _SHOWN_BY = {
     "structured-outputs-config.*": "structured answers",
     "spec(ulative-config|-).*": "drafts rejected|drafts accepted",
     "enable-prefix-caching|prefix-caching-.*": "prefix-cache hits",
-    ".*(video|audio).*|(allowed-(local-)?)?media-.*": "",
+    "(allowed-(local-)?)?media-.*": "",
+    ".*video.*": "requests with video",
+    ".*audio.*": "requests with audio",
     "mm-.*|.*-mm-.*": "images",
     "data-parallel-.*|dp[a-z]?|enable-(eplb|dbo|elastic-ep)|eplb-config.*|all2all-backend": "",
     "enable-prompt-embeds|(kv-events|ec-transfer|weight-transfer|profiler)-config.*|otlp-.*": "",
@@ -45,7 +48,8 @@ def with_exercises(case: EngineCase) -> EngineCase:
     wanted = (
         name for name, pattern in _EXERCISES.items() if any(re.fullmatch(pattern, own) for own in names)
     )
-    return case if case.upto in ("config", "build") else case.replace(exercises=tuple(wanted))
+    clips: tuple[Exercise, ...] = ("video", "audio") if has_towers(case.target_json) else ()
+    return case if case.upto in ("config", "build") else case.replace(exercises=(*wanted, *clips))
 
 
 def with_requests(case: EngineCase) -> EngineCase:

@@ -65,5 +65,6 @@ class Log:
         self.operators |= other.operators
         self.not_run |= other.not_run
         self.unsupported |= other.unsupported
+        self.misuses |= other.misuses
         for fault in other.faults:
             self.add_fault(fault)

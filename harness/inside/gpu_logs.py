@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+from typing import Any
+
+from vllm_harness.gpu import installed
 from vllm_harness.gpu.log import KernelFault, Log
 from vllm_harness.records.facts.engine import DeviceLog
 from vllm_harness.records.outcome import ErrorSite, Outcome
@@ -28,3 +32,18 @@ def unless_unsupported(log: Log, outcome: Outcome) -> Outcome:
 def site_of(fault: KernelFault, cause: str) -> ErrorSite:
     file, _, kernel = fault["where"].rpartition(":")
     return ErrorSite("OutOfBounds", file, kernel, fault["line"], template=cause)
+
+
+def merge_logs_of_other_ranks(executor: Any, into: Log) -> None:
+    """Each of them then starts an empty log, so that nothing is counted twice."""
+    for log in {id(log): log for log in executor.collective_rpc(_taken_from_other_rank) if log}.values():
+        into.merge(log)
+
+
+def _taken_from_other_rank(worker: Any) -> Log | None:
+    parallel, gpu = worker.parallel_config, installed()
+    if not gpu or worker.rank == parallel.world_size - parallel.world_size // parallel.pipeline_parallel_size:
+        return None
+    taken = copy.copy(gpu.log)
+    vars(gpu.log).update(vars(Log()))
+    return taken

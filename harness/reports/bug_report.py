@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from vllm_harness.records.finding import Finding
 from vllm_harness.reports.kernel_script import kernel_script
 from vllm_harness.reports.markup import code, fenced
-from vllm_harness.reports.sampler_script import sampler_script
 from vllm_harness.reports.serve_script import serve_script, what_it_lacks
+from vllm_harness.reports.standalone import Ours, standalone
 from vllm_harness.reports.values_script import is_scriptable, script_notes, values_script
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.engine.case import EngineCase
@@ -73,7 +73,10 @@ def reproducer(case: Case) -> Reproducer:
         case UndoneFix():
             return Reproducer("sh", shlex.join(["git", "show", case.commit]))
         case VerifyCase() | DistributionCase():
-            return Reproducer("python", sampler_script(case))
+            name = "check_round" if isinstance(case, VerifyCase) else "check_distribution"
+            return Reproducer(
+                "python", standalone(case.describe(), Ours("inside.drivers.sampler", name), {"case": case})
+            )
     return Reproducer(
         "json", case.key(), ("This is not vLLM's own code, so only `vllm-harness replay` runs it.",)
     )

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-import pprint
-from importlib import resources
-from string import Template
 
 from vllm_harness.reports.serve_script import invocation
+from vllm_harness.reports.standalone import Ours, standalone
 from vllm_harness.strategies.command_line import to_words
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, have_features, ordinary_tokens
@@ -50,7 +48,7 @@ def values_script(case: EngineCase) -> str:
     tokens = ordinary_tokens(json.dumps(config), config["vocab_size"])
     requests = [
         {
-            "prompt": " ".join(map(str, request.text(number, tokens))),
+            "prompt": request.text(number, tokens),
             "new": request.new,
             "arrives": request.arrives,
             "aborted": request.aborted and request.arrives + request.aborted,
@@ -60,16 +58,11 @@ def values_script(case: EngineCase) -> str:
     ]
     files = {path: text if isinstance(text, str) else json.dumps(text) for path, text in call.files.items()}
     words = ["--model", call.model, *to_words(options), *call.arguments]
-    data = {"ENV": call.env, "FILES": files, "WORDS": words, "REQUESTS": requests}
-    package = resources.files("vllm_harness")
-    seeding = (package / "inside/engine/values/seeding.py").read_text()
-    return Template((package / "reports/values_script.txt").read_text()).substitute(
-        data="\n".join(
-            f"{name} = {pprint.pformat(value, width=100, compact=True, sort_dicts=False)}"
-            for name, value in data.items()
-        ),
-        seeding=seeding.partition("import torch\n")[2].strip(),
+    data = {"env": call.env, "files": files, "words": words, "requests": requests}
+    heading = (
+        "Serves a tiny model with seeded weights, and compares vLLM's log-probabilities with transformers'."
     )
+    return standalone(heading, Ours("inside.drivers.output", "check_output"), data)
 
 
 def _has_drafter(case: EngineCase) -> bool:

@@ -28,7 +28,9 @@ from vllm_harness.strategies.plain import suggestion, to_plain
 
 Stage = Literal["config", "build", "compile", "serve", "run"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
-Exercise = Literal["longest-prompt", "reset-prefix-cache", "sleep", "reload-weights", "reload-adapters"]
+Exercise = Literal[
+    "longest-prompt", "reset-prefix-cache", "sleep", "reload-weights", "reload-adapters", "video", "audio"
+]
 DEFAULT_GPUS = 8
 DRAFT_OPTION = "speculative-config.model"
 _PLAIN_FIELDS = ("model", "draft", "gpu", "gpus", "platform", "via")

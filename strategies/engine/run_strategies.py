@@ -85,7 +85,7 @@ def requests(
         shared=st.just(0) | near | st.just(max(edges)),
         arrives=st.integers(0, 4),
         aborted=st.sampled_from((0, 0, 0, 0, 1, 3)),
-        adapter=st.integers(0, 4),
+        adapter=st.integers(0, 5),
         alphabet=st.sampled_from((0, 0, 2, 3)),
         sampling=samplings() if sampling is None else sampling,
     )

@@ -101,7 +101,7 @@ _PAST_A_STATE_BLOCK = tuple(
 )
 
 
-_ADAPTED = tuple(Request(prompt=20 + number, new=2, adapter=number) for number in (3, 4))
+_ADAPTED = tuple(Request(prompt=20 + number, new=2, adapter=number) for number in (3, 4, 5))
 _SHORT_NGRAMS = Change({"speculative-config.prompt_lookup_min": 1, "speculative-config.prompt_lookup_max": 3})
 _SYNCHRONOUS, _SLEEPING = Change({"async-scheduling": False}), Change({"enable-sleep-mode": True})
 REASONING, OFFLOADING = Change({"reasoning-parser": "qwen3"}), Change({"kv-offloading-size": 0.01})

@@ -66,7 +66,7 @@ def build_engine(choose: Choose, layouts: Sequence[Sequence[LayerKind]] = LAYOUT
         max_seqs=max_seqs,
         spare=choose((0, 0, 1, 2, 4, 8, 24)),
         prefix_caching=not _one_in(6, choose),
-        async_scheduling=drafter != "ngram" and _one_in(2, choose),
+        async_scheduling=not _one_in(4, choose),  # vLLM's default
         drafter=drafter,
         drafts=drafts,
         adapters=choose((1, 2)) if _one_in(4, choose) else 0,

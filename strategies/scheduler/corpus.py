@@ -30,7 +30,7 @@ def seeded_traces(seed: int, engines: int) -> list[Trace]:
 
 def plain_traces() -> list[Trace]:
     """On the engine with no option, in the smallest pool: what most users have, and few drawn engines are."""
-    return _traces_on(Trace(), random.Random(0).choice)
+    return _traces_on(Trace(async_scheduling=True), random.Random(0).choice)
 
 
 def _traces_on(engine: Trace, choose: Choose) -> list[Trace]:

@@ -23,7 +23,7 @@ def entry(number, case=None, **keys):
 
 
 def test_the_page_is_current(script):
-    wanted = script["render"](read_known(built_in_list()).finding)
+    wanted = script["render"](read_known(built_in_list()).finding, script["LEADING"])
     assert script["PAGE"].read_text() == wanted, "run: python scripts/make_open_defects.py"
 
 
@@ -34,17 +34,17 @@ def test_an_entry_has_who_is_hit_the_upstream_report_and_a_command_for_the_same_
     page = script["render"]([entry(1, case, upstream=(123,))])
     assert "| Anyone. |" in page
     assert "[#123](https://github.com/vllm-project/vllm/issues/123)" in page
-    words = shlex.split(page.split("`")[-2])
+    words = shlex.split(page.split("`")[-4])
     assert serve_case(words[words.index("--") + 1 :]) == case
 
 
 def test_causes_are_counted_once_and_made_up_configs_apart(script):
     entries = [entry(1), entry(2, same_as=entry(1).id), entry(3, made_up=True), entry(4, outage="serving")]
     page = script["render"](entries)
-    assert re.findall(r"(?m)^## (.*)", page) == [
-        "It dies or hangs while serving (1)",
-        "A supported set-up cannot start (1)",
-        "They need a config that no published model has (1)",
+    assert re.findall(r"(?m)^\| (.*) \| (\d+) \|$", page) == [
+        ("Dies or hangs while serving", "1"),
+        ("A supported set-up cannot start", "1"),
+        ("Needs a config that no published model has", "1"),
     ]
     assert all(item.id in page for item in entries)
 
@@ -58,3 +58,10 @@ def test_a_kernel_finding_counts_as_a_defect_only_if_a_caller_can_get_there():
     for entry in read_known(built_in_list()).finding:
         if entry.suite == "kernels":
             assert entry.reachable == entry.case.spec.is_reachable(entry.case), entry.id
+
+
+def test_each_proposed_fix_applies_to_the_pinned_release(script, pinned_target):
+    for defect in script["LEADING"]:
+        assert (script["PAGE"].parents[1] / "defects" / defect["script"]).is_file()
+        for edit in defect["edit"]:
+            assert (pinned_target.package.parent / edit["file"]).read_text().count(edit["find"]) == 1, edit

@@ -140,6 +140,11 @@ def test_an_uncomputed_value_is_exit_status_2_even_if_the_script_hides_it(script
     )
 
 
+def test_a_script_that_waits_for_a_child_with_an_uncomputed_value_is_ended(script):
+    work = f"{HEAD}import vllm._custom_ops\nif not os.fork():\n    {NEEDS_A_REFERENCE}\n"
+    assert script(f"{work}import time; time.sleep(3600)").returncode == 2
+
+
 def test_a_stray_kernel_is_exit_status_1(script):
     result = script(f"{HEAD}{STRAYS}stray[(1,)](torch.ones(4, device='cuda'))")
     assert (result.returncode, "out of bounds: __main__:stray" in result.stderr) == (1, True)

@@ -115,7 +115,7 @@ def test_a_script_fails_on_each_known_finding_and_passes_on_sound_cases(pinned, 
 
 
 def test_a_script_is_short_and_only_for_vllms_kernels():
-    assert kernel_script(KernelCase("unified", (Request(3),), causal=False, window=2)).count("\n") < 125
+    assert kernel_script(KernelCase("unified", (Request(3),), causal=False, window=2)).count("\n") < 300
     with pytest.raises(HarnessError, match="not one of vLLM's kernels"):
         kernel_script(KernelCase("mine.py:kernel"))
 

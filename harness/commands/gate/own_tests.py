@@ -176,7 +176,7 @@ class OwnTests:
         self._counts["reaching"] += has_run and bool(watched.seen[key].lines)
         self._counts["made up"] += has_run and bool(result.made_up)
         verdict = _VERDICTS[result.outcome] if has_run else "unsupported"
-        cause = _MADE_UP if is_doubtful else result.message.partition(":")[0]
+        cause = _MADE_UP if is_doubtful else result.message.partition(": ")[0]
         count_outcome(self._result, Outcome(verdict, "run", cause))
         self._listener(CaseFinished("tests", verdict))
         is_moot = (

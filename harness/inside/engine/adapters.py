@@ -15,7 +15,7 @@ from vllm_harness.inside.engine.front_end import FrontEnd
 
 _RANK = 8
 # By an adapter's number, its rank and the last names of its layers. Any other is on the output projections.
-_KINDS = {3: (4, r"[qkvo]_proj|(gate|up|down)_proj"), 4: (16, r"[qv]_proj")}
+_KINDS = {3: (4, r"[qkvo]_proj|(gate|up|down)_proj"), 4: (16, r"[qv]_proj"), 5: (8, "embed_tokens|lm_head")}
 _FIRST_NAMED = 100  # the number of the first adapter that a command names
 
 Shapes = dict[str, tuple[int, int]]  # of each linear layer, by its name in a checkpoint: inputs and outputs
@@ -28,7 +28,7 @@ def write_adapter(config: Any, runner: Any, number: int = 1) -> Any:
     rank, pattern = _KINDS.get(number, (_RANK, ""))
     rank, shapes = min(rank, config.lora_config.max_lora_rank), Shapes()
     for name, module in runner.lora_manager._adapter_manager.modules.items():
-        base = getattr(module, "base_layer", None)
+        base = runner.get_model().lm_head if name == "lm_head" else getattr(module, "base_layer", None)
         if pattern or type(base).__name__ == "RowParallelLinear":
             parts = _parts(runner.get_model(), name, base)
             shapes |= {
@@ -44,9 +44,13 @@ def write_adapter(config: Any, runner: Any, number: int = 1) -> Any:
 
 
 def _parts(model: Any, name: str, layer: Any) -> Iterator[tuple[str, tuple[int, int]]]:
-    """Yield the layers of a checkpoint that one linear layer of vLLM's stands for."""
+    """Yield the layers of a checkpoint that one linear layer or embedding of vLLM's stands for."""
     from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLinear, QKVParallelLinear
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+    if isinstance(layer, VocabParallelEmbedding):
+        sizes = [layer.org_vocab_size, layer.embedding_dim]
+        yield name, (sizes[1], sizes[0]) if name.endswith("lm_head") else (sizes[0], sizes[1])
     if not isinstance(layer, LinearBase):
         return
     stem, _, last = name.rpartition(".")
@@ -68,7 +72,10 @@ def _write(folder: Path, settings: dict[str, Any], shapes: Shapes, dtype: torch.
     for name, (inputs, outputs) in shapes.items():
         for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
             noise = torch.randn(shape, generator=generator, device="cpu") / (2 * shape[1] ** 0.5)
-            weights[f"base_model.model.{name}.lora_{part}.weight"] = noise.to(dtype)
+            is_embedding = name.endswith("embed_tokens")
+            noise *= shape[1] ** 0.5 if is_embedding and part == "A" else 1  # a token picks one column
+            key = f"lora_embedding_{part}" if is_embedding else f"lora_{part}.weight"
+            weights[f"base_model.model.{name}.{key}"] = noise.to(dtype)
     folder.mkdir(exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     save_file(weights, str(folder / "adapter_model.safetensors"))

@@ -28,7 +28,7 @@ from vllm_harness.inside.engine.traffic import Traffic
 from vllm_harness.inside.engine.values.stage import RunStage
 from vllm_harness.inside.engine.values.weights import is_about_the_checkpoint
 from vllm_harness.inside.errors import enter_stage, outcome_of, raised_first
-from vllm_harness.inside.gpu_logs import facts_of_log, unless_unsupported
+from vllm_harness.inside.gpu_logs import facts_of_log, merge_logs_of_other_ranks, unless_unsupported
 from vllm_harness.records.facts.engine import Served
 from vllm_harness.records.outcome import KERNEL_FAILURE, ErrorSite, Outcome
 from vllm_harness.strategies.engine.case import EngineCase
@@ -196,8 +196,7 @@ class Stages:
                 self.facts |= self._values.run(front)
             else:
                 traffic.serve(briefly=self._case.upto == "compile")
-        for log in {id(log): log for log in executor.collective_rpc(_log_of_other_rank) if log}.values():
-            self.log.merge(log)
+        merge_logs_of_other_ranks(executor, self.log)
         memory, tokens = built_engine.memory_facts(front.core)
         self.facts |= Served(
             **facts_of_log(self.log),
@@ -214,9 +213,3 @@ class Stages:
             memory=memory,
             kv_cache_tokens=tokens,
         )
-
-
-def _log_of_other_rank(worker: Any) -> object:
-    parallel, gpu = worker.parallel_config, installed()
-    is_own = worker.rank == parallel.world_size - parallel.world_size // parallel.pipeline_parallel_size
-    return gpu.log if gpu and not is_own else None

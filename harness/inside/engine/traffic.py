@@ -9,6 +9,7 @@ from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.adapters import write_adapter
 from vllm_harness.inside.engine.exercises import exercised
 from vllm_harness.inside.engine.front_end import FrontEnd
+from vllm_harness.inside.engine.media import CLIPS, prompt_with, send_clip
 from vllm_harness.inside.engine.refusals import excuse_or_raise, is_a_refusal
 from vllm_harness.strategies.engine.case import EngineCase
 
@@ -96,6 +97,8 @@ class Traffic:
             self._add("longest", {"prompt_token_ids": (tokens * limit)[: limit - 2]}, params)
             self._front.seen["longest-prompt"] += len(list(self._front.finish()))
         for name in self._case.exercises:
+            if name in CLIPS:
+                send_clip(self._front, self._case, name, params)
             with exercised(self._front, name) as is_possible:
                 if is_possible:
                     self._add("long", prompt, params)
@@ -126,17 +129,5 @@ class Traffic:
         for named in self._adapters:
             self._add("named adapter", self._prompt(9), params, lora_request=named)
             self._front.seen["requests with a named adapter"] += 1
-        if prompt := prompt_with_an_image(self._front):
+        if prompt := prompt_with(self._front, "image"):
             self._add("image", prompt, params)
-
-
-def prompt_with_an_image(front: FrontEnd) -> dict[str, Any] | None:
-    """Made by the model's own builder of dummy inputs, which knows its placeholders."""
-    from PIL import Image
-
-    processor = getattr(front.llm.renderer, "mm_processor", None)
-    if processor is None or not processor.info.allowed_mm_limits.get("image"):
-        return None
-    text = processor.dummy_inputs.get_dummy_text({"image": 1})
-    image = Image.effect_mandelbrot((224, 224), (-2, -1.5, 1, 1.5), 20).convert("RGB")
-    return {"prompt": text, "multi_modal_data": {"image": image}}

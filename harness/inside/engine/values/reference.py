@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -61,7 +63,7 @@ class Reference:
         if quantization and not self._quantizer:
             raise NoReference("we cannot write a checkpoint with its quantization")
         with on_the_host():
-            self._exact = _build(
+            self._exact = build_model(
                 {key: value for key, value in config.items() if key != "quantization_config"}, checkpoint
             )
             if self._quantizer:
@@ -98,30 +100,7 @@ class Reference:
             return Expected(rows[0], error, rounding.tied, outputs)
 
 
-def image_head(folder: str, prompt: dict[str, Any], text: list[int]) -> Callable[[Any, Tensor], Tensor]:
-    """Return a head for `expect` that adds the prompt's image, through transformers' processor."""
-    from transformers import AutoProcessor
-
-    with on_the_host():
-        processor, image = AutoProcessor.from_pretrained(folder), prompt["multi_modal_data"]["image"]
-        inputs = dict(processor(text=prompt["prompt"], images=image, return_tensors="pt"))
-    shape, tokens = inputs["input_ids"].shape, inputs.pop("input_ids")[0].tolist()
-    if text[: len(tokens)] != tokens:
-        raise NoReference("transformers' processor makes another prompt of the image")
-    for name, item in inputs.items():
-        if item.shape == shape:  # one for each token, of which the answer has added some
-            inputs[name] = torch.nn.functional.pad(item, (0, len(text) - len(tokens)), value="mask" in name)
-
-    def head(model: Any, tokens: Tensor) -> Tensor:
-        own = {
-            name: item.to(model.dtype) if item.is_floating_point() else item for name, item in inputs.items()
-        }
-        return model(input_ids=tokens, use_cache=False, **own).logits[0].float().log_softmax(1)
-
-    return head
-
-
-def settings_and_class(config: Config) -> tuple[Any, Any]:
+def _settings_and_class(config: Config) -> tuple[Any, Any]:
     """transformers' own, though vLLM registers some config classes over them. It may have no such model."""
     import transformers
 
@@ -136,10 +115,11 @@ def settings_and_class(config: Config) -> tuple[Any, Any]:
     return settings, kind
 
 
-def _build(config: Config, checkpoint: Path | None) -> Any:
+def build_model(config: Config, checkpoint: Path | None = None) -> Any:
+    """Return transformers' model in float32, with the checkpoint's weights or else with seeded ones."""
     import transformers
 
-    settings, kind = settings_and_class(config)
+    settings, kind = _settings_and_class(config)
     if config.get("prefix_lm"):
         raise NoReference(
             "it attends both ways over the prompt, and transformers is not told where that ends"
@@ -201,12 +181,24 @@ def _adapt(model: Any, folder: str) -> Iterator[Any]:
     from safetensors.torch import load_file
 
     weights = load_file(Path(folder, "adapter_model.safetensors")) if folder else {}
-    for key in (key for key in weights if key.endswith(".lora_A.weight")):
-        change = (weights[key.replace("lora_A", "lora_B")].float() @ weights[key].float()).T
-        yield model.get_submodule(
-            key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
-        ).register_forward_hook(
-            lambda _module, given, result, change=change: (
-                result + (given[0].float() @ change).to(result.dtype)
-            )
-        )
+    for key in (key for key in weights if re.search(r"\.lora_(A\.weight|embedding_A)$", key)):
+        name, _, part = key.removeprefix("base_model.model.").rpartition(".lora_")
+        change = (weights[key.removesuffix(part) + part.replace("A", "B")].float() @ weights[key].float()).T
+        yield _layer_named(model, name).register_forward_hook(functools.partial(_with_change, change))
+
+
+def _layer_named(model: Any, name: str) -> Any:
+    """vLLM and transformers nest a wrapped model differently, so `model` in a name counts for nothing."""
+
+    def words(path: str) -> list[str]:
+        return [word for word in path.split(".") if word != "model"]
+
+    for own, layer in model.named_modules():
+        if words(own) in (words(name), words(name)[-1:]):
+            return layer
+    raise NoReference(f"transformers has no layer {name} for the adapter")
+
+
+def _with_change(change: Tensor, _module: Any, given: tuple[Tensor, ...], result: Tensor) -> Tensor:
+    added = given[0].float() @ change if given[0].is_floating_point() else change[given[0]]
+    return result + added.to(result.dtype)

@@ -1,7 +1,4 @@
-"""Seeded weights. vLLM's dummy ones are so small that every prompt gets one answer.
-
-An exported script holds a copy of this file, so it imports nothing of ours.
-"""
+"""Seeded weights. vLLM's dummy ones are so small that every prompt gets one answer."""
 
 import math
 import re
@@ -34,8 +31,16 @@ def seeded(name: str, like: torch.Tensor, usual: torch.Tensor | float) -> torch.
     return weight.bfloat16()
 
 
+def seed_in_place(model: Any) -> None:
+    """Seed one of vLLM's models that has no checkpoint, such as a draft."""
+    for name, weight in model.named_parameters():
+        if weight.is_floating_point() and not weight.is_meta:
+            is_scale, is_narrow = "scale" in name, weight.itemsize == 1
+            weight.data.copy_(torch.ones(()) if is_scale and not is_narrow else seeded(name, weight, 1.0))
+
+
 def seed_model(model: Any) -> None:
-    """One of transformers'."""
+    """Seed one of transformers' models."""
     buffers = ((name, item) for name, item in model.named_buffers() if name.endswith("correction_bias"))
     for name, weight in (*model.named_parameters(), *buffers):
         if weight.is_floating_point():

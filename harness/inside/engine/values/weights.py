@@ -8,11 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from vllm_harness.gpu.errors import Unsupported, passes_on
 from vllm_harness.gpu.patching import replace
-from vllm_harness.inside.engine.values.seeding import seeded
+from vllm_harness.inside.engine.values.seeding import seed_in_place
 from vllm_harness.inside.engine.values.unfilled import noting_unfilled
 
 _MOST_SEEDED = 1_000_000_000
@@ -35,7 +33,7 @@ def load_from(checkpoint: Path | None, then: Callable[[Any], None]) -> None:
             if sum(weight.numel() for weight in model.parameters()) > _MOST_SEEDED:
                 raise Unsupported(f"the run stage seeds models of up to {_MOST_SEEDED:,} weights")
             dummy_loader.DummyModelLoader(loader.load_config).load_weights(model, model_config)
-            _seed_in_place(model)
+            seed_in_place(model)
         loaded.append(model)
         if len(loaded) == 1:
             then(model)
@@ -53,10 +51,3 @@ def is_about_the_checkpoint(error: BaseException) -> bool:
     """We wrote the checkpoint, so an error in loading it is no refusal of the user's input."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code is _load_checkpoint.__code__ for frame, _ in frames)
-
-
-def _seed_in_place(model: Any) -> None:
-    for name, weight in model.named_parameters():
-        if weight.is_floating_point() and not weight.is_meta:
-            is_scale, is_narrow = "scale" in name, weight.itemsize == 1
-            weight.data.copy_(torch.ones(()) if is_scale and not is_narrow else seeded(name, weight, 1.0))
