@@ -27,10 +27,10 @@ These are root causes that show on vLLM {PINNED_RELEASE}. Most have never run on
 LEADING_INTRODUCTION = """\
 ## The ten that matter most
 
-Each is ready to file. Its script needs only vLLM and the GPU that it names. `nox -s defects` runs each script under
-[`exec`](exec.md), and shows that it fails, and that it passes with [the proposed edit](../defects/leading.toml). The edits were
-tested in no other way. The scripts make tiny models; the published ones were not run. Upstream's issues and pull requests were searched in
-an index that ends in about September 2026.
+Each is ready to file. Its script needs only vLLM and the GPU that it names. `nox -s defects` runs each script
+under [`exec`](exec.md): it fails, and it passes with [the proposed edit](../defects/leading.toml). The edits
+were tested in no other way. The scripts make tiny models, so the published ones were not run. Upstream was
+searched in an index of its issues and pull requests that may lack the last few months.
 """
 TITLES = {
     "wrong-output": "Wrong output",
@@ -93,12 +93,13 @@ def section(number, defect, entry, known):
     hardware = [f"--gpu {defect['gpu']}"] if "gpu" in defect else []
     hardware += [f"--gpus {defect['gpus']}"] if "gpus" in defect else []
     script = f"defects/{defect['script']}"
+    command = " ".join(["vllm-harness exec", *hardware, "-- python", script])
     items = {
         "Where": f"`{defect['place']}`",
         "What happens": defect["result"],
         "Model": defect["model"],
         "Seen on": defect["seen"],
-        "Reproduction": f"[{defect['script']}](../{script}), or `{' '.join(['vllm-harness exec', *hardware])} -- python {script}`",
+        "Reproduction": f"[{defect['script']}](../{script}), or `{command}`",
         "Fix": defect["fix"],
         "Upstream": linked(defect["upstream"]),
         "Ids": ids_of(entry, known),

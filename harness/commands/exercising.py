@@ -9,10 +9,12 @@ from typing import Any
 from vllm_harness.strategies.engine.case import EngineCase, Exercise
 from vllm_harness.strategies.engine.feature_requests import (
     CONSTANT_REQUESTS,
+    DRAFTED_GRAMMAR_REQUESTS,
     DRAFTED_REQUESTS,
     FEATURE_REQUESTS,
 )
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS
+from vllm_harness.strategies.models.parts import reasons
 from vllm_harness.strategies.models.sizes import has_towers
 
 _EXERCISES: dict[Exercise, str] = {
@@ -56,7 +58,9 @@ def with_requests(case: EngineCase) -> EngineCase:
     """Return the case with a request for each feature of sampling. With real weights those take minutes."""
     if case.requests or case.real_weights:
         return case
-    drafted = DRAFTED_REQUESTS * any(name.startswith("spec") for name in case.option_names())
+    drafted = (*DRAFTED_REQUESTS, *DRAFTED_GRAMMAR_REQUESTS * reasons(case)) * any(
+        name.startswith("spec") for name in case.option_names()
+    )
     return case.replace(requests=(*USUAL_REQUESTS, *CONSTANT_REQUESTS, *FEATURE_REQUESTS, *drafted))
 
 

@@ -49,7 +49,11 @@ def _literal(value: object, attributes: set[str], indent: str = "") -> str:
     """Return the value as source. A dataclass keeps only the fields and properties that are read."""
     inner = f"{indent}    "
     if dataclasses.is_dataclass(value):
-        names = [name for name in sorted(attributes) if not callable(getattr(value, name, callable))]
+        names = [
+            name
+            for name in sorted(attributes)
+            if name[0] != "_" and not callable(getattr(value, name, callable))
+        ]
         items = [f"{name}={_literal(getattr(value, name), attributes, inner)}" for name in names]
         opening, closing = "SimpleNamespace(", ")"
     elif isinstance(value, dict):

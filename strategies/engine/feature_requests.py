@@ -51,6 +51,10 @@ GRAMMAR_REQUESTS = (
     _asking(3, 12, grammar="regex", temperature=1.0),
     _asking(3, 16, grammar="json", temperature=1.0, arrives=1),
 )
+# After reasoning, a step may accept both its end and the first tokens of the answer.
+DRAFTED_GRAMMAR_REQUESTS = tuple(
+    _asking(32, 12, alphabet=2, grammar="json", temperature=1.0, seed=seed) for seed in range(1, 7)
+)
 FEATURE_REQUESTS = (*_PENALTIES, *_MASKS, *_ENDINGS, *_DRAWS, *_REPORTS, *GRAMMAR_REQUESTS)
 # Their texts repeat, so drafts are accepted, and a feature has to act in the middle of a step.
 DRAFTED_REQUESTS = (

@@ -31,9 +31,9 @@ def test_an_entry_has_who_is_hit_the_upstream_report_and_a_command_for_the_same_
     case = EngineCase(
         draft="small", options={"speculative-config.method": "draft_model", "enforce-eager": True}
     )
-    page = script["render"]([entry(1, case, upstream=(123,))])
+    page = script["render"]([entry(1, case, upstream=(12345,))])
     assert "| Anyone. |" in page
-    assert "[#123](https://github.com/vllm-project/vllm/issues/123)" in page
+    assert "[#12345](https://github.com/vllm-project/vllm/issues/12345)" in page
     words = shlex.split(page.split("`")[-4])
     assert serve_case(words[words.index("--") + 1 :]) == case
 

@@ -32,7 +32,7 @@ vllm.ModelRegistry.register_model("SinceAnIdlePluginIsAnError", "plugin:Model")
 for script in {scripts!r}:
     with open({log!r}, "a") as log:
         try:
-            exec(script, {{}})
+            exec(script, {{"__name__": "__main__"}})
             print("passed", file=log)
         except AssertionError:
             print("failed", file=log)

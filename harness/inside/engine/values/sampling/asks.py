@@ -78,7 +78,9 @@ class Resolver:
         lacking = [name for name, is_possible in possible.items() if not is_possible]
         if sampling.grammar:
             ask, lacking = (
-                (with_it, lacking) if (with_it := self._for_grammar(ask)) else (ask, [*lacking, "grammar"])
+                (with_it, lacking)
+                if (with_it := self._for_grammar(ask, is_drafted=bool(request.alphabet)))
+                else (ask, [*lacking, "grammar"])
             )
         return dataclasses.replace(ask, sampling=ask.sampling.without(*lacking))
 
@@ -89,8 +91,12 @@ class Resolver:
         texts = [self.decode([token]) or "" for token in tokens]
         return "".join([*(text[-1:] for text in texts[:1]), *(text[:1] for text in texts[1:])])
 
-    def _for_grammar(self, ask: Ask) -> Ask | None:
-        """With a reasoning parser, the prompt opens the reasoning, and a bias soon makes the model end it."""
+    def _for_grammar(self, ask: Ask, *, is_drafted: bool) -> Ask | None:
+        """With a reasoning parser, the prompt opens the reasoning, and a bias soon makes the model end it.
+
+        If it `is_drafted`, the model is held to the answer's letters instead, since vLLM may refuse a bias.
+        An earlier turn then lets a draft copy the end of the reasoning with the start of the answer.
+        """
         texts, settings = GRAMMARS[ask.sampling.grammar].texts, self._config.structured_outputs_config
         if not self._tokenizer or any(self.decode(self._encode(text)) != text for text in texts):
             return None
@@ -104,8 +110,15 @@ class Resolver:
         start, end = map(self._tokenizer.get_vocab().get, ("<think>", "</think>"))
         if start is None or end is None:
             return None
-        prompt = [*ask.prompt[:-1], start]
+        letters = sorted({token for letter in "".join(texts) for token in self._encode(letter)})
+        opening = self._encode(texts[0][0])
+        earlier = [token for letter in letters for token in (letter, end, *opening)] * is_drafted
+        prompt = [*(earlier + ask.prompt)[: len(ask.prompt) - 1], start]
         if parser.is_reasoning_end(prompt) or not parser.is_reasoning_end([*prompt, end]):
             return None
-        bias = ask.bias | {end: math.log(self._config.model_config.get_vocab_size())}
-        return dataclasses.replace(ask, prompt=prompt, bias=bias, end_of_reasoning=end)
+        ask = dataclasses.replace(ask, prompt=prompt, end_of_reasoning=end)
+        if is_drafted and all(self.decode(self._encode(letter)) == letter for letter in "".join(texts)):
+            return dataclasses.replace(ask, allowed=[*letters, end, *self._eos])
+        return dataclasses.replace(
+            ask, bias=ask.bias | {end: math.log(self._config.model_config.get_vocab_size())}
+        )
