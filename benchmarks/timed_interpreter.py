@@ -4,10 +4,13 @@ import time
 
 from vllm_harness.inside.handler import Handler
 from vllm_harness.inside.kernels.platform import simulate_gpu
-from vllm_harness.kernels import interpreter
-from vllm_harness.kernels.adapters.registry import load_adapter
-from vllm_harness.kernels.examination import examine
 from vllm_harness.records.outcome import Outcome
+
+simulate_gpu()  # before torch is imported
+
+from vllm_harness.kernels import interpreter  # noqa: E402
+from vllm_harness.kernels.adapters.registry import load_adapter  # noqa: E402
+from vllm_harness.kernels.examination import examine  # noqa: E402
 
 
 class TimedInterpreter(Handler):
@@ -15,7 +18,6 @@ class TimedInterpreter(Handler):
         super().__init__(setup)
         if setup["interpreter"] == "ours":
             interpreter.install(bounds_checks=True)
-        simulate_gpu()
 
     def reusable(self, case, outcome):
         return True

@@ -49,7 +49,7 @@ def test_decode():
     # Imported here, since a target's environment has no Hypothesis and `--kernel` loads this file there.
     from hypothesis import given, settings
 
-    from vllm_harness.strategies.kernel_strategies import kernel_cases
+    from vllm_harness.strategies import kernel_cases
 
     @settings(deadline=None, max_examples=25)
     @given(kernel_cases(decode))

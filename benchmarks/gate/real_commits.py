@@ -75,9 +75,13 @@ def gate(options, more):
         command = [sys.executable, "-P", "-m", "vllm_harness.cli", "check", *sides, *more]
         began, log = time.monotonic(), options.folder / f"{commit[:10]}.log"
         if not (result := log.with_suffix(".result")).exists():  # an interrupted run goes on from there
-            with log.open("w") as file:
-                limited = ["timeout", "--foreground", str(options.seconds), *command]
-                status = subprocess.run(limited, stdout=file, stderr=file).returncode
+            limited = ["timeout", "--foreground", str(options.seconds), *command]
+            with (
+                log.open("w", buffering=1) as file,
+                subprocess.Popen(limited, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run,
+            ):
+                file.writelines(f"{time.monotonic() - began:4.0f} {line}" for line in run.stdout)
+            status = run.returncode
             result.write_text(f"{status} {time.monotonic() - began:.0f}")
         status, took = map(int, result.read_text().split())
         seconds.append(took)

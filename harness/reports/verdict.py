@@ -116,7 +116,7 @@ def _notes(case: EngineCase, outcome: Outcome) -> Iterator[str]:
     elif case.model not in PROFILES and outcome.stage != "config" and (missing := missing_parts(case)):
         yield f"made up, since the model came with none: its {' and '.join(missing)}"
     for name in dict.fromkeys(facts.get("checkpoints", ())):
-        yield f"vLLM's loader took the names, shapes and dtypes of the {name}'s checkpoint"
+        yield f"vLLM's loader was given the names, shapes and dtypes of the {name}'s checkpoint"
     if "gaps" in facts:
         if not case.real_weights:
             yield "the weights are made up: this judges vLLM's arithmetic, and not a checkpoint's values"

@@ -26,7 +26,7 @@ def test_only_a_finding_that_the_base_lacks_fails(check, repository):
     base = repository.commit("base")
     assert check("config", base, repository.commit("move")) == (0, [True])
     status, known = check("config", base, repository.commit("typo", "options['size']", "options['sise']"))
-    assert (status, sorted(known)) == (1, [False, True])
+    assert (status, sorted(known)) == (1, [False])  # the old one does not reach the typo
 
 
 def test_a_golden_is_excused_check_by_check(check, repository):

@@ -100,12 +100,14 @@ def test_a_case_that_inherits_from_the_first_in_its_process_is_run_with_it(gate,
     assert sizes(gate()) == [3, 95]
 
 
-def test_a_new_case_and_one_that_failed_are_never_left_out(gate, monkeypatch):
-    monkeypatch.setattr(ToySuite, "fixed", [case(size=3), case(size=9, fast=True)])
-    gate()
+def test_a_new_case_and_one_that_a_change_broke_are_never_left_out(gate, checkout, monkeypatch):
+    monkeypatch.setattr(ToySuite, "fixed", [case(size=3), case(size=95)])
+    checkout.edit("options['size']", "options['sise']")
+    assert gate().status == 1
+    checkout.base = checkout.commit("typo")
     monkeypatch.setattr(ToySuite, "fixed", [*ToySuite.fixed, case(size=20)])
     run = gate()
-    assert {9, 20} <= set(sizes(run))
+    assert sizes(run) == [20, 95]
     assert [item["known"] for item in run.report["findings"]] == [True]
 
 

@@ -1,5 +1,6 @@
 """The software GPU by itself, with no vLLM. It must come before torch, so its tests get their own process."""
 
+import collections
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from vllm_harness.gpu import install
 from vllm_harness.gpu.errors import CannotInstall
+from vllm_harness.gpu.log import Log
 
 START = """
 import pathlib, sys
@@ -31,3 +33,11 @@ def test_it_cannot_come_after_torch(tmp_path):
     pytest.importorskip("torch")
     with pytest.raises(CannotInstall, match="before torch"):
         install("H100", folder=tmp_path)
+
+
+def test_nothing_in_another_ranks_log_is_lost():
+    fault = {"where": "kernel", "line": 1}
+    theirs = Log(collections.Counter(["a"]), {"a": 1}, {"b"}, {"c"}, {"d"}, {"e"}, [fault])
+    (own := Log()).merge(theirs)
+    assert all(vars(theirs).values())
+    assert own == theirs

@@ -3,10 +3,12 @@
 import json
 import math
 import struct
+from functools import partial
+from pathlib import Path
 
 import pytest
 
-from vllm_harness.cli.try_command import serve_case
+from vllm_harness.cli.try_command import architecture_case, serve_case
 from vllm_harness.commands.exercising import not_exercised, with_exercises
 from vllm_harness.commands.trying import run_try
 from vllm_harness.errors import HarnessError
@@ -74,6 +76,30 @@ def test_a_bad_checkpoint_gives_vllms_own_error(pinned, model, content, words):
     assert (report.exit_status, outcome.stage, words in outcome.message) == (1, "build", True), (
         outcome.message
     )
+    assert report.extra["weights"] == "headers"
+
+
+def test_a_plain_mtp_head_that_the_quantization_does_not_exempt_fails_to_load(pinned, model):
+    """As in upstream's 53387."""
+    folder = model(safetensors({"mtp.fc": (256, 512)}))
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
+    groups = {"all": {"targets": ["Linear"], "weights": weights}}
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+    settings["ignore"] = ["lm_head", r"re:model\..*"]
+    Path(folder, "config.json").write_text(json.dumps(PROFILES["hybrid"] | {"quantization_config": settings}))
+    flags = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}']
+    _, outcome = run_try(pinned, serve_case([folder, *flags], upto="build"))
+    assert (outcome.verdict, "fc.weight" in outcome.message) == ("refused", True), outcome.message
+
+
+def test_a_model_that_takes_audio_is_sent_some(pinned):
+    words, derive = (
+        ["Qwen2AudioForConditionalGeneration", "--enforce-eager"],
+        partial(architecture_case, pinned, "H100"),
+    )
+    case = serve_case(words, upto="serve", derive=derive)
+    _, outcome = run_try(pinned, case)
+    assert {name for name in outcome.facts["traffic"] if "requests with" in name} == {"requests with audio"}
 
 
 def test_a_good_one_serves_and_what_no_request_used_is_listed(pinned, model):

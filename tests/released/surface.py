@@ -1,7 +1,4 @@
-"""What users may rely on, one promise a line. Run by a release, this writes that release's surface.txt.
-
-It uses released import paths only, so that one file serves every release.
-"""
+"""The names that the manual shows, one promise a line. Run by a release, this writes its surface.txt."""
 
 import dataclasses
 import inspect
@@ -18,10 +15,11 @@ from vllm_harness.pytest_plugin import hooks
 NAMES = {
     "": "HarnessError Outcome Session Session.close Session.judge Session.run Trial Violation resolve_target "
     "rule",
-    ".strategies": "EngineCase engine_cases",
-    ".strategies.kernel_case": "KernelCase Request",
-    ".strategies.kernel_strategies": "kernel_cases",
-    ".strategies.run_case": "Request RunCase",
+    ".strategies": "DistributionCase EngineCase KernelCase OperatorCase RunCase Trace VerifyCase "
+    "distribution_cases engine_cases kernel_cases operator_cases run_cases traces verify_cases",
+    ".strategies.kernel_case": "Request",
+    ".strategies.kernel_strategies": "kernel_cases",  # as examples/custom_kernel.py had it
+    ".strategies.run_case": "Request",
     ".strategies.sampler_case": "DistributionCase DraftRow VerifyCase",
     ".kernels.api": "Batch.scratch attention_kernel check_kernel",
     ".kernels.interpreter": "OutOfBounds install self_test",
@@ -44,7 +42,8 @@ def arguments(label, function):
     hints = typing.get_type_hints(function) if dataclasses.is_dataclass(function) else {}
     yield f"{label} requires ({', '.join(item.name for item in parameters if item.default is item.empty)})"
     for position, item in enumerate(parameters):
-        place = "" if item.kind is item.KEYWORD_ONLY else f" at {position}"
+        is_by_name = item.kind is item.KEYWORD_ONLY or (position > 1 and item.default is not item.empty)
+        place = "" if is_by_name else f" at {position}"
         default = f"={item.default!r}" if isinstance(item.default, str | int | float | None) else ""
         yield f"{label} takes {item.name}{default}{place}"
         if typing.get_origin(hint := hints.get(item.name)) is typing.Literal:

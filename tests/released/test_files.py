@@ -25,7 +25,7 @@ from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.golden.format import read_golden
 
 STORED = Path(__file__).parent / "0.1.0"
-REPORTS = [*sorted(STORED.glob("reports/*.json")), STORED / "finding.json"]
+REPORTS = [*sorted(STORED.parent.glob("*/reports/*.json")), STORED / "finding.json"]
 REWRITTEN = ("format", "replay")  # a stored command is someone's text, and is made afresh
 
 
@@ -61,7 +61,7 @@ def test_a_loss_is_seen():
     ]
 
 
-@pytest.mark.parametrize("path", REPORTS, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", REPORTS, ids=lambda path: str(path.relative_to(STORED.parent)))
 def test_a_report_opens_whole(path, cli):
     stored = stored_json(path)
     assert lost(stored, report_to_json(read_report(path))) == []
@@ -92,16 +92,18 @@ def test_a_hardware_record_opens_whole():
     )
 
 
-def test_a_campaign_folder_opens_whole():
-    campaign = Campaign(STORED / "campaign")
+@pytest.mark.parametrize(("release", "suite"), [("0.1.0", "kernels"), ("format-2", "scheduler")])
+def test_a_campaign_folder_opens_whole(release, suite):
+    campaign = Campaign(STORED.parent / release / "campaign")
     report, positions = campaign.state()
     state = report_to_json(report) | {"positions": to_plain(positions)}
     assert lost(stored_json(campaign.folder / "campaign.json"), state) == []
-    corpus = stored_json(campaign.folder / "corpus" / "kernels.json")
-    assert to_plain(campaign.corpus("kernels")) == corpus["entries"] != []
+    corpus = stored_json(campaign.folder / "corpus" / f"{suite}.json")
+    assert to_plain(campaign.corpus(suite)) == corpus["entries"] != []
     sightings = [stored_json(path)["case"] for path in sorted(campaign.folder.glob("sightings/*/*"))]
-    assert to_plain(campaign.sightings("kernels")) == sightings != []
-    assert [finding.id for finding in campaign.report().findings] == ["mismatch-a502-6e8e12b2"]
+    assert to_plain(campaign.sightings(suite)) == sightings
+    saved = {path.stem for path in campaign.folder.glob("findings/*")}
+    assert {finding.id for finding in campaign.report().findings} == saved != set()
 
 
 def test_a_stored_id_still_names_its_defect(pinned):

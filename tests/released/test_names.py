@@ -1,4 +1,4 @@
-"""Every name, argument and flag of a release still works."""
+"""Every name, argument and flag that the latest release's manual shows still works."""
 
 import re
 from operator import attrgetter
@@ -9,15 +9,12 @@ import pytest
 from vllm_harness.cli.shared import parse_suites
 from vllm_harness.kernels.api import Batch, attention_kernel
 from vllm_harness.kernels.problem import make_sequences
-from vllm_harness.strategies import EngineCase
-from vllm_harness.strategies.kernel_case import KernelCase
-from vllm_harness.strategies.kernel_strategies import kernel_cases
+from vllm_harness.strategies import EngineCase, KernelCase, kernel_cases
 
 from .surface import surface
 
 HERE = Path(__file__).parent
 
-# From the manual of 0.1.0.
 GPUS = "T4 A100 A10G L40S H100 B200 RTXPRO6000"
 MODELS = """dense qwen3 sliding interleaved moe mla dense-mtp hybrid mamba multimodal pooling classifier fp8
     gptq uncompiled small eagle3 dflash dspark speculators omni omni-draft"""

@@ -63,8 +63,8 @@ def load_outlines(case: EngineCase, config: Any, loaded: list[str]) -> str:
         if not any(Path(model_config.model).glob("*.safetensors")):
             dummy_loader.DummyModelLoader(loader.load_config).load_weights(model, model_config)
             return
-        load(loader, model, model_config)
         loaded.append("model" if model_config is config.model_config else "draft")
+        load(loader, model, model_config)
         for scale in _scales(model):  # one that the checkpoint lacks keeps the mark that says so
             if not scale.float().any():
                 scale.fill_(_SCALE)

@@ -180,6 +180,7 @@ class Stages:
         if self._gpu:
             tracing.trace() if serves and self._case.traced else tracing.skip_tracing()
         keep_scales_positive()
+        self.facts["checkpoints"] = self._checkpoints  # also if loading one fails
         load_format = (
             self._values.load_format
             if self._values
