@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,9 +75,7 @@ def run_exec(
             hint = f"; write `python {command[0]}`" if command[0].endswith(".py") else ""
             raise HarnessError(f"there is no command {command[0]!r}{hint}")
         journal = Path(folder, "journal")
-        status = _run_in_front(
-            command, variables, lambda: bool(Execution(0, read_journal(journal)[0]).texts("unsupported"))
-        )
+        status = _run_in_front(command, variables, journal)
         return Execution(status, read_journal(journal)[0])
 
 
@@ -89,10 +87,10 @@ def _test_tools(target: Target, say: Say) -> Path | None:
         return None
 
 
-def _run_in_front(command: Sequence[str], variables: dict[str, str], is_lost: Callable[[], bool]) -> int:
+def _run_in_front(command: Sequence[str], variables: dict[str, str], journal: Path) -> int:
     """The command keeps the terminal, which sends it Ctrl-C itself. A signal from a process is handed on.
 
-    Once it `is_lost`, it is soon ended: it may be waiting for a process of its own that has been stopped.
+    Once a process of its own has been stopped as unsupported, it is soon ended: it may wait for ever.
     """
     last_words = iter([*[0] * _GRACE_TURNS, signal.SIGTERM, *[0] * _GRACE_TURNS])
     awaited = {*_HANDED_ON, signal.SIGCHLD}
@@ -103,11 +101,15 @@ def _run_in_front(command: Sequence[str], variables: dict[str, str], is_lost: Ca
             received = signal.sigtimedwait(awaited, 0.5)
             if received and received.si_signo in _HANDED_ON and received.si_pid:
                 child.send_signal(received.si_signo)
-            elif not received and is_lost():
+            elif not received and _has_lost_a_process(child.pid, journal):
                 child.send_signal(next(last_words, signal.SIGKILL))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _has_lost_a_process(command: int, journal: Path) -> bool:
+    return any(entry.kind == "unsupported" and entry.process != command for entry in read_journal(journal)[0])
 
 
 def _become_child(mask: set[int | signal.Signals]) -> None:

@@ -48,9 +48,7 @@ class Triage:
         self._listener, self._folder, self._base = listener, folder, base
         self.matcher = Matcher(session, suite, known)
         self._unconfirmed: dict[Cause, int] = {}
-        self._shared: dict[
-            Cause, set[str]
-        ] = {}  # the keys of the cases that fail on the base in the same way
+        self._shared: dict[Cause, set[str]] = {}  # keys of the cases that the base fails alike
         self.is_overdue: Callable[[], bool] = lambda: False  # from then on, cases are not shrunk
 
     def examine(self, case: Case) -> tuple[Trial[Case], list[Violation]]:

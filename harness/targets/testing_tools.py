@@ -20,6 +20,8 @@ def tools_for_tests(folder: Path) -> list[Requirement]:
         return {canonicalize_name(name.decode()) for text in texts for name in re.findall(pattern, text)}
 
     imported = found(rb"(?m)^(?:from|import) (\w+)", [folder / name for name in _SHARED_BY_TESTS])
+    # vLLM's clean-up imports Ray when it is told to end it, which some folders ask after every test.
+    imported |= found(rb"shutdown_(ray)=True", sorted(folder.glob("tests/*/conftest.py")))
     listed = found(
         rb"(?m)^\w[\w.-]*", [folder / "requirements" / name for name in ("test.in", "test/cuda.in")]
     )

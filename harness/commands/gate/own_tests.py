@@ -176,7 +176,7 @@ class OwnTests:
         self._counts["reaching"] += has_run and bool(watched.seen[key].lines)
         self._counts["made up"] += has_run and bool(result.made_up)
         verdict = _VERDICTS[result.outcome] if has_run else "unsupported"
-        cause = _MADE_UP if is_doubtful else result.message.partition(": ")[0]
+        cause = _MADE_UP if is_doubtful else re.split(": |; add it", result.message)[0]
         count_outcome(self._result, Outcome(verdict, "run", cause))
         self._listener(CaseFinished("tests", verdict))
         is_moot = (
@@ -197,9 +197,8 @@ class OwnTests:
         counts = self._counts
         yield f"of {plural(counts['files'], 'file')}, {plural(counts['reaching'], 'test')} ran changed code"
         yield from [f"vLLM itself skips {counts['skipped']:,} more"] * bool(counts["skipped"])
-        yield from [f"{counts['made up']:,} ran with a made-up config and tokenizer"] * bool(
-            counts["made up"]
-        )
+        if made_up := counts["made up"]:
+            yield f"{made_up:,} ran with a made-up config and tokenizer"
         yield from [f"{len(self._failed.old):,} fail on the base too"] * bool(self._failed.old)
         if untried := sum(not job.done for job in self._waiting):
             yield f"there was no time for {plural(untried, 'less likely file')}"
