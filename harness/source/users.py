@@ -153,7 +153,10 @@ def _files_with(edits: Edits, name: str) -> list[str]:
 
 def _readers_of(edits: Edits, data: PurePosixPath) -> Iterator[Function]:
     """Code finds its data beside it or below it, by the file's name or by its suffix."""
-    clue = (data.suffix or data.name).encode()
+    clue = data.suffix or data.name
     for file, source in edits.python.items():
-        if PurePosixPath(file).parent in data.parents[:3] and clue in source:
-            yield from _functions_of(edits.head.outline(file) or Outline(file, b""))
+        is_near = PurePosixPath(file).parent in data.parents[:3] and clue.encode() in source
+        if is_near and (outline := edits.head.outline(file)):
+            naming_it = {item.place.function for item in outline.statements if clue in item.text}
+            # Any function of the file may use a name that is kept at its top.
+            yield from _functions_of(outline) if "" in naming_it else ((file, name) for name in naming_it)

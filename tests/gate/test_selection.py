@@ -52,7 +52,7 @@ def test_a_change_at_the_top_of_a_file_runs_the_cases_that_use_it(gate, checkout
 
 @pytest.mark.parametrize(("name", "run"), [("new.py", []), ("table.json", []), ("table.txt", EVERY)])
 def test_a_new_file_runs_the_cases_that_may_read_it(gate, checkout, name, run):
-    checkout.base = checkout.commit("reads", "import os\n", "import os\nTABLES = '*.txt'\n")
+    checkout.base = checkout.commit("reads", "import os\n", "import os\nTABLES = '*.txt'  # and no .json\n")
     gate()
     (checkout.path / "vllm" / name).write_text("{}")
     assert sizes(gate()) == run
