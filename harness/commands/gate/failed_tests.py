@@ -93,7 +93,7 @@ class FailedTests:
         error, function = error_of(failure), case.test.partition("[")[0]
         name = f"result-{hashlib.sha256(function.encode(errors='replace')).hexdigest()[:10]}"
         summary = f"{function}, which the change rewrites or removes, would now fail: {error}"
-        if failure.made_up:
+        if failure.made_up and not case.of_base:
             how = f"with made-up files for {failure.made_up}"
             summary = f"{case.test} passes on the base and now fails, {how}: {error}"
         sides = Side("accepted", "run"), Side("crashed", "run", error, function, failure.exception)
