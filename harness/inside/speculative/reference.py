@@ -10,8 +10,8 @@ import torch
 
 from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.values.precision import FACTOR, Precision
-from vllm_harness.inside.engine.values.reference import NoReference, build_model, on_the_host
-from vllm_harness.inside.speculative.weights import spread_logits
+from vllm_harness.inside.engine.values.reference import NoReference, on_the_host, settings_and_class
+from vllm_harness.inside.speculative.weights import seed_weights
 
 # In logits. float32 runs of one tiny model differ by about 1e-5, whatever the order of their sums.
 _NEAR_TIE_IN_FLOAT32 = 1e-3
@@ -30,10 +30,15 @@ _PUBLISHED_NAMES = {
 
 class Reference:
     def __init__(self, model: Mapping[str, Any], config: Any) -> None:
+        from transformers import AutoModelForCausalLM
+
         try:
             with on_the_host():
-                spread_logits(built := build_model(dict(model)))
-                self._model = built
+                settings, kind = settings_and_class(dict(model))
+                make = kind._from_config if kind else AutoModelForCausalLM.from_config
+                built = make(settings, dtype=torch.float32)
+                seed_weights(built, "target")
+                self._model = built.eval()
                 self.near_tie = self._near_tie(config)
         except NoReference as reason:
             raise Unsupported(f"there is no reference: {reason}") from None

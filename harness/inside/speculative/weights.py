@@ -1,20 +1,27 @@
-"""Hands vLLM the seeded weights of a speculative run."""
+"""Seeded weights. vLLM's dummy ones are so small that every prompt gets the same answer."""
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import torch
 
-from vllm_harness.inside.engine.values.seeding import seed_in_place
-
 LOAD_FORMAT = "vllm_harness_seeded"
 
 
-def spread_logits(model: Any) -> None:
-    """Double the output layers. Ties are then rare, and a wrong temperature shows in fewer draws."""
+def seed_weights(model: torch.nn.Module, salt: str) -> None:
+    """Scaled so that activations stay near 1, and logits spread enough to make ties rare."""
     for name, weight in model.named_parameters():
-        weight.data *= 2 if "lm_head" in name else 1
+        if not weight.is_floating_point():
+            continue
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{salt}/{name}".encode()))
+        noise = torch.randn(weight.shape, generator=generator, device="cpu")
+        if weight.dim() < 2:
+            noise = noise / 10 + ("norm" in name and not name.endswith("bias"))
+        elif "embed" not in name:
+            noise *= (2 if "lm_head" in name else 1) / weight.shape[-1] ** 0.5
+        weight.data.copy_(noise)
 
 
 def register_loader(target_weights: dict[str, torch.Tensor]) -> None:
@@ -28,8 +35,7 @@ def register_loader(target_weights: dict[str, torch.Tensor]) -> None:
             pass
 
         def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-            seed_in_place(model)  # a target may hold the drafter's heads, which transformers lacks
-            spread_logits(model)
+            seed_weights(model, "draft")  # a target may hold the drafter's heads, which transformers lacks
             if not SeededLoader.target_loaded:
                 model.load_weights(target_weights.items())
                 SeededLoader.target_loaded = True

@@ -63,7 +63,7 @@ class Reference:
         if quantization and not self._quantizer:
             raise NoReference("we cannot write a checkpoint with its quantization")
         with on_the_host():
-            self._exact = build_model(
+            self._exact = _build(
                 {key: value for key, value in config.items() if key != "quantization_config"}, checkpoint
             )
             if self._quantizer:
@@ -100,7 +100,7 @@ class Reference:
             return Expected(rows[0], error, rounding.tied, outputs)
 
 
-def _settings_and_class(config: Config) -> tuple[Any, Any]:
+def settings_and_class(config: Config) -> tuple[Any, Any]:
     """transformers' own, though vLLM registers some config classes over them. It may have no such model."""
     import transformers
 
@@ -115,11 +115,11 @@ def _settings_and_class(config: Config) -> tuple[Any, Any]:
     return settings, kind
 
 
-def build_model(config: Config, checkpoint: Path | None = None) -> Any:
+def _build(config: Config, checkpoint: Path | None) -> Any:
     """Return transformers' model in float32, with the checkpoint's weights or else with seeded ones."""
     import transformers
 
-    settings, kind = _settings_and_class(config)
+    settings, kind = settings_and_class(config)
     if config.get("prefix_lm"):
         raise NoReference(
             "it attends both ways over the prompt, and transformers is not told where that ends"
