@@ -128,6 +128,18 @@ def test_fails_on_both():
 def test_needs_a_package():
     import no_such_package
 
+@pytest.mark.skipif(torch.cuda.get_device_capability()[0] < 10, reason="Requires Blackwell")
+def test_on_blackwell():
+    assert sizes.blocks(2) == 1
+
+def test_is_offline():
+    assert socket.getaddrinfo.__name__ == "guarded"
+"""
+
+# These are slow, and would use up the time of the file above.
+HUB_TESTS = """
+from vllm import sizes
+
 def test_with_a_tokenizer():
     from transformers import AutoTokenizer
     tokenizer = AutoTokenizer.from_pretrained("no-one/no-model")
@@ -137,13 +149,6 @@ def test_with_a_tokenizer():
 def test_with_weights():
     from vllm import LLM
     LLM("no-one/no-model")
-
-@pytest.mark.skipif(torch.cuda.get_device_capability()[0] < 10, reason="Requires Blackwell")
-def test_on_blackwell():
-    assert sizes.blocks(2) == 1
-
-def test_is_offline():
-    assert socket.getaddrinfo.__name__ == "guarded"
 """
 
 
@@ -156,6 +161,7 @@ def test_on_real_vllm(pinned_target, tmp_path):
     for name, text in {
         "vllm/sizes.py": MODULE,
         "tests/test_sizes.py": TESTS,
+        "tests/test_sizes_with_the_hub.py": HUB_TESTS,
         "tests/test_far.py": "def test_far(): 1 / 0",
     }.items():
         (root / name).write_text(text)
