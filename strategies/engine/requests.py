@@ -12,7 +12,8 @@ from typing import Any
 from vllm_harness.strategies.engine.sampling import Sampling
 
 _PLAIN, _FEW = Sampling(), 5
-_FAINT_TOKENS = range(900, 904)  # as in the seeding of weights, just after the ordinary tokens
+# Just after the ordinary tokens. Their seeded embeddings have a mean square of about a norm's epsilon.
+FAINT_TOKENS = range(900, 904)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Request:
         common, own = random.Random(0), random.Random(1 + number)
         tokens = vocabulary[: self.alphabet or None]
         text = [(common if at < self.shared else own).choice(tokens) for at in range(self.prompt)]
-        faint = [token for token in _FAINT_TOKENS if token - len(_FAINT_TOKENS) in vocabulary]
+        faint = [token for token in FAINT_TOKENS if token - len(FAINT_TOKENS) in vocabulary]
         return [own.choice(faint) if faint and at < self.faint else token for at, token in enumerate(text)]
 
     def describe(self) -> str:

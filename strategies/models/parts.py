@@ -12,6 +12,7 @@ from vllm_harness.strategies.engine.profiles import Config
 from vllm_harness.strategies.models.sizes import has_towers
 
 TOKENIZER = re.compile(r"tokenizer\.(json|model.*)|vocab\.(json|txt)|tekken.*\.json|.*\.(model|tiktoken)")
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _PROCESSOR = re.compile(r"(pre)?processor_config\.json|params\.json")
 
 
@@ -69,10 +70,9 @@ def spelling_tokenizer_files(config: Config) -> dict[str, Any]:
     free = (token for token in range(size) if token not in special.values())
     words = dict(zip([*singles, *pairs], free, strict=False))
     merges = [" ".join(pair) for pair in pairs if pair in words]
-    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     files["tokenizer.json"] |= {
-        "pre_tokenizer": bytewise,
-        "decoder": bytewise,
+        "pre_tokenizer": BYTE_LEVEL,
+        "decoder": BYTE_LEVEL,
         "model": {"type": "BPE", "vocab": special | words, "merges": merges},
     }
     return files

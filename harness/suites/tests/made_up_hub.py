@@ -15,7 +15,7 @@ from typing import Any
 
 from vllm_harness.records.testing import MADE_UP_REVISION
 from vllm_harness.strategies.engine.profiles import PROFILES
-from vllm_harness.strategies.models.parts import tokenizer_files
+from vllm_harness.strategies.models.parts import BYTE_LEVEL, tokenizer_files
 
 _REPOSITORY = re.compile(rb"""["'](\w[\w.-]{1,60}/\w[\w.-]{1,90}|gpt2)["']""")
 _MARKUP = re.compile(r"""["'](<[^\s<>"'{}()\\]{2,40}>|\[/?[A-Z_]{4,30}\])["']""")
@@ -83,11 +83,10 @@ def _spelling_anything(tokenizer: dict[str, Any], tags: list[str]) -> dict[str, 
     added |= {
         tag: model | {"id": words[tag], "content": tag, "special": False} for tag in tags if tag != "</s>"
     }
-    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return tokenizer | {
         "added_tokens": sorted(added.values(), key=lambda item: item["id"]),
-        "pre_tokenizer": bytewise,
-        "decoder": bytewise,
+        "pre_tokenizer": BYTE_LEVEL,
+        "decoder": BYTE_LEVEL,
         "model": {"type": "BPE", "vocab": words, "merges": []},
     }
 

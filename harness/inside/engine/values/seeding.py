@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from vllm_harness.strategies.engine.requests import FAINT_TOKENS
+
 _QUERIES = re.compile(r"\b(q_proj|q_b_proj|query)\.weight$")
 _ROUTER = re.compile(r"\.(gate|router)\.weight$")
-_FAINT_TOKENS = slice(900, 904)  # their mean square is of the size of a norm's epsilon
 _SHARPNESS = 2  # attention that is spread evenly gives much the same whichever keys it sees
 
 
@@ -49,7 +50,7 @@ def seed_model(model: Any) -> None:
     if not any(item is not None and item.weight is embedding for item in [model.get_output_embeddings()]):
         embedding *= 8  # or the first layer's output would drown which token it was
     _give_routers_a_margin(model)
-    embedding[_FAINT_TOKENS] /= 256
+    embedding[FAINT_TOKENS.start : FAINT_TOKENS.stop] /= 256
 
 
 def _give_routers_a_margin(model: Any) -> None:
