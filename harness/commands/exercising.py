@@ -39,7 +39,8 @@ _SHOWN_BY = {
     ".*video.*": "requests with video",
     ".*audio.*": "requests with audio",
     "mm-.*|.*-mm-.*": "images",
-    "data-parallel-.*|dp[a-z]?|enable-(eplb|dbo|elastic-ep)|eplb-config.*|all2all-backend": "",
+    "data-parallel-size|dp|all2all-backend": "steps with .* data-parallel .*",
+    "data-parallel-.*|dp[a-z]|enable-(eplb|dbo|elastic-ep)|eplb-config.*": "",
     "enable-prompt-embeds|(kv-events|ec-transfer|weight-transfer|profiler)-config.*|otlp-.*": "",
     "(override-)?generation-config.*|scheduling-policy|served-model-name": "",
 }

@@ -69,6 +69,23 @@ class Stalled(Observed):
         )
 
 
+class Deadlock(Observed):
+    """Made on a rank while it waits in a collective. Its place is the call of vLLM's that led there."""
+
+    def __init__(self) -> None:
+        calls = [
+            (file, frame.f_code.co_qualname, line)
+            for frame, line in traceback.walk_stack(inspect.currentframe())
+            if (file := vllm_path(frame.f_code.co_filename)) and not file.startswith("vllm/distributed/")
+        ]
+        file, function, line = next(iter(calls), ("", "", 0))
+        stack = "".join(traceback.format_stack())[-6000:]
+        super().__init__(
+            ErrorSite("Deadlock", file, function, line, template="deadlock", traceback=stack),
+            "the ranks deadlock: one waits in a collective that another never joins",
+        )
+
+
 def enter_stage(stage: str) -> None:
     """Record the stage where the parent can find it after a segfault or a hang."""
     descriptor = os.open(STAGE_FILE, os.O_WRONLY | os.O_CREAT)

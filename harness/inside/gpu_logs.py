@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_harness.gpu import installed
 from vllm_harness.gpu.log import KernelFault, Log
+from vllm_harness.gpu.ranks.world import FORKED
 from vllm_harness.records.facts.engine import DeviceLog
 from vllm_harness.records.outcome import ErrorSite, Outcome
 
@@ -34,15 +35,14 @@ def site_of(fault: KernelFault, cause: str) -> ErrorSite:
     return ErrorSite("OutOfBounds", file, kernel, fault["line"], template=cause)
 
 
-def merge_logs_of_other_ranks(executor: Any, into: Log) -> None:
-    """Each of them then starts an empty log, so that nothing is counted twice."""
-    for log in {id(log): log for log in executor.collective_rpc(_taken_from_other_rank) if log}.values():
-        into.merge(log)
+def take_logs(core: Any, keeper: int) -> list[Log]:
+    """Return the logs of an engine core's ranks, but for one. Each starts anew, so nothing counts twice."""
+    logs = core.model_executor.collective_rpc(_taken, args=(keeper,))
+    return list({id(log): log for log in logs if log}.values())
 
 
-def _taken_from_other_rank(worker: Any) -> Log | None:
-    parallel, gpu = worker.parallel_config, installed()
-    if not gpu or worker.rank == parallel.world_size - parallel.world_size // parallel.pipeline_parallel_size:
+def _taken(_worker: Any, keeper: int) -> Log | None:
+    if not (gpu := installed()) or FORKED.rank == keeper:
         return None
     taken = copy.copy(gpu.log)
     vars(gpu.log).update(vars(Log()))

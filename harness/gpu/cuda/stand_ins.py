@@ -22,6 +22,7 @@ from vllm_harness.gpu.cuda import elf
 from vllm_harness.gpu.device import DEVICE
 from vllm_harness.gpu.errors import CannotInstall, passes_on
 from vllm_harness.gpu.patching import replace
+from vllm_harness.gpu.ranks.world import RankFailed
 
 Cell = ctypes.c_int | ctypes.c_int64
 NO_STAND_IN = 999  # what CUDA calls an unknown error
@@ -178,6 +179,8 @@ def _guarded(function: Callable[..., int | None]) -> int:
 def call_from_c(function: Callable[..., int | None], *words: int) -> int:
     try:
         return function(*words) or 0
+    except RankFailed:  # the world keeps it
+        return NO_STAND_IN
     except BaseException as error:
         return _fail(f"a call to CUDA, in which the harness failed ({type(error).__name__}: {error})")
 

@@ -6,6 +6,7 @@ Without this, torch.distributed is the real one, with real Gloo and our NCCL.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,19 @@ from vllm_harness.gpu.tensors import on_host, plain_torch
 
 class _Done:
     wait = is_completed = staticmethod(returning(True))
+
+
+class StatelessGroup:
+    """Stands in for a process group that is made outside torch's world, over a socket of its own."""
+
+    def __init__(self, members: Sequence[int]) -> None:
+        self.members = list(members)
+
+    def size(self) -> int:
+        return len(self.members)
+
+    def rank(self) -> int:
+        return self.members.index(FORKED.rank)
 
 
 def use_fake_groups() -> None:
@@ -42,6 +56,8 @@ def use_fake_groups() -> None:
 
 
 def members_of(group: Any) -> list[int]:
+    if isinstance(group, StatelessGroup):
+        return group.members
     return list(dist.get_process_group_ranks(group or dist.group.WORLD))
 
 

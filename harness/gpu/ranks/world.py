@@ -15,11 +15,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+from vllm_harness.gpu.ranks.waits import Waits
 
 _FAILURE = "failure"
 _SET_PARENT_DEATH_SIGNAL = 1
 _POLL_SECONDS = 0.0002
+_DEADLOCK_SECONDS = 2  # between two looks at whether the ranks still move
 
 
 class RankFailed(BaseException):
@@ -89,9 +92,17 @@ class ForkedWorld(World):
             collections.deque
         )
         self._outbox: dict[int, queue.SimpleQueue[bytes]] = {}
+        self.failure: RankFailed | None = None  # kept, since C code that called us cannot hand it on
 
-    def fork(self, ranks: Sequence[int], own: int, stand_in_for: Callable[[int], int]) -> None:
-        """Return in a process for each of `ranks`. This process becomes `own`."""
+    def fork(
+        self,
+        ranks: Sequence[int],
+        own: int,
+        stand_in_for: Callable[[int], int],
+        describe_deadlock: Callable[[], object] = str,
+    ) -> None:
+        """Return in a process for each of `ranks`. This process becomes `own`, which hears of failures."""
+        self._leader, self._waits, self._describe_deadlock = own, Waits(ranks), describe_deadlock
         ends = {}
         for pair in itertools.combinations(ranks, 2):
             ends[pair], ends[pair[::-1]] = Pipe()
@@ -114,25 +125,41 @@ class ForkedWorld(World):
 
     def send(self, rank: int, tag: Hashable, message: object) -> None:
         if (peer := self.stand_in_for(rank)) != self.rank:
+            self._waits.note_sent(self.rank)
             self._outbox[peer].put(pickle.dumps((tag, message)))
 
-    def receive(self, rank: int, tag: Hashable) -> Any:
+    def receive(self, rank: int, tag: Hashable, *, in_collective: bool = True) -> Any:
+        """If every rank waits and nothing is on its way, one that is `in_collective` reports a deadlock."""
         if (peer := self.stand_in_for(rank)) == self.rank:
             return None
         while not self._inbox[peer, tag]:
-            ready = wait(list(self._peers.values()))
+            if self.failure:
+                raise self.failure
+            with self._waits.waiting(self.rank, in_collective=in_collective):
+                while not (ready := wait(list(self._peers.values()), _DEADLOCK_SECONDS)):
+                    if self._waits.is_first_in_a_deadlock(self.rank):
+                        self.fail(self._describe_deadlock())
             for sender in (sender for sender, end in self._peers.items() if end in ready):
-                try:
-                    kind, message = pickle.loads(self._peers[sender].recv_bytes())
-                except EOFError:
-                    raise RankFailed(None) from None
-                if kind == _FAILURE:
-                    raise RankFailed(message)
-                self._inbox[sender, kind].append(message)
+                self._take_from(sender)
         return self._inbox[peer, tag].popleft()
 
-    def fail(self, rank: int, report: object) -> None:
-        self.send(rank, _FAILURE, report)
+    def fail(self, report: object) -> NoReturn:
+        """Raise RankFailed in the process that forked the others. Any other waits for that to end."""
+        if self.rank != self._leader:
+            self.send(self._leader, _FAILURE, report)
+            self.receive(self._leader, "nothing", in_collective=False)
+        self.failure = RankFailed(report)
+        raise self.failure
+
+    def _take_from(self, sender: int) -> None:
+        try:
+            kind, message = pickle.loads(self._peers[sender].recv_bytes())
+        except EOFError:
+            kind, message = _FAILURE, None
+        if kind == _FAILURE:
+            self.failure = self.failure or RankFailed(message)
+        self._waits.note_received(self.rank)
+        self._inbox[sender, kind].append(message)
 
     def _deliver(self, peer: int) -> None:
         while True:

@@ -1,9 +1,7 @@
-"""vLLM's executor for the software GPU: a process for each real rank. This one is the last stage's."""
+"""vLLM's executor for the software GPU: each real rank is a process, with one worker."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, ClassVar
 
@@ -12,66 +10,45 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from vllm_harness.gpu import installed
 from vllm_harness.gpu.cuda.properties import MOST_DEVICES
-from vllm_harness.gpu.errors import Unsupported
-from vllm_harness.gpu.ranks.world import FORKED, RankFailed
+from vllm_harness.gpu.ranks.world import FORKED
+from vllm_harness.inside.engine.ranks import Ranks
 
 
 class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
-    """With values every rank is real. Otherwise one of each pipeline stage stands for the rest."""
-
     latest: ClassVar[Any] = None  # so that a refused start still says what had been chosen
-    judge: ClassVar[Callable[[BaseException], object]]
+    ranks: ClassVar[Ranks]
     available_bytes = given_bytes = 0  # what the GPU would really give the cache, and what it gets
 
     def _init_executor(self) -> None:
-        RanksExecutor.latest, parallel = self, self.parallel_config
-        size, stage = parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size
-        gpu = installed()
-        if size > 1 and gpu is None:
-            raise Unsupported("a case with several ranks runs only on the software GPU")
-        step, main = 1 if gpu and gpu.computes_values else stage, size - stage
-        FORKED.fork(range(0, size, step), main, lambda rank: rank % size // step * step)
-        if FORKED.rank == main:
-            self._start_worker()
-            return
-        try:
-            self._start_worker()
-            while True:
-                method, args, kwargs = cloudpickle.loads(FORKED.receive(main, "call"))
-                FORKED.send(main, "result", super().collective_rpc(method, args=args, kwargs=kwargs)[0])
-        except RankFailed:
-            pass
-        except BaseException as error:
-            FORKED.fail(main, RanksExecutor.judge(error))
-            FORKED.receive(main, "nothing")
-        finally:
-            os._exit(0)
-
-    def _start_worker(self) -> None:
+        """A rank with no engine core stays here, and does what its core asks."""
+        RanksExecutor.latest, core = self, self.ranks.cores[self.ranks.own_replica]
         super()._init_executor()
-        self.driver_worker.global_rank = FORKED.rank  # which picks its share of what goes to every rank
+        # That picks its share of what goes to every rank.
+        self.driver_worker.global_rank = FORKED.rank % self.ranks.size
+        while FORKED.rank != core:
+            method, args, kwargs = cloudpickle.loads(FORKED.receive(core, "call", in_collective=False))
+            FORKED.send(core, "result", super().collective_rpc(method, args=args, kwargs=kwargs)[0])
 
     def _distributed_args(self) -> tuple[str, int, int]:
         if (gpu := installed()) is None:
             return super()._distributed_args()  # type: ignore[no-any-return]
         on_node = min(self.parallel_config.local_world_size or 1, gpu.count, MOST_DEVICES)
-        return "tcp://127.0.0.1:0", FORKED.rank, FORKED.rank % on_node
+        return "tcp://127.0.0.1:0", (rank := FORKED.rank % self.ranks.size), rank % on_node
 
     def collective_rpc(
         self, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None, **how: Any
     ) -> Any:
-        call = cloudpickle.dumps((method, args, kwargs)) if FORKED.peers else b""
-        for peer in FORKED.peers:
+        peers = [peer for peer in FORKED.peers if peer in self.ranks.own_workers]
+        call = cloudpickle.dumps((method, args, kwargs)) if peers else b""
+        for peer in peers:
             FORKED.send(peer, "call", call)
         own = super().collective_rpc(method, timeout, args, kwargs, **how)
         if isinstance(own, Future) and own.done():
             own.result()  # the others may be waiting for this rank
-        results = {peer: FORKED.receive(peer, "result") for peer in FORKED.peers}
+        results = {peer: FORKED.receive(peer, "result", in_collective=False) for peer in peers}
         if how.get("single_value") or not isinstance(own, list):
             return own
-        return [
-            results.get(FORKED.stand_in_for(rank), own[0]) for rank in range(self.parallel_config.world_size)
-        ]
+        return [results.get(FORKED.stand_in_for(rank), own[0]) for rank in self.ranks.own_workers]
 
     def shutdown(self) -> None:
         """The process ends with the case."""

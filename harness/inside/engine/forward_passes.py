@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -57,7 +57,9 @@ def handle_forward_passes(captured: list[str], around: Around | None) -> None:
     for (module, owner), functions in _PASSES.items():
         after_import(module, functools.partial(wrap_all, owner, functions))
     if around:
-        run_passes_within(around)
+        # An idle data-parallel rank computes its experts for the others, so that pass is no rehearsal.
+        idling = calls_under_way("execute_dummy_batch")
+        run_passes_within(lambda: contextlib.nullcontext() if idling else around())
     else:
         after_import("vllm.v1.worker.gpu.model_runner", _skip_drafters_own_graphs)
     after_import("vllm.compilation.compiler_interface", _skip_inductor_warm_up)
@@ -75,6 +77,26 @@ def run_passes_within(around: Around) -> None:
 
     for (module, owner), functions in _PASSES.items():
         after_import(module, functools.partial(wrap_all, owner, list(functions)))
+
+
+def calls_under_way(*methods: str) -> list[None]:
+    """Return a list that is empty except while one of these methods of vLLM's worker runs."""
+    calls: list[None] = []
+
+    @contextlib.contextmanager
+    def counted() -> Iterator[None]:
+        calls.append(None)
+        try:
+            yield
+        finally:
+            calls.pop()
+
+    def wrap_all(module: Any) -> None:
+        for name in filter(functools.partial(hasattr, module.Worker), methods):
+            setattr(module.Worker, name, _within(counted, getattr(module.Worker, name)))
+
+    after_import("vllm.v1.worker.gpu_worker", wrap_all)
+    return calls
 
 
 def _within(around: Around, function: Any) -> Any:

@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 import collections
-import concurrent.futures
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
-from vllm_harness.gpu.errors import passes_on
+from vllm_harness.gpu.log import Log
 from vllm_harness.gpu.patching import replace, returning
+from vllm_harness.gpu.ranks.world import FORKED
+from vllm_harness.inside.engine.replicas import Replicas
+from vllm_harness.inside.engine.step_counts import count_steps, scheduled, wait_for_grammars
 from vllm_harness.inside.errors import Stalled
+from vllm_harness.inside.gpu_logs import take_logs
 from vllm_harness.inside.stalls import why_nothing_runs
 
+_T = TypeVar("_T")
 _IDLE_STEPS = 50  # in which nothing is scheduled or returned, after which the engine has stalled
 
 
 class FrontEnd:
-    def __init__(self, core: Any) -> None:
+    def __init__(self, core: Any, other_cores: Sequence[int] = ()) -> None:
+        """`other_cores` are the ranks that have those of the other data-parallel ranks."""
         from vllm.v1.engine.core_client import EngineCoreClient, InprocClient
         from vllm.v1.engine.llm_engine import LLMEngine
 
+        self.seen: collections.Counter[str] = collections.Counter()
+        self._replicas = Replicas(core, other_cores, self.seen) if other_cores else None
+        if not self._replicas:
+            count_steps(core.scheduler, self.seen)
         client = InprocClient.__new__(InprocClient)
-        client.engine_core = core
+        client.engine_core = self._replicas or core
         replace(EngineCoreClient, "make_client", staticmethod(returning(client)))
         # As far as the front end knows, the core is in another process, as it is under `vllm serve`.
         self.llm = LLMEngine(
             core.vllm_config, type(core.model_executor), log_stats=False, multiprocess_mode=True
         )
         self.core, self.config = core, core.vllm_config
-        self.seen: collections.Counter[str] = collections.Counter()
         self.sent: collections.Counter[str] = collections.Counter()  # by the kind of request
         self.finished: collections.Counter[str] = collections.Counter()
         self.refused: list[str] = []  # why, where that lies in the command or the model
         self._kinds: dict[str, str] = {}
         self._ended: set[str] = set()
         self._idle = 0
-        self._count_scheduling(core.scheduler)
 
     def add(self, kind: str, prompt: dict[str, Any], params: Any, **more: Any) -> str:
         """Render a prompt as the server does, send it, and return the request's name."""
@@ -52,11 +60,14 @@ class FrontEnd:
         self.sent[self._kinds[name]] -= name not in self._ended
 
     def step(self) -> list[Any]:
-        self._idle += 1
-        self._wait_for_grammars()
-        if self._idle > _IDLE_STEPS:
+        wait_for_grammars(self.core.scheduler)
+        if self._idle >= _IDLE_STEPS:
             raise Stalled(type(self.core.scheduler).schedule, why_nothing_runs(self.llm.step))
+        before = scheduled(self.seen)
         outputs: list[Any] = self.llm.step()
+        while self._replicas and self._replicas.unread:
+            outputs += self.llm.step()
+        self._idle = 0 if scheduled(self.seen) > before else self._idle + 1
         self._ended.update(output.request_id for output in outputs if output.finished)
         self.finished.update(
             self._kinds[output.request_id]
@@ -65,59 +76,19 @@ class FrontEnd:
         )
         return outputs
 
-    def _wait_for_grammars(self) -> None:
-        """They are compiled in threads. Otherwise a step's batch would depend on the machine's load."""
-        for request in self.core.scheduler.requests.values():
-            pending = (
-                vars(request.structured_output_request).values() if request.structured_output_request else ()
-            )
-            concurrent.futures.wait([item for item in pending if isinstance(item, concurrent.futures.Future)])
+    def on_each_core(self, job: Callable[[Any], _T]) -> list[_T]:
+        """Return what `job` gives for the engine core of each real data-parallel rank."""
+        return self._replicas.each(lambda replica: job(replica.core)) if self._replicas else [job(self.core)]
+
+    def merge_logs_of_other_ranks(self, into: Log) -> None:
+        for logs in self.on_each_core(functools.partial(take_logs, keeper=FORKED.rank)):
+            for log in logs:
+                into.merge(log)
 
     def finish(self) -> Iterator[Any]:
         """The last output of each request."""
         while self.llm.has_unfinished_requests():
             yield from (output for output in self.step() if output.finished)
-
-    def _count_scheduling(self, scheduler: Any) -> None:
-        """What the requests really met, as against what they hoped to."""
-        schedule, update = scheduler.schedule, scheduler.update_from_output
-
-        @passes_on
-        def schedule_and_watch(*args: Any, **kwargs: Any) -> Any:
-            self._count_step(scheduler, step := schedule(*args, **kwargs))
-            return step
-
-        @passes_on
-        def update_and_watch(step: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-            self._count_drafts(step, output)
-            return update(step, output, *args, **kwargs)
-
-        scheduler.schedule, scheduler.update_from_output = schedule_and_watch, update_and_watch
-
-    def _count_step(self, scheduler: Any, step: Any) -> None:
-        counts = [(scheduler.requests[name], count) for name, count in step.num_scheduled_tokens.items()]
-        prefills = [
-            item for item, count in counts if item.num_computed_tokens - count < item.num_prompt_tokens
-        ]
-        self._idle = 0 if counts else self._idle
-        self.seen.update(
-            {
-                "prefills": len(prefills),
-                "prefill chunks": sum(item.num_computed_tokens < item.num_prompt_tokens for item in prefills),
-                "decodes": len(counts) - len(prefills),
-                "mixed batches": int(0 < len(prefills) < len(counts)),
-                "prefix-cache hits": sum(new.num_computed_tokens > 0 for new in step.scheduled_new_reqs),
-                "preemptions": len(step.preempted_req_ids or ()),
-                "images": len(step.scheduled_encoder_inputs),
-                "requests with an adapter": sum(bool(new.lora_request) for new in step.scheduled_new_reqs),
-            }
-        )
-
-    def _count_drafts(self, step: Any, output: Any) -> None:
-        sampled = dict(zip(output.req_ids, output.sampled_token_ids or (), strict=False))
-        for name, drafts in step.scheduled_spec_decode_tokens.items():
-            if tokens := len(sampled.get(name, ())):
-                self.seen.update({"drafts accepted": tokens - 1, "drafts rejected": len(drafts) + 1 - tokens})
 
 
 def _has_failed(output: Any) -> bool:

@@ -19,6 +19,7 @@ from vllm_harness.strategies.models.sizes import has_towers
 
 _NEEDS_TOKENIZER = "the case needs the model's tokenizer or processor"
 _NEEDS_REMOTE_CODE = "the case needs the model's own code"
+_OFFLINE_FRONT_END = "vllm/v1/engine/llm_engine.py"
 _TOKENIZING = r"/tokenization_\w+\.py|vllm/tokenizers/"
 _PROCESSING = (
     r"vllm/multimodal/|/processors?(/|\.py)|processing_\w+\.py|Process(ingInfo|or)\.|DummyInputs"
@@ -44,6 +45,10 @@ def gap_in_simulation(error: BaseException, outcome: Outcome, case: EngineCase) 
         return f"the stand-in {stand_in} cannot serve this case"
     if is_about_the_checkpoint(error) and case.model not in PROFILES and case.SUITE != "models":
         return f"vLLM does not load the checkpoint that transformers writes for it: {outcome.message:.200}"
+    if outcome.verdict == "refused" and outcome.error and outcome.error.file == _OFFLINE_FRONT_END:
+        return (
+            f"requests go through LLMEngine, which refuses what `vllm serve` may take: {outcome.message:.200}"
+        )
     if _lacks_remote_code(error, case):
         return _NEEDS_REMOTE_CODE
     if _is_about_the_vocabulary(outcome) and (case.model in PROFILES or "tokenizer" in missing_parts(case)):

@@ -14,7 +14,7 @@ from vllm_harness.gpu import installed, tracing
 from vllm_harness.gpu.device import ModeName
 from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.gpu.log import Log
-from vllm_harness.gpu.ranks.world import RankFailed
+from vllm_harness.gpu.ranks.world import FORKED, RankFailed
 from vllm_harness.inside.engine import built_engine, start_up
 from vllm_harness.inside.engine.adapters import load_named_adapters
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
@@ -23,12 +23,14 @@ from vllm_harness.inside.engine.fitting import does_not_fit, is_out_of_memory
 from vllm_harness.inside.engine.forward_passes import handle_forward_passes
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.gaps import gap_in_simulation
+from vllm_harness.inside.engine.ranks import Ranks
+from vllm_harness.inside.engine.replicas import Replica
 from vllm_harness.inside.engine.settings import read_settings
 from vllm_harness.inside.engine.traffic import Traffic
 from vllm_harness.inside.engine.values.stage import RunStage
 from vllm_harness.inside.engine.values.weights import is_about_the_checkpoint
 from vllm_harness.inside.errors import enter_stage, outcome_of, raised_first
-from vllm_harness.inside.gpu_logs import facts_of_log, merge_logs_of_other_ranks, unless_unsupported
+from vllm_harness.inside.gpu_logs import facts_of_log, unless_unsupported
 from vllm_harness.records.facts.engine import Served
 from vllm_harness.records.outcome import KERNEL_FAILURE, ErrorSite, Outcome
 from vllm_harness.strategies.engine.case import EngineCase
@@ -87,10 +89,10 @@ class Stages:
     def _outcome_of(self, job: Callable[[], object]) -> Outcome:
         try:
             job()
-        except RankFailed as failure:
-            died = Outcome("crashed", self._stage, "another rank died", ErrorSite("Exit", template="Exit"))
-            return failure.args[0] or died
-        except (Exception, SystemExit, Unsupported) as error:
+        except (Exception, SystemExit, Unsupported, RankFailed) as error:
+            if FORKED.failure:
+                site = ErrorSite("Exit", template="Exit")
+                return FORKED.failure.args[0] or Outcome("crashed", self._stage, "another rank died", site)
             self.facts["raised_first"] = raised_first(error)
             executor = self._executor and self._executor.latest
             if (
@@ -162,16 +164,17 @@ class Stages:
         if serves and self._gpu:
             start_up.sample_capture_sizes(sampled)
             start_up.sample_warm_up_sizes(sampled)
-        core = self._start(serves)
+        ranks = Ranks.of(config)
+        core = self._start(serves, ranks)
         self.facts["settings"], self.facts["unreadable"] = read_settings(config)
         self.facts |= built_engine.engine_facts(config, core.model_executor.runner, self._captured)
         if serves:
-            self._serve(FrontEnd(core), sampled)
+            self._serve(FrontEnd(core, ranks.cores[1:]), sampled)
 
-    def _start(self, serves: bool) -> Any:
+    def _start(self, serves: bool, ranks: Ranks) -> Any:
         from vllm_harness.inside.engine.executor import RanksExecutor
 
-        self._executor, RanksExecutor.judge = RanksExecutor, self._judged
+        self._executor, RanksExecutor.ranks = RanksExecutor, ranks
         handle_forward_passes(self._captured, self._rehearsing if serves else None)
         if not self._case.graph_fallback:
             start_up.keep_configured_graph_mode(self._config)
@@ -186,18 +189,23 @@ class Stages:
             if self._values
             else load_outlines(self._case, self._config, self._checkpoints)
         )
-        return start_up.start_engine(self._config, RanksExecutor, load_format)
+        with ranks.forked(self._judged):
+            core = start_up.start_engine(self._config, RanksExecutor, load_format, ranks)
+            if ranks.own_replica:
+                with self._running_the_model():
+                    Replica(core).follow(ranks.first_core)
+        return core
 
     def _serve(self, front: FrontEnd, sampled: list[str]) -> None:
         named = self._command.adapters if self._config.lora_config and not self._values else ()
         adapters, idle = load_named_adapters(front, named)
-        traffic, executor = Traffic(front, self._case, adapters), front.core.model_executor
+        traffic = Traffic(front, self._case, adapters)
         with self._running_the_model():
             if self._values:
                 self.facts |= self._values.run(front)
             else:
                 traffic.serve(briefly=self._case.upto == "compile")
-        merge_logs_of_other_ranks(executor, self.log)
+        front.merge_logs_of_other_ranks(self.log)
         memory, tokens = built_engine.memory_facts(front.core)
         self.facts |= Served(
             **facts_of_log(self.log),

@@ -11,6 +11,8 @@ from typing import Any
 
 from vllm_harness.gpu.errors import Unsupported, passes_on
 from vllm_harness.gpu.patching import after_import, replace, returning
+from vllm_harness.inside.engine.ranks import Ranks
+from vllm_harness.inside.engine.replicas import do_without_sockets
 
 _SIZES_CAPTURED = 5
 _CAPTURE_SIZES = (
@@ -28,26 +30,40 @@ class _EngineIsUp(BaseException):
     pass
 
 
-def start_engine(config: Any, executor: type, load_format: str = "dummy") -> Any:
-    """The engine core. It changes the process for good: call it once, in a child."""
+def start_engine(config: Any, executor: type, load_format: str, ranks: Ranks) -> Any:
+    """Return the core of this rank's replica. It changes the process for good: call it once, in a child."""
     from vllm.v1.engine import core
     from vllm.v1.executor.abstract import Executor
 
     Executor.get_class(config)  # for its checks; the processes that it would start are simulated
 
+    start_replica = core.DPEngineCoreProc.__init__
+
     @passes_on
-    def start_without_sockets(_process: Any, *_: Any, vllm_config: Any, **__: Any) -> None:
+    def start_alone(_process: Any, *_: Any, vllm_config: Any, **__: Any) -> None:
         raise _EngineIsUp(core.EngineCore(vllm_config, executor, False))
 
-    for process in (core.EngineCoreProc, core.DPEngineCoreProc):
-        replace(process, "__init__", start_without_sockets)
+    @passes_on
+    def start_among_others(process: Any, *_: Any, vllm_config: Any, **__: Any) -> None:
+        start_replica(process, vllm_config, True, "", executor, False)
+        raise _EngineIsUp(process)
+
+    if ranks.replicas > 1:
+        do_without_sockets(core.DPEngineCoreProc, ranks.cores)
+        replace(core.DPEngineCoreProc, "__init__", start_among_others)
+    else:
+        for process in (core.EngineCoreProc, core.DPEngineCoreProc):
+            replace(process, "__init__", start_alone)
+    on_node = ranks.own_replica % max(1, config.parallel_config.data_parallel_size_local)
     replace(signal, "signal", returning())  # vLLM's handlers would hide a kill from outside
     # vLLM collects garbage before it measures memory. That takes most of a start's time, and frees little.
     collect = gc.collect
     replace(gc, "collect", lambda *_: collect(1))
     try:
         with _loading(config, load_format):
-            core.EngineCoreProc.run_engine_core(vllm_config=config)
+            core.EngineCoreProc.run_engine_core(
+                vllm_config=config, dp_rank=ranks.own_replica, local_dp_rank=on_node
+            )
     except _EngineIsUp as up:
         return up.args[0]
     raise Unsupported("the engine process ended without building an engine")

@@ -66,25 +66,9 @@ def _prepare_torch(torch: Any) -> None:
     os.register_at_fork(after_in_child=lambda: torch.cuda._initialized and torch.set_num_threads(1))
 
 
-def _rehearse_start_up(gpu: SoftwareGpu, module: Any) -> None:
+def _rehearse_start_up(gpu: SoftwareGpu, _module: Any) -> None:
     """Computing a worker's dummy passes would take minutes. After start-up, other ranks may wait for them."""
-    from vllm_harness.inside.engine.forward_passes import run_passes_within
+    from vllm_harness.inside.engine.forward_passes import calls_under_way, run_passes_within
 
-    starting: list[None] = []
+    starting = calls_under_way("determine_available_memory", "compile_or_warm_up_model")
     run_passes_within(lambda: gpu.rehearsal() if starting else contextlib.nullcontext())
-
-    def flagged(method: Any) -> Any:
-        @functools.wraps(method)
-        @passes_on
-        def call(*args: Any, **kwargs: Any) -> Any:
-            starting.append(None)
-            try:
-                return method(*args, **kwargs)
-            finally:
-                starting.pop()
-
-        return call
-
-    for name in ("determine_available_memory", "compile_or_warm_up_model"):
-        if hasattr(module.Worker, name):
-            setattr(module.Worker, name, flagged(getattr(module.Worker, name)))

@@ -27,7 +27,6 @@ from vllm_harness.inside.engine.values.reference import Expected, NoReference, R
 from vllm_harness.inside.engine.values.sampling.serving import FeatureServing
 from vllm_harness.inside.engine.values.serving import Serving
 from vllm_harness.inside.engine.values.unfilled import UNFILLED
-from vllm_harness.inside.gpu_logs import merge_logs_of_other_ranks
 from vllm_harness.kernels.sketches import sketch
 from vllm_harness.records.facts.outputs import Sketch
 from vllm_harness.records.facts.values import (
@@ -79,7 +78,7 @@ class RunStage:
 
     def run(self, front: FrontEnd) -> Ran:
         if gpu := installed():
-            poison_freed_blocks(front.core)
+            front.on_each_core(poison_freed_blocks)
         serving = Serving(front, self._case)
         answers, seen_together = serving.together(), self._taken()
         generates = serving.task == "generate"
@@ -125,7 +124,7 @@ class RunStage:
         )
         gaps |= image_gaps | do_exercises(serving, self._checkpoint, tied, between)
         if gpu:
-            merge_logs_of_other_ranks(front.core.model_executor, gpu.log)
+            front.merge_logs_of_other_ranks(gpu.log)
         misuses = sorted(gpu.log.misuses) if gpu else []
         for gap in gaps.values():
             gap["layer"] = gaps["reference"]["layer"] if expected else ""
