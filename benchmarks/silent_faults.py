@@ -144,6 +144,37 @@ FAULTS = {
         "scaling / 2 if isinstance(scaling, float) else scaling",
         "lora",
     ),
+    "embedding-adapter-dropped": Fault(
+        "lora/layers/vocab_parallel_embedding.py",
+        "add_lora_embedding(\n            full_output, ",
+        "full_lora_a_embeddings",
+        "full_lora_a_embeddings * 0",
+        "lora sleep",
+    ),
+    "half-of-the-weights-wake": Fault(
+        "device_allocator/cumem.py", "self._copy(cpu_ptr, ptr, ", "handle[1]", "handle[1] // 8", "sleep"
+    ),
+    "files-load-in-reverse": Fault(
+        "v1/kv_offload/tiering/fs/manager.py",
+        "batch_load_block(\n                    paths,",
+        "offsets",
+        "offsets[::-1]",
+        "reset-connector",
+    ),
+    "replicas-swap-their-tokens": Fault(
+        "distributed/device_communicators/all2all.py",
+        "reduce_scatterv_into_output(\n",
+        "hidden_states",
+        "hidden_states.roll(sizes[0], 0)",
+        "data-parallel",
+    ),
+    "one-weight-stays-behind": Fault(
+        "distributed/eplb/eplb_state.py",
+        "    rearrange_expert_weights_inplace(\n",
+        "eplb_model_state.model.expert_weights",
+        "[list(weights)[:1] for weights in eplb_model_state.model.expert_weights]",
+        "eplb",
+    ),
 }
 
 

@@ -20,9 +20,11 @@ from vllm_harness.strategies.models.sizes import has_towers
 _EXERCISES: dict[Exercise, str] = {
     "longest-prompt": "max-model-len",
     "reset-prefix-cache": "kv-(transfer|offloading).*",
+    "reset-connector": "kv-transfer-config.*",
     "sleep": "enable-sleep-mode",
     "reload-weights": "enable-sleep-mode|weight-transfer-config.*",
     "reload-adapters": "enable-lora",
+    "move-experts": "enable-eplb",
 }
 # Options that act only on some requests, with the count in the traffic that shows them at work.
 _SHOWN_BY = {
@@ -40,7 +42,8 @@ _SHOWN_BY = {
     ".*audio.*": "requests with audio",
     "mm-.*|.*-mm-.*": "images",
     "data-parallel-size|dp|all2all-backend": "steps with .* data-parallel .*",
-    "data-parallel-.*|dp[a-z]|enable-(eplb|dbo|elastic-ep)|eplb-config.*": "",
+    "enable-eplb|eplb-config.*": "move-experts",
+    "data-parallel-.*|dp[a-z]|enable-(dbo|elastic-ep)": "",
     "enable-prompt-embeds|(kv-events|ec-transfer|weight-transfer|profiler)-config.*|otlp-.*": "",
     "(override-)?generation-config.*|scheduling-policy|served-model-name": "",
 }

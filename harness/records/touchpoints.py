@@ -9,9 +9,9 @@ SPEED = "speed"  # the part that no case needs: without it, cases only take long
 _ENGINES = ("golden", "config", "speculative", "models")
 _SUITES = {
     "config": (*_ENGINES, "scheduler"),
-    **dict.fromkeys(("build", "serve", "run", "ranks"), _ENGINES),
+    **dict.fromkeys(("build", "serve", "run", "ranks", "replicas"), _ENGINES),
     "lora": ("golden", "config", "models"),
-    "platforms": ("golden", "config"),
+    **dict.fromkeys(("platforms", "eplb"), ("golden", "config")),
     "options": ("config",),
     "architectures": ("models",),
     "scheduler": ("golden", "scheduler"),

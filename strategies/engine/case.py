@@ -29,7 +29,15 @@ from vllm_harness.strategies.plain import suggestion, to_plain
 Stage = Literal["config", "build", "compile", "serve", "run"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 Exercise = Literal[
-    "longest-prompt", "reset-prefix-cache", "sleep", "reload-weights", "reload-adapters", "video", "audio"
+    "longest-prompt",
+    "reset-prefix-cache",
+    "reset-connector",
+    "sleep",
+    "reload-weights",
+    "reload-adapters",
+    "move-experts",
+    "video",
+    "audio",
 ]
 DEFAULT_GPUS = 8
 DRAFT_OPTION = "speculative-config.model"

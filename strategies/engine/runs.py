@@ -11,6 +11,7 @@ from vllm_harness.strategies.engine.factors import (
     BACKEND,
     CACHE_DTYPE,
     DCP,
+    DP,
     EP,
     GRAPH_MODE,
     PP,
@@ -87,7 +88,7 @@ _SPEED = (
     *("enable-prefix-caching", "mamba-cache-mode", "disable-hybrid-kv-cache-manager", "disable-cascade-attn"),
     *("num-gpu-blocks-override", "speculative-config", "moe-backend", "gdn-prefill-backend"),
 )
-_RANKS = (TP, PP, DCP, EP)
+_RANKS = (TP, PP, DCP, DP, EP, "enable-eplb", "eplb-config")
 
 _PAST_THE_WINDOW = (Request(prompt=WINDOW + 1, new=4), Request(prompt=3 * WINDOW, new=3, arrives=1))
 _CROWD = tuple(Request(prompt=2 * BLOCK - 2 + at, new=6, shared=BLOCK * (at % 2)) for at in range(4))
@@ -105,6 +106,24 @@ _ADAPTED = tuple(Request(prompt=20 + number, new=2, adapter=number) for number i
 _SHORT_NGRAMS = Change({"speculative-config.prompt_lookup_min": 1, "speculative-config.prompt_lookup_max": 3})
 _SYNCHRONOUS, _SLEEPING = Change({"async-scheduling": False}), Change({"enable-sleep-mode": True})
 REASONING, OFFLOADING = Change({"reasoning-parser": "qwen3"}), Change({"kv-offloading-size": 0.01})
+
+_TIERS = {
+    "spec_name": "TieringOffloadingSpec",
+    "cpu_bytes_to_use": 1 << 23,
+    "secondary_tiers": [{"type": "fs", "root_dir": "kv"}],
+}
+OFFLOADING_TO_FILES = Change(
+    {
+        "kv-transfer-config.kv_connector": "OffloadingConnector",
+        "kv-transfer-config.kv_role": "kv_both",
+        "kv-transfer-config.kv_connector_extra_config": _TIERS,
+    }
+)
+EXPERTS_OVER_REPLICAS = Change({DP: 2, EP: True})
+BALANCING = Change(
+    {"enable-eplb": True, "eplb-config.use_async": False, "eplb-config.num_redundant_experts": 2},
+    fields={"exercises": ("move-experts",)},
+)
 
 
 def quantized(settings: Config) -> Change:
@@ -205,7 +224,12 @@ def run_factors(model: str) -> dict[str, list[Change]]:
     if model not in ("pooling", "classifier"):
         factors["speculation"] = _speculations(model)
     if model in ("moe", "mla", "hybrid"):
-        factors["experts"] = [TRITON_EXPERTS, Change({TP: 2, EP: True})]
+        factors["experts"] = [
+            TRITON_EXPERTS,
+            Change({TP: 2, EP: True}),
+            EXPERTS_OVER_REPLICAS,
+            Change({DP: 2}),
+        ]
     if model in ("hybrid", "mamba"):
         return factors | {"states": [TRITON_DELTA, ALIGNED, _joined(CACHED, _STATE_CHUNKS)]}
     return factors | {"memory": [CRAMPED, LORA, *_each("disable-hybrid-kv-cache-manager", True)]}
@@ -277,5 +301,7 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
             _then("sleep", "reload-adapters", "reload-weights"),
         ),
         ("dense", HALF, SMALL_BLOCKS, OFFLOADING, _then("reset-prefix-cache")),
+        ("dense", HALF, EAGER, SMALL_BLOCKS, OFFLOADING_TO_FILES, _then("reset-connector")),
+        ("moe", HALF, EXPERTS_OVER_REPLICAS, BALANCING),
     )
     return (run_case(base, *row) for row in rows)

@@ -13,6 +13,7 @@ from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, DRAFT_SAMPLIN
 from vllm_harness.strategies.speculative.corpus import CACHED, CRAMPED, CROWD, SERVED
 from vllm_harness.strategies.speculative.method_setups import MethodSetup
 from vllm_harness.suites.base import SuiteOptions
+from vllm_harness.suites.speculative.oracles.drafter_health import logits_equal_a_fresh_prefill
 from vllm_harness.suites.speculative.plan import SpeculativeSuite
 
 ROOT = Path(__file__).parents[2]
@@ -118,6 +119,21 @@ def test_output_is_compared_with_a_plain_engine(pinned):
     [oracle] = pinned.suite("speculative").oracles(case)
     [violation] = oracle(Trial(case, pinned.run(case), lambda _plain: other_prompt))
     assert "speculation changes greedy output" in violation.message
+
+
+@pytest.mark.parametrize(
+    ("near_ties", "elsewhere", "is_found"), [(2, 0, False), (2, 2, True), (4, 0, True), (0.9, 2, False)]
+)
+def test_a_narrow_miss_in_16_bits_must_come_back_with_other_prompts(pinned, near_ties, elsewhere, is_found):
+    case = echo("echo", SERVED)
+    sound = pinned.run(case)
+
+    def with_gap(size):
+        gaps = [{"prefix": 3, "draft": 0, "gap": size * sound.facts["near_tie"]}]
+        return dataclasses.replace(sound, facts=sound.facts | {"logit_gaps": gaps})
+
+    trial = Trial(case, with_gap(near_ties), lambda _other: with_gap(elsewhere))
+    assert bool(list(logits_equal_a_fresh_prefill(trial))) == is_found
 
 
 def test_a_method_that_cannot_start_is_a_problem_until_it_has_its_draft(pinned, tmp_path):

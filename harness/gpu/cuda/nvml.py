@@ -31,7 +31,7 @@ def _memory(answer: int, *names: str) -> None:
 
 
 def load_nvml() -> None:
-    gpu, zero = DEVICE.gpu, ctypes.c_int(0)
+    gpu, zero, one = DEVICE.gpu, ctypes.c_int(0), ctypes.c_int(1)
     functions: dict[str, Function] = {
         **dict.fromkeys(("nvmlInit", "nvmlInit_v2", "nvmlInitWithFlags", "nvmlShutdown"), SUCCESS),
         "nvmlErrorString": Native(returns=ctypes.addressof(_ERROR_TEXT)),
@@ -48,6 +48,8 @@ def load_nvml() -> None:
             answer + 8, "total", "reserved", "free", "used"
         ),
         "nvmlDeviceGetP2PStatus": Native({3: ctypes.c_int(0 if gpu.nvlink else _PEERS_NOT_SUPPORTED)}),
+        "nvmlDeviceGetNvLinkCapability": Native({3: one}) if gpu.nvlink else Native(returns=_NOT_SUPPORTED),
+        "nvmlDeviceGetNvLinkState": Native({2: one}) if gpu.nvlink else Native(returns=_NOT_SUPPORTED),
         "nvmlDeviceGetNumaNodeId": Native({1: zero}),
         **dict.fromkeys(("nvmlSystemGetConfComputeState", "nvmlSystemGetConfComputeSettings"), SUCCESS),
         # torch insists on these.

@@ -19,7 +19,7 @@ from vllm_harness.gpu.cuda import (
     status,
     streams,
 )
-from vllm_harness.gpu.cuda.stand_ins import SUCCESS, Function, Native, put
+from vllm_harness.gpu.cuda.stand_ins import SUCCESS, Function, Native, low, put
 
 # These calls only give something back, or tune for speed, or prepare what only a kernel would read.
 _WITHOUT_EFFECT = re.compile(
@@ -27,6 +27,7 @@ _WITHOUT_EFFECT = re.compile(
     r"|CacheConfig|SetLimit|SetDeviceFlags|(Stream|Kernel)SetAttribute|Ctx(Set|Push|Pop)Current|EnablePeerAccess"
     r"|MemSetAccess|GraphUpload|GraphMemTrim|TensorMapEncode|LogsRegisterCallback"
 )
+_WITH_A_QUERY_RESULT = 12000  # the CUDA from which cuGetProcAddress has a fifth argument
 
 
 def load_cuda(extensions: Iterable[Path]) -> None:
@@ -34,8 +35,10 @@ def load_cuda(extensions: Iterable[Path]) -> None:
     runtime = headers.find("nvidia", "*/lib/libcudart.so.*")
     major = int(runtime.name.split(".")[2])
 
-    def entry_point(name: int, answer: int, _version: int, _flags: int, found: int) -> None:
-        function = getattr(driver, text := ctypes.string_at(name).decode(), None)
+    def entry_point(name: int, answer: int, version: int, _flags: int, found: int) -> None:
+        text = ctypes.string_at(name).decode()
+        is_newer = text == "cuGetProcAddress" and low(version) >= _WITH_A_QUERY_RESULT
+        function = getattr(driver, text + "_v2" * is_newer, None)
         address = ctypes.cast(function, ctypes.c_void_p).value if function else stand_ins.unknown(text)
         put(answer, address or 0, ctypes.c_void_p)
         put(found, 0)

@@ -46,14 +46,15 @@ def _everyones(tensor: Tensor, group: Group) -> Tensor:
 
 
 def _reduced(tensor: Tensor, group: Group, reduction: str) -> Tensor:
-    parts, own = _everyones(tensor, group), group.own
-    is_table = not tensor.is_floating_point() and tensor.dim() and tensor.shape[-1] == len(group.members)
-    if (
-        is_table
-        and not group.world.are_real(group.members)
-        and tensor.count_nonzero() == tensor[..., own].count_nonzero()
-    ):  # each rank fills a column of its own, and the others are like it
-        return tensor[..., own, None].clone()
+    parts, members = _everyones(tensor, group), group.members
+    is_table = not tensor.is_floating_point() and tensor.dim() and tensor.shape[-1] == len(members)
+    if is_table and not group.world.are_real(members):
+        real = map(group.world.stand_in_for, members)
+        places = [members.index(rank) if rank in members else group.own for rank in real]
+        columns = torch.stack([part[..., place] for part, place in zip(parts, places, strict=True)], -1)
+        # Each rank fills a column of its own, and one that is not real does as its stand-in.
+        if columns.count_nonzero() == parts.count_nonzero():
+            return columns
     return _REDUCTIONS[reduction](
         parts.float() if tensor.is_floating_point() and tensor.itemsize < 4 else parts
     )

@@ -28,7 +28,7 @@ class Waits:
         self._table[self._cell(rank, _RECEIVED)] += 1
 
     @contextlib.contextmanager
-    def waiting(self, rank: int, *, in_collective: bool) -> Iterator[None]:
+    def waiting(self, rank: int, in_collective: bool) -> Iterator[None]:
         self._table[self._cell(rank, _STATE)] = _IN_A_COLLECTIVE if in_collective else _IDLE
         try:
             yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import itertools
 import os
@@ -13,7 +14,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -92,6 +93,7 @@ class ForkedWorld(World):
             collections.deque
         )
         self._outbox: dict[int, queue.SimpleQueue[bytes]] = {}
+        self._arrival = threading.Condition()
         self.failure: RankFailed | None = None  # kept, since C code that called us cannot hand it on
 
     def fork(
@@ -115,7 +117,8 @@ class ForkedWorld(World):
         for (here, there), end in ends.items():
             if here == self.rank:
                 self._peers[there], self._outbox[there] = end, queue.SimpleQueue()
-                threading.Thread(target=self._deliver, args=(there,), daemon=True).start()
+                for work in (self._deliver, self._collect):
+                    threading.Thread(target=work, args=(there,), daemon=True).start()
             else:
                 end.close()
 
@@ -125,23 +128,23 @@ class ForkedWorld(World):
 
     def send(self, rank: int, tag: Hashable, message: object) -> None:
         if (peer := self.stand_in_for(rank)) != self.rank:
-            self._waits.note_sent(self.rank)
-            self._outbox[peer].put(pickle.dumps((tag, message)))
+            with self._arrival:
+                self._waits.note_sent(self.rank)
+            self._outbox[peer].put(pickle.dumps(((tag, _in_background()), message)))
 
     def receive(self, rank: int, tag: Hashable, *, in_collective: bool = True) -> Any:
         """If every rank waits and nothing is on its way, one that is `in_collective` reports a deadlock."""
         if (peer := self.stand_in_for(rank)) == self.rank:
             return None
-        while not self._inbox[peer, tag]:
-            if self.failure:
-                raise self.failure
-            with self._waits.waiting(self.rank, in_collective=in_collective):
-                while not (ready := wait(list(self._peers.values()), _DEADLOCK_SECONDS)):
-                    if self._waits.is_first_in_a_deadlock(self.rank):
-                        self.fail(self._describe_deadlock())
-            for sender in (sender for sender, end in self._peers.items() if end in ready):
-                self._take_from(sender)
-        return self._inbox[peer, tag].popleft()
+        inbox, background = self._inbox[peer, (tag, _in_background())], _in_background()
+        waiting = contextlib.nullcontext() if background else self._waits.waiting(self.rank, in_collective)
+        with self._arrival, waiting:
+            while not self._arrival.wait_for(lambda: inbox or self.failure, _DEADLOCK_SECONDS):
+                if not background and self._waits.is_first_in_a_deadlock(self.rank):
+                    self.fail(self._describe_deadlock())
+        if self.failure and not inbox:
+            raise self.failure
+        return inbox.popleft()
 
     def fail(self, report: object) -> NoReturn:
         """Raise RankFailed in the process that forked the others. Any other waits for that to end."""
@@ -151,19 +154,28 @@ class ForkedWorld(World):
         self.failure = RankFailed(report)
         raise self.failure
 
-    def _take_from(self, sender: int) -> None:
-        try:
-            kind, message = pickle.loads(self._peers[sender].recv_bytes())
-        except EOFError:
-            kind, message = _FAILURE, None
-        if kind == _FAILURE:
-            self.failure = self.failure or RankFailed(message)
-        self._waits.note_received(self.rank)
-        self._inbox[sender, kind].append(message)
+    def _collect(self, sender: int) -> None:
+        is_open = True
+        while is_open:
+            try:
+                address, message = pickle.loads(self._peers[sender].recv_bytes())
+            except (EOFError, ConnectionError):
+                address, message, is_open = (_FAILURE, False), None, False
+            with self._arrival:
+                if address[0] == _FAILURE:
+                    self.failure = self.failure or RankFailed(message)
+                self._waits.note_received(self.rank)
+                self._inbox[sender, address].append(message)
+                self._arrival.notify_all()
 
     def _deliver(self, peer: int) -> None:
         while True:
             self._peers[peer].send_bytes(self._outbox[peer].get())
+
+
+def _in_background() -> bool:
+    """A thread such as that of EPLB has collectives of its own, which must not meet the main thread's."""
+    return threading.current_thread() is not threading.main_thread()
 
 
 class Group(NamedTuple):

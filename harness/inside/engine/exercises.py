@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_harness.inside.engine.front_end import FrontEnd
+from vllm_harness.inside.engine.moving_experts import move_experts
 from vllm_harness.strategies.engine.case import Exercise
+
+# Where a prefix can still come from after each reset.
+_LOADS = {
+    "reset-prefix-cache": "loads from the KV connector",
+    "reset-connector": "loads from the KV connector's files",
+}
 
 
 @contextlib.contextmanager
@@ -15,7 +22,12 @@ def exercised(front: FrontEnd, name: Exercise, checkpoint: Path | None = None) -
     """Do it if the engine's options allow, and yield whether they do. The block then repeats a request."""
     llm, hits = front.llm, front.seen["prefix-cache hits"]
     if name == "reset-prefix-cache":
+        front.settle()
         llm.reset_prefix_cache()
+    elif name == "reset-connector" and front.config.kv_transfer_config:
+        front.settle()
+        llm.reset_prefix_cache(reset_connector=True)
+        front.settle()
     elif name == "sleep" and front.config.model_config.enable_sleep_mode:
         llm.sleep(1)
         llm.wake_up()
@@ -26,10 +38,16 @@ def exercised(front: FrontEnd, name: Exercise, checkpoint: Path | None = None) -
         for number in llm.list_loras():
             llm.remove_lora(number)
         llm.reset_prefix_cache()
+    elif name == "move-experts" and checkpoint and _balances(front) and move_experts(front):
+        llm.reset_prefix_cache()
     else:
         yield False
         return
     yield True
     front.seen[name] += 1
-    if name == "reset-prefix-cache":  # only a connector can still have the prefix
-        front.seen["loads from the KV connector"] += front.seen["prefix-cache hits"] - hits
+    if name in _LOADS:
+        front.seen[_LOADS[name]] += front.seen["prefix-cache hits"] - hits
+
+
+def _balances(front: FrontEnd) -> bool:
+    return bool(front.config.parallel_config.enable_eplb) and "generate" in front.llm.get_supported_tasks()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from vllm_harness.inside.stalls import why_nothing_runs
 
 _T = TypeVar("_T")
 _IDLE_STEPS = 50  # in which nothing is scheduled or returned, after which the engine has stalled
+_PAUSE_SECONDS = 0.005  # times the number of such steps so far
 
 
 class FrontEnd:
@@ -63,6 +65,8 @@ class FrontEnd:
         wait_for_grammars(self.core.scheduler)
         if self._idle >= _IDLE_STEPS:
             raise Stalled(type(self.core.scheduler).schedule, why_nothing_runs(self.llm.step))
+        if self.core.scheduler.connector:  # its threads may be why nothing ran
+            time.sleep(self._idle * _PAUSE_SECONDS)
         before = scheduled(self.seen)
         outputs: list[Any] = self.llm.step()
         while self._replicas and self._replicas.unread:
@@ -75,6 +79,14 @@ class FrontEnd:
             if output.finished and output.request_id in self._kinds and not _has_failed(output)
         )
         return outputs
+
+    def settle(self) -> None:
+        """Step an engine that has no request, as its busy loop does, until a connector's transfers end."""
+        for count in range(_IDLE_STEPS):
+            if not any(self.on_each_core(lambda core: core.scheduler.has_requests())):
+                return
+            time.sleep(count * _PAUSE_SECONDS)
+            self.llm.step()
 
     def on_each_core(self, job: Callable[[Any], _T]) -> list[_T]:
         """Return what `job` gives for the engine core of each real data-parallel rank."""

@@ -64,6 +64,8 @@ class EngineHandler(Handler):
             "platforms": case.platform != "cuda",
             "lora": "lora" in command and "serve" in stages,
             "ranks": re.search(r"parallel|(^| )-?(tp|pp|dp|dcp|pcp)\b", command) and "build" in stages,
+            "replicas": re.search(r"data.parallel|(^| )-?dp\b", command) and "serve" in stages,
+            "eplb": "move-experts" in case.exercises and "run" in stages,
         }
         return stages | {part for part, is_needed in wanted.items() if is_needed}
 

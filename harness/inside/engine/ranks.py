@@ -21,24 +21,34 @@ _MOST_IN_REPLICAS = 8  # each is a process with a model of its own
 
 @dataclass(frozen=True)
 class Ranks:
-    """With values every rank is real. Otherwise one of each pipeline stage stands for the rest."""
+    """With values every rank is real. Otherwise one of each pipeline stage stands for the rest of it.
+
+    The replicas of a dense model share nothing, so one stands for all. Those of a model with experts meet in
+    every step, so serving takes two even without values: the second stands for all but the first.
+    """
 
     size: int  # of one replica
     first_core: int  # a replica's engine core shares a process with the first rank of its last stage
     step: int  # from one real rank to the next
-    replicas: int  # that are real. Those of a dense model share nothing, so one stands for all
+    replicas: int  # that meet in each step
+    real_replicas: int
 
     @classmethod
-    def of(cls, config: Any) -> Self:
+    def of(cls, config: Any, *, serves: bool) -> Self:
         parallel, gpu = config.parallel_config, installed()
         size, stage = parallel.world_size, parallel.world_size // parallel.pipeline_parallel_size
         if size > 1 and gpu is None:
             raise Unsupported("a case with several ranks runs only on the software GPU")
-        has_values = bool(gpu and gpu.computes_values)
-        replicas = parallel.data_parallel_size if has_values and config.model_config.is_moe else 1
+        replicas = parallel.data_parallel_size if gpu and serves and config.model_config.is_moe else 1
+        if not (gpu and gpu.computes_values):
+            return cls(size, size - stage, stage, replicas, min(replicas, 2))
         if replicas > 1 and replicas * size > _MOST_IN_REPLICAS:
             raise Unsupported(f"the run stage takes data parallelism over up to {_MOST_IN_REPLICAS} GPUs")
-        return cls(size, size - stage, 1 if has_values else stage, replicas)
+        return cls(size, size - stage, 1, replicas, replicas)
+
+    def stand_in_for(self, rank: int) -> int:
+        replica, within = divmod(rank, self.size)
+        return min(replica, self.real_replicas - 1) * self.size + within // self.step * self.step
 
     @property
     def cores(self) -> list[int]:
@@ -57,13 +67,8 @@ class Ranks:
     @contextlib.contextmanager
     def forked(self, judge: Callable[[BaseException], object]) -> Iterator[None]:
         """Run the block on each real rank. Only this process leaves it; the others tell it of any error."""
-        real = self.replicas * self.size
-        FORKED.fork(
-            range(0, real, self.step),
-            self.first_core,
-            lambda rank: rank % real // self.step * self.step,
-            lambda: judge(Deadlock()),
-        )
+        real = range(0, self.real_replicas * self.size, self.step)
+        FORKED.fork(real, self.first_core, self.stand_in_for, lambda: judge(Deadlock()))
         if FORKED.rank == self.first_core:
             yield
             return

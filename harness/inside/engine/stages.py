@@ -18,6 +18,7 @@ from vllm_harness.gpu.ranks.world import FORKED, RankFailed
 from vllm_harness.inside.engine import built_engine, start_up
 from vllm_harness.inside.engine.adapters import load_named_adapters
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError
+from vllm_harness.inside.engine.connector_folders import connector_files_in_scratch
 from vllm_harness.inside.engine.dummy_weights import keep_scales_positive, load_outlines
 from vllm_harness.inside.engine.fitting import does_not_fit, is_out_of_memory
 from vllm_harness.inside.engine.forward_passes import handle_forward_passes
@@ -164,12 +165,12 @@ class Stages:
         if serves and self._gpu:
             start_up.sample_capture_sizes(sampled)
             start_up.sample_warm_up_sizes(sampled)
-        ranks = Ranks.of(config)
+        ranks = Ranks.of(config, serves=serves)
         core = self._start(serves, ranks)
         self.facts["settings"], self.facts["unreadable"] = read_settings(config)
         self.facts |= built_engine.engine_facts(config, core.model_executor.runner, self._captured)
         if serves:
-            self._serve(FrontEnd(core, ranks.cores[1:]), sampled)
+            self._serve(FrontEnd(core, ranks.cores[1 : ranks.real_replicas]), sampled)
 
     def _start(self, serves: bool, ranks: Ranks) -> Any:
         from vllm_harness.inside.engine.executor import RanksExecutor
@@ -189,7 +190,7 @@ class Stages:
             if self._values
             else load_outlines(self._case, self._config, self._checkpoints)
         )
-        with ranks.forked(self._judged):
+        with connector_files_in_scratch(self._config), ranks.forked(self._judged):
             core = start_up.start_engine(self._config, RanksExecutor, load_format, ranks)
             if ranks.own_replica:
                 with self._running_the_model():

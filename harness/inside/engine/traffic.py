@@ -87,6 +87,7 @@ class Traffic:
             )
             self._add_extras(params(2))
             list(front.finish())
+            self._uneven_step(params(1))
             self._largest_step(params(1))
             self._exercise(long, params(2))
 
@@ -103,6 +104,14 @@ class Traffic:
                 if is_possible:
                     self._add("long", prompt, params)
                     list(self._front.finish())
+
+    def _uneven_step(self, params: Any) -> None:
+        """Data-parallel ranks pad their batches to one size, unless one of them is too large for a graph."""
+        if self._config.parallel_config.data_parallel_size > 1:
+            length = (self._config.compilation_config.max_cudagraph_capture_size or 0) + 2
+            self._front.llm.reset_prefix_cache()
+            self._add("long", self._prompt(min(_LONGEST_PROMPT, length)), params)
+            list(self._front.finish())
 
     def _largest_step(self, params: Any) -> None:
         """The profile run is as large, but has neither attention nor an adapter."""

@@ -12,13 +12,13 @@ from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.config_stage import ServeCommand
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.stages import Stages
-from vllm_harness.inside.speculative.reference import Reference
-from vllm_harness.inside.speculative.weights import LOAD_FORMAT, register_loader
+from vllm_harness.inside.speculative.target import LOAD_FORMAT, SeededTarget
 from vllm_harness.inside.statements import without_values
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.speculative.case import RunCase
 
+_LARGE_BATCH = 1 << 20  # tokens
 _UNNEEDED = {"skip-tokenizer-init": True}
 
 
@@ -40,8 +40,8 @@ class Engine:
     def _give_weights(self, case: EngineCase, config: Any) -> Engine:
         if config.parallel_config.world_size > 1:
             raise Unsupported("the drafter is watched on one rank only")
-        self.reference = Reference(case.target_json, config)
-        register_loader(self.reference.weights())
+        self.target = SeededTarget(case.target_json, config)
+        self.target.register_loader()
         return self
 
     def run(self, front: FrontEnd) -> dict[str, object]:
@@ -52,6 +52,13 @@ class Engine:
         self.vocab: int = self.config.model_config.get_vocab_size()
         self.max_length: int = self.config.model_config.max_model_len
         return {}
+
+    def drafts_while_verifying(self) -> bool:
+        """Return whether the target's own pass has rows that draft, before any draft of it is accepted."""
+        most = getattr(
+            self.config.speculative_config.speculator_config, "max_num_target_forward_tokens", None
+        )
+        return bool(most and most(_LARGE_BATCH, 1) > _LARGE_BATCH)
 
     def kv_caches(self) -> list[torch.Tensor]:
         layers = self.config.compilation_config.static_forward_context.values()

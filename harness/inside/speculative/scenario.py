@@ -58,7 +58,7 @@ class Scenario:
             "requests": [self._compare_with_reference(served, outputs) for served in self._served],
             "output_likelihoods": outputs.fit(),
             "seen": {**self._engine.seen, **self._seen},
-            "near_tie": self._engine.reference.near_tie,
+            "near_tie": self._engine.target.near_tie,
             "where": place_of_class(type(self._engine.speculator or self._engine.runner)),
             "outputs": self._outputs(),
         }
@@ -92,7 +92,7 @@ class Scenario:
         if request.stop_at is None:
             return None
         count = min(request.stop_at + 1, self._engine.max_length - len(prompt))
-        return self._engine.reference.greedy(prompt, count)[0][-1]
+        return self._engine.target.greedy(prompt, count)[0][-1]
 
     def _serve(self) -> None:
         llm, idle = self._engine.llm, 0
@@ -145,7 +145,7 @@ class Scenario:
         """The target's own next tokens, with one wrong. Those after it must be refused all the same."""
         script = served.request.script
         right = min(script[(len(served.proposals) - 1) % len(script)], len(proposal.drafts))
-        drafts, lead = self._engine.reference.greedy(proposal.prefix, len(proposal.drafts))
+        drafts, lead = self._engine.target.greedy(proposal.prefix, len(proposal.drafts))
         if right < len(drafts):
             drafts[right] = (drafts[right] + 1) % self._engine.vocab
         served.scripted = right, lead
@@ -170,7 +170,7 @@ class Scenario:
 
     def _compare_with_reference(self, served: _Served, likelihoods: Likelihoods) -> ServedRequest:
         tokens = list(itertools.takewhile(lambda token: 0 <= token < self._engine.vocab, served.tokens))
-        logits = self._engine.reference.logits(served.prompt + tokens)[len(served.prompt) - 1 : -1]
+        logits = self._engine.target.reference.logits(served.prompt + tokens)[len(served.prompt) - 1 : -1]
         if served.request.temperature and tokens:
             likelihoods.add(logits / served.request.temperature, tokens)
         values, indices = logits.topk(2)
@@ -187,8 +187,14 @@ class Scenario:
 
     def _compare_with_fresh_prefills(self, watch: DrafterWatch) -> list[LogitGap]:
         """Each request's last proposal, which carries all the state before it, and then some others."""
+        # A drafter that works while the target verifies rightly gives other logits after an accepted draft.
+        follows_path = self._engine.drafts_while_verifying()
         usable = [
-            [item for item in served.proposals if item.logits is not None and not item.near_limit]
+            [
+                item
+                for item in served.proposals
+                if item.logits is not None and not item.near_limit and not (follows_path and item.accepted)
+            ]
             for served in self._served
         ]
         earlier = [proposal for proposals in usable for proposal in proposals[:-1]]

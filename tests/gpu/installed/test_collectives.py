@@ -2,11 +2,13 @@
 
 import multiprocessing
 import os
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from vllm_harness.gpu.ranks import world
 from vllm_harness.gpu.ranks.fake_groups import use_fake_groups
 from vllm_harness.gpu.ranks.world import FORKED
 
@@ -43,3 +45,28 @@ def test_reductions_and_split_sizes_are_honoured(backend, tmp_path):
         for process in processes:
             process.kill()
     assert answers == [(0, [6], [0, 10], [10, 11, 12]), (1, [6], [1, 2, 11, 12], [10, 11, 12])]
+
+
+def wait_alone(is_joined, results):
+    """Rank 1 is busy for longer than it takes to see a deadlock, and then joins or goes idle."""
+    world._DEADLOCK_SECONDS = 0.05
+    FORKED.fork([0, 1], 0, lambda rank: rank, lambda: "deadlock")
+    if FORKED.rank:
+        time.sleep(0.5)
+        if is_joined:
+            FORKED.gather([0, 1], 1)
+        FORKED.receive(0, "an order", in_collective=False)
+    try:
+        results.put(FORKED.gather([0, 1], 0))
+    except world.RankFailed as failure:
+        results.put(failure.args[0])
+
+
+@pytest.mark.parametrize(("is_joined", "result"), [(True, [0, 1]), (False, "deadlock")])
+def test_a_deadlock_is_told_from_a_slow_rank(is_joined, result):
+    forks = multiprocessing.get_context("fork")
+    (process := forks.Process(target=wait_alone, args=(is_joined, results := forks.Queue()))).start()
+    try:
+        assert results.get(timeout=60) == result
+    finally:
+        process.kill()

@@ -8,7 +8,7 @@ import functools
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from vllm_harness.gpu.own_work import OwnWork
 from vllm_harness.inside.engine.values.layers import Outputs, watch_outputs
 from vllm_harness.inside.engine.values.precision import Precision, Rounding
 from vllm_harness.inside.engine.values.quantizing import Quantizer
-from vllm_harness.inside.engine.values.seeding import seed_model
+from vllm_harness.inside.engine.values.seeding import seed_model, spread_logits
 from vllm_harness.strategies.engine.profiles import Config
 
 _MOST_WEIGHTS = 150_000_000
@@ -54,8 +54,8 @@ def on_the_host() -> Iterator[None]:
 
 
 class Reference:
-    def __init__(self, config: Config, checkpoint: Path | None = None) -> None:
-        """Without a `checkpoint`, its weights are seeded."""
+    def __init__(self, config: Config, checkpoint: Path | None = None, *, spread: int = 1) -> None:
+        """Without a `checkpoint`, its weights are seeded. `spread` multiplies its logits."""
         quantization = config.get("quantization_config")
         if quantization and checkpoint:
             raise NoReference("we cannot read a quantized checkpoint")
@@ -66,6 +66,7 @@ class Reference:
             self._exact = _build(
                 {key: value for key, value in config.items() if key != "quantization_config"}, checkpoint
             )
+            spread_logits(self._exact, spread)
             if self._quantizer:
                 self._quantizer.round_weights(self._exact)
         self._coarse: Any = None
@@ -79,6 +80,24 @@ class Reference:
             if self._quantizer:
                 self._quantizer.quantize_file(folder / "model.safetensors")
         return folder
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return them by transformers' own names."""
+        return dict(self._exact.state_dict())
+
+    def logits(self, text: Sequence[int]) -> Tensor:
+        """Return the exact model's. Row n is for the token that follows `text[n]`."""
+        with on_the_host():
+            return self._exact(input_ids=torch.tensor([text]), use_cache=False).logits[0]
+
+    def widest_error(self, texts: Sequence[Sequence[int]], precision: Precision) -> float:
+        """Return how far rounding moves any logit of these texts, which have one length."""
+        with on_the_host():
+            exact, coarse = (
+                model(input_ids=torch.tensor(texts), use_cache=False).logits
+                for model in (self._exact, precision.coarsened(self._exact))
+            )
+            return float((exact - coarse).abs().max())
 
     def expect(
         self, text: list[int], precision: Precision, head: Callable[[Any, Tensor], Tensor], adapter: str = ""
@@ -100,7 +119,7 @@ class Reference:
             return Expected(rows[0], error, rounding.tied, outputs)
 
 
-def settings_and_class(config: Config) -> tuple[Any, Any]:
+def _settings_and_class(config: Config) -> tuple[Any, Any]:
     """transformers' own, though vLLM registers some config classes over them. It may have no such model."""
     import transformers
 
@@ -119,7 +138,7 @@ def _build(config: Config, checkpoint: Path | None) -> Any:
     """Return transformers' model in float32, with the checkpoint's weights or else with seeded ones."""
     import transformers
 
-    settings, kind = settings_and_class(config)
+    settings, kind = _settings_and_class(config)
     if config.get("prefix_lm"):
         raise NoReference(
             "it attends both ways over the prompt, and transformers is not told where that ends"

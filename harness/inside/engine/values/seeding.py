@@ -53,6 +53,13 @@ def seed_model(model: Any) -> None:
     embedding[FAINT_TOKENS.start : FAINT_TOKENS.stop] /= 256
 
 
+def spread_logits(model: Any, factor: int) -> None:
+    """Scale the output layers. Ties are then rarer, and a wrong temperature shows in fewer draws."""
+    for name, weight in model.named_parameters():
+        if "lm_head" in name:
+            weight.data *= factor
+
+
 def _give_routers_a_margin(model: Any) -> None:
     """Each token's embedding points at its experts, so that rounding seldom changes which are chosen."""
     embedding = model.get_input_embeddings().weight

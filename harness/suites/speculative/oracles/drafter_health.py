@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 from vllm_harness.records.facts import facts_of
-from vllm_harness.records.facts.speculative import DrafterFacts
+from vllm_harness.records.facts.speculative import DrafterFacts, LogitGap
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
-from vllm_harness.strategies.speculative.case import RunCase
+from vllm_harness.strategies.speculative.case import PLAIN_OPTIONS, RunCase
 from vllm_harness.suites.speculative.oracles.evidence import proven_rival
 from vllm_harness.suites.speculative.oracles.losslessness import near_tie, requests_of, run_mismatch
+
+_NARROW_MISS = 3  # near ties
 
 
 def drafter_of(outcome: Outcome) -> DrafterFacts | None:
@@ -45,11 +48,27 @@ def positions_follow_the_sequence(trial: Trial[RunCase]) -> Iterator[Violation]:
         )
 
 
-def logits_equal_a_fresh_prefill(trial: Trial[RunCase]) -> Iterator[Violation]:
-    """What a drafter proposes depends on the tokens so far, and not on how they came to it."""
-    facts = drafter_of(trial.outcome)
+def _widest_gap(outcome: Outcome) -> LogitGap | None:
+    """Return it if it is more than a near tie."""
+    facts = drafter_of(outcome)
     worst = max(facts["logit_gaps"] if facts else [], key=lambda item: item["gap"], default=None)
-    if worst and worst["gap"] > near_tie(trial.outcome):
+    return worst if worst and worst["gap"] > near_tie(outcome) else None
+
+
+def logits_equal_a_fresh_prefill(trial: Trial[RunCase]) -> Iterator[Violation]:
+    """What a drafter proposes depends on the tokens so far, and not on how they came to it.
+
+    The near tie is measured on the target. In 16 bits a drafter may magnify rounding more, for a rare prompt,
+    so a narrow miss must come back with other prompts.
+    """
+    if not (worst := _widest_gap(trial.outcome)):
+        return
+    case = trial.case
+    may_be_rounding = (PLAIN_OPTIONS | case.options)["dtype"] != "float32" and (
+        worst["gap"] < _NARROW_MISS * near_tie(trial.outcome)
+    )
+    others = (dataclasses.replace(case, seed=case.seed + step) for step in (1, 2))
+    if not may_be_rounding or all(_widest_gap(trial.run(other)) for other in others):
         detail = f"by {worst['gap']:.3g}, for draft {worst['draft']} after {worst['prefix']} tokens"
         yield run_mismatch(trial.outcome, "draft logits differ from those of a fresh prefill", detail)
 
