@@ -149,16 +149,16 @@ FAULTS = {
         "add_lora_embedding(\n            full_output, ",
         "full_lora_a_embeddings",
         "full_lora_a_embeddings * 0",
-        "lora sleep",
+        "embedding-modules",
     ),
     "half-of-the-weights-wake": Fault(
         "device_allocator/cumem.py", "self._copy(cpu_ptr, ptr, ", "handle[1]", "handle[1] // 8", "sleep"
     ),
-    "files-load-in-reverse": Fault(
+    "files-load-into-one-block": Fault(
         "v1/kv_offload/tiering/fs/manager.py",
         "batch_load_block(\n                    paths,",
         "offsets",
-        "offsets[::-1]",
+        "offsets[:1] * len(offsets)",
         "reset-connector",
     ),
     "replicas-swap-their-tokens": Fault(
@@ -168,11 +168,11 @@ FAULTS = {
         "hidden_states.roll(sizes[0], 0)",
         "data-parallel",
     ),
-    "one-weight-stays-behind": Fault(
+    "experts-stay-behind": Fault(
         "distributed/eplb/eplb_state.py",
         "    rearrange_expert_weights_inplace(\n",
-        "eplb_model_state.model.expert_weights",
-        "[list(weights)[:1] for weights in eplb_model_state.model.expert_weights]",
+        "new_physical_to_logical_map",
+        "eplb_model_state.physical_to_logical_map.cpu()",
         "eplb",
     ),
 }

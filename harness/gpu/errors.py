@@ -15,6 +15,10 @@ class Unsupported(BaseException):
     """The simulation cannot go further. It is not an Exception, so that vLLM's fallbacks cannot catch it."""
 
 
+class RankFailed(BaseException):
+    """Another rank has ended in an error. Its argument is what that rank made of it."""
+
+
 class CannotInstall(Exception):
     """This machine or this environment cannot have a software GPU."""
 

@@ -102,7 +102,8 @@ _PAST_A_STATE_BLOCK = tuple(
 )
 
 
-_ADAPTED = tuple(Request(prompt=20 + number, new=2, adapter=number) for number in (3, 4, 5))
+_ADAPTED = tuple(Request(prompt=20 + number, new=2, adapter=number) for number in (3, 4))
+_EMBEDDING_LORA = Change({"enable-lora": True, "enable-lora-embedding-modules": True})
 _SHORT_NGRAMS = Change({"speculative-config.prompt_lookup_min": 1, "speculative-config.prompt_lookup_max": 3})
 _SYNCHRONOUS, _SLEEPING = Change({"async-scheduling": False}), Change({"enable-sleep-mode": True})
 REASONING, OFFLOADING = Change({"reasoning-parser": "qwen3"}), Change({"kv-offloading-size": 0.01})
@@ -232,7 +233,9 @@ def run_factors(model: str) -> dict[str, list[Change]]:
         ]
     if model in ("hybrid", "mamba"):
         return factors | {"states": [TRITON_DELTA, ALIGNED, _joined(CACHED, _STATE_CHUNKS)]}
-    return factors | {"memory": [CRAMPED, LORA, *_each("disable-hybrid-kv-cache-manager", True)]}
+    return factors | {
+        "memory": [CRAMPED, LORA, _EMBEDDING_LORA, *_each("disable-hybrid-kv-cache-manager", True)]
+    }
 
 
 def run_grid(base: EngineCase) -> Iterator[EngineCase]:
@@ -300,6 +303,7 @@ def run_corpus(base: EngineCase) -> Iterator[EngineCase]:
             serving(*_ADAPTED),
             _then("sleep", "reload-adapters", "reload-weights"),
         ),
+        ("dense", HALF, EAGER, _EMBEDDING_LORA, serving(Request(20, 2, adapter=5), Request(9, 2))),
         ("dense", HALF, SMALL_BLOCKS, OFFLOADING, _then("reset-prefix-cache")),
         ("dense", HALF, EAGER, SMALL_BLOCKS, OFFLOADING_TO_FILES, _then("reset-connector")),
         ("moe", HALF, EXPERTS_OVER_REPLICAS, BALANCING),

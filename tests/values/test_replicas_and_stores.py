@@ -57,8 +57,8 @@ def test_without_a_fault_each_option_is_used_and_nothing_is_found(planted, case,
     ("fault", "case", "words"),
     [
         ("replicas-swap-their-tokens", REPLICAS, "vLLM and transformers differ"),
-        ("one-weight-stays-behind", REPLICAS, "changes after move-experts"),
-        ("files-load-in-reverse", FILES, "changes after reset-connector"),
+        ("experts-stay-behind", REPLICAS, "changes after move-experts"),
+        ("files-load-into-one-block", FILES, "changes after reset-connector"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -20,9 +20,8 @@ from typing import Any
 from vllm_harness.gpu import memory
 from vllm_harness.gpu.cuda import elf
 from vllm_harness.gpu.device import DEVICE
-from vllm_harness.gpu.errors import CannotInstall, passes_on
+from vllm_harness.gpu.errors import CannotInstall, RankFailed, passes_on
 from vllm_harness.gpu.patching import replace
-from vllm_harness.gpu.ranks.world import RankFailed
 
 Cell = ctypes.c_int | ctypes.c_int64
 NO_STAND_IN = 999  # what CUDA calls an unknown error

@@ -42,7 +42,8 @@ def _like(tensor: Tensor, data: bytes) -> Tensor:
 
 
 def _everyones(tensor: Tensor, group: Group) -> Tensor:
-    return torch.stack([_like(tensor, data) for data in group.world.gather(group.members, _bytes(tensor))])
+    given = group.world.gather(group.members, _bytes(tensor), group.channel)
+    return torch.stack([_like(tensor, data) for data in given])
 
 
 def _reduced(tensor: Tensor, group: Group, reduction: str) -> Tensor:

@@ -62,7 +62,7 @@ def members_of(group: Any) -> list[int]:
 
 
 def _group(group: Any) -> Group:
-    return Group(FORKED, members_of(group))
+    return Group(FORKED, members_of(group), "stateless" * isinstance(group, StatelessGroup))
 
 
 def _place(group: Any, in_world: int | None, in_group: int | None) -> int:

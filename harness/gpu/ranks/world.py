@@ -18,16 +18,13 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from vllm_harness.gpu.errors import RankFailed
 from vllm_harness.gpu.ranks.waits import Waits
 
 _FAILURE = "failure"
 _SET_PARENT_DEATH_SIGNAL = 1
 _POLL_SECONDS = 0.0002
 _DEADLOCK_SECONDS = 2  # between two looks at whether the ranks still move
-
-
-class RankFailed(BaseException):
-    """Another rank has ended in an error. Its argument is what that rank made of it."""
 
 
 class World(ABC):
@@ -44,12 +41,12 @@ class World(ABC):
     def receive(self, rank: int, tag: Hashable) -> Any:
         """Wait for the next message with this tag. Return None for a rank that this process stands in for."""
 
-    def gather(self, members: Sequence[int], own: Any) -> list[Any]:
-        """Return what each member gives."""
-        others = sorted(set(map(self.stand_in_for, members)) - {self.rank})
+    def gather(self, members: Sequence[int], own: Any, channel: str = "") -> list[Any]:
+        """Return what each member gives. Calls on different channels never meet."""
+        others, tag = sorted(set(map(self.stand_in_for, members)) - {self.rank}), f"{channel}{len(members)}"
         for peer in others:
-            self.send(peer, len(members), own)
-        given = {peer: self.receive(peer, len(members)) for peer in others} | {self.rank: own}
+            self.send(peer, tag, own)
+        given = {peer: self.receive(peer, tag) for peer in others} | {self.rank: own}
         return [given[self.stand_in_for(member)] for member in members]
 
     def are_real(self, members: Sequence[int]) -> bool:
@@ -181,6 +178,7 @@ def _in_background() -> bool:
 class Group(NamedTuple):
     world: World
     members: Sequence[int]
+    channel: str = ""
 
     @property
     def own(self) -> int:

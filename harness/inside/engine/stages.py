@@ -12,9 +12,9 @@ import torch
 
 from vllm_harness.gpu import installed, tracing
 from vllm_harness.gpu.device import ModeName
-from vllm_harness.gpu.errors import Unsupported
+from vllm_harness.gpu.errors import RankFailed, Unsupported
 from vllm_harness.gpu.log import Log
-from vllm_harness.gpu.ranks.world import FORKED, RankFailed
+from vllm_harness.gpu.ranks.world import FORKED
 from vllm_harness.inside.engine import built_engine, start_up
 from vllm_harness.inside.engine.adapters import load_named_adapters
 from vllm_harness.inside.engine.config_stage import ServeCommand, UsageError

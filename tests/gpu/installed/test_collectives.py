@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from vllm_harness.gpu.errors import RankFailed
 from vllm_harness.gpu.ranks import world
 from vllm_harness.gpu.ranks.fake_groups import use_fake_groups
 from vllm_harness.gpu.ranks.world import FORKED
@@ -58,7 +59,7 @@ def wait_alone(is_joined, results):
         FORKED.receive(0, "an order", in_collective=False)
     try:
         results.put(FORKED.gather([0, 1], 0))
-    except world.RankFailed as failure:
+    except RankFailed as failure:
         results.put(failure.args[0])
 
 

@@ -42,6 +42,11 @@ class Serving:
         numbers = {request.adapter for request in requests} - {0} if front.config.lora_config else set()
         runner = front.core.model_executor.runner
         self._adapters = {number: write_adapter(front.config, runner, number) for number in sorted(numbers)}
+        front.refused += [
+            f"adapter {number} was left out, since the engine has no layer that takes it"
+            for number, adapter in self._adapters.items()
+            if adapter is None
+        ]
 
     def adapter(self, number: int) -> Any:
         return self._adapters.get(self.requests[number].adapter)
@@ -82,10 +87,12 @@ class Serving:
         return self._answer(prompt, *self.front.finish())
 
     def in_one_prefill(self, texts: Sequence[list[int]]) -> list[Answer]:
+        """Return the score of each text, or none if the command rules out prompt logprobs."""
         self.front.llm.reset_prefix_cache()
         names = [self._add(number, text, scoring=True) for number, text in enumerate(texts)]
         outputs = {output.request_id: output for output in self.front.finish()}
-        return [self._answer(text, outputs[name]) for text, name in zip(texts, names, strict=True)]
+        pairs = zip(texts, names, strict=True) if all(names) else ()
+        return [self._answer(text, outputs[name]) for text, name in pairs]
 
     def with_an_image(self, prompt: dict[str, Any]) -> Answer:
         from vllm import SamplingParams
@@ -127,7 +134,8 @@ class Serving:
         try:
             return self.front.add(kind, {"prompt_token_ids": prompt}, params, lora_request=adapter)
         except Exception as error:
-            return excuse_or_raise(error, self.case, is_needed=True)
+            self.front.refused.append(excuse_or_raise(error, self.case, is_needed=not scoring))
+            return ""
 
     def _likeliest_of(self, row: dict[int, Any]) -> Row:
         """vLLM lists the text's own token too, however unlikely."""

@@ -105,8 +105,9 @@ class RunStage:
             both = against_reference(answers, seen_together), against_reference(scored, seen_in_prefill)
             gaps["reference"] = max(both, key=lambda gap: gap["size"])
             gaps["reference"]["rows"] = sum(gap["rows"] for gap in both)
-        if generates:
+        if scored:
             gaps["prefill"] = widest(dict(enumerate(map(distances, answers, scored, tied))), between)
+        if generates:
             free = {
                 at: regrets_of(item) for at, item in enumerate(answers) if not serving.requests[at].alphabet
             }
