@@ -179,6 +179,10 @@ class RunCase(Case):
     def features(self) -> frozenset[str]:
         return frozenset({self.method, *self.options} - {"", METHOD, DRAFT_LENGTH})
 
+    def traits(self) -> frozenset[str]:
+        is_short = any(request.prompt == 1 for request in self.requests)
+        return self.features() | ({"one-token prompt"} if is_short else set())
+
     def describe(self) -> str:
         flags = " ".join(f"{name.rpartition('.')[2]}={value}" for name, value in self.options.items())
         gpu = "" if self.gpu == DEFAULT_GPU else f" on {self.gpu}"

@@ -187,16 +187,7 @@ class Scenario:
 
     def _compare_with_fresh_prefills(self, watch: DrafterWatch) -> list[LogitGap]:
         """Each request's last proposal, which carries all the state before it, and then some others."""
-        # A drafter that works while the target verifies rightly gives other logits after an accepted draft.
-        follows_path = self._engine.drafts_while_verifying()
-        usable = [
-            [
-                item
-                for item in served.proposals
-                if item.logits is not None and not item.near_limit and not (follows_path and item.accepted)
-            ]
-            for served in self._served
-        ]
+        usable = [list(filter(self._is_comparable, served.proposals)) for served in self._served]
         earlier = [proposal for proposals in usable for proposal in proposals[:-1]]
         random.Random(self._case.seed).shuffle(earlier)
         chosen = [*(proposals[-1] for proposals in usable if proposals), *earlier][:_FRESH_PREFILLS]
@@ -206,6 +197,15 @@ class Scenario:
             fresh = self._fresh_proposal(watch, proposal, f"fresh-{number}")
             gaps += _logit_gaps(proposal, fresh) if fresh else []
         return gaps
+
+    def _is_comparable(self, proposal: Proposal) -> bool:
+        """A drafter that works while the target verifies has not seen the drafts that were accepted.
+
+        Under graphs it may also draft one way after a prefill, and another after decoding.
+        """
+        has_graphs = self._engine.config.compilation_config.cudagraph_mode.name != "NONE"
+        follows_path = self._engine.drafts_while_verifying() and (proposal.accepted or has_graphs)
+        return proposal.logits is not None and not proposal.near_limit and not follows_path
 
     def _fresh_proposal(self, watch: DrafterWatch, proposal: Proposal, name: str) -> Proposal | None:
         """What the drafter proposes for that prefix when it is alone, and sees it for the first time."""
