@@ -59,6 +59,7 @@ def reproducer(case: Case) -> Reproducer:
         case RunCase():
             engine = case.engine_case()
             requests = [f"Then send a request with {request.describe()}." for request in case.requests]
+            requests += [f"Then send one of {request.describe()} tokens." for request in case.sampled]
             weights = "Dummy weights show a crash; wrong output shows only with weights of a realistic size."
             needs = [f"It also needs {part}." for part in what_it_lacks(engine)]
             return Reproducer("sh", serve_script(engine), (*requests, weights, *needs))

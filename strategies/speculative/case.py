@@ -13,6 +13,7 @@ from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.code_options import code_loading_parts
 from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.credentials import redacted
+from vllm_harness.strategies.engine import requests as shared
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import Config
 from vllm_harness.strategies.gpus import DEFAULT_GPU, find_gpu
@@ -42,6 +43,8 @@ AS_SERVED: Options = {"dtype": "float16", "enforce-eager": False}
 
 @dataclass(frozen=True)
 class Request:
+    """One whose drafts are scripted, and compared one by one. Those of `RunCase.sampled` run freely."""
+
     prompt: int = 1  # its length
     max_tokens: int = 2
     shared: int = 0  # the prompt starts with this many tokens of a text that all requests have in common
@@ -108,6 +111,7 @@ class RunCase(Case):
     seed: int = 0  # of the prompts and the sampling; the weights are always the same
     against_plain: bool = False  # also serve the requests with no speculation, and compare
     gpu: str = DEFAULT_GPU
+    sampled: tuple[shared.Request, ...] = ()  # served afterwards, with their features of sampling
 
     def __post_init__(self) -> None:
         for name in ("options", "model", "draft"):
@@ -136,15 +140,18 @@ class RunCase(Case):
             gpu=self.gpu,
             plugins=self.plugins,
             upto="run",
+            requests=self.sampled,
         )
 
     def engine_key(self) -> str:
         """Equal for cases that one engine can serve."""
-        return json.dumps([self.options, self.model, self.draft, self.plugins], sort_keys=True)
+        return json.dumps(
+            [self.options, self.model, self.draft, self.plugins, bool(self.sampled)], sort_keys=True
+        )
 
     def without_speculation(self) -> Self:
         options = {name: value for name, value in self.options.items() if not name.startswith("spec")}
-        return dataclasses.replace(self, options=options, draft=None, against_plain=False)
+        return dataclasses.replace(self, options=options, draft=None, against_plain=False, sampled=())
 
     def prompts(self, vocab: int, longest: int) -> Iterator[tuple[Request, list[int]]]:
         """Each copy of each request, with its prompt. Past the shared part, it leaves the common text."""
@@ -156,6 +163,8 @@ class RunCase(Case):
                 yield request, (common[: request.shared] + own[request.shared :])[: request.prompt]
 
     def simpler(self) -> Iterator[Self]:
+        for sampled in ((), *shared.simpler_requests(self.sampled)) if self.sampled else ():
+            yield dataclasses.replace(self, sampled=sampled)
         if self.against_plain:
             yield dataclasses.replace(self, against_plain=False)
         for index in range(len(self.requests) if len(self.requests) > 1 else 0):
@@ -180,15 +189,14 @@ class RunCase(Case):
         return frozenset({self.method, *self.options} - {"", METHOD, DRAFT_LENGTH})
 
     def traits(self) -> frozenset[str]:
-        is_short = any(request.prompt == 1 for request in self.requests)
+        is_short = 1 in [*(item.prompt for item in self.requests), *(item.prompt for item in self.sampled)]
         return self.features() | ({"one-token prompt"} if is_short else set())
 
     def describe(self) -> str:
         flags = " ".join(f"{name.rpartition('.')[2]}={value}" for name, value in self.options.items())
         gpu = "" if self.gpu == DEFAULT_GPU else f" on {self.gpu}"
-        return "; ".join(
-            [(flags or "no speculation") + gpu, *(request.describe() for request in self.requests)]
-        )
+        parts = [(flags or "no speculation") + gpu, *(request.describe() for request in self.requests)]
+        return "; ".join([*parts, *[f"then {shared.describe_requests(self.sampled)}"] * bool(self.sampled)])
 
     def loads_code(self) -> tuple[str, ...]:
         configs = (self.model, self.draft or {})

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import get_args
 
+from vllm_harness.strategies.engine.feature_requests import DRAFTED_REQUESTS
 from vllm_harness.strategies.speculative.case import AS_SERVED, DRAFT_LENGTH, DRAFT_SAMPLING, Request, RunCase
 from vllm_harness.strategies.speculative.sampler_cases import DistributionCase, DraftRow, Regime, VerifyCase
 
@@ -25,6 +26,9 @@ CACHED = RunCase(
     },
 )
 SERVED = dataclasses.replace(CACHED, options=CACHED.options | AS_SERVED)
+WITH_FEATURES = RunCase(
+    (Request(prompt=3),), AS_SERVED | {"async-scheduling": True}, sampled=DRAFTED_REQUESTS
+)
 # Three usable blocks for requests that need four, in chunks, and one of them runs into the model's limit.
 CRAMPED = RunCase(
     (

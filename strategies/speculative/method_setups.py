@@ -8,11 +8,9 @@ from dataclasses import dataclass, field
 from vllm_harness.strategies.command_line import Options
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import METHOD_DRAFTS, PROFILES, Config
-from vllm_harness.strategies.engine.requests import Request
 from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.strategies.speculative import tiny_models
 from vllm_harness.strategies.speculative.case import (
-    AS_SERVED,
     DRAFT_LENGTH,
     DRAFT_SAMPLING,
     DRAFT_SCHEDULE,
@@ -72,11 +70,6 @@ class MethodSetup:
             plugins=self.plugins,
             gpu=self.gpu,
         )
-
-    def sampling_case(self, requests: tuple[Request, ...]) -> EngineCase:
-        """Return a case of the `run` stage in which this method meets the features of sampling."""
-        served = self.run_case(RunCase(options=AS_SERVED | {"async-scheduling": True}))
-        return served.engine_case().replace(requests=requests)
 
     def engine_case(self, options: Options | None = None) -> EngineCase:
         case = EngineCase(

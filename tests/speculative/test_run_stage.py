@@ -8,9 +8,11 @@ import pytest
 
 from vllm_harness.errors import HarnessError
 from vllm_harness.records.trial import Trial
+from vllm_harness.strategies import Request as SharedRequest
+from vllm_harness.strategies import Sampling
 from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.strategies.speculative.case import DRAFT_LENGTH, DRAFT_SAMPLING, Request, RunCase
-from vllm_harness.strategies.speculative.corpus import CACHED, CRAMPED, CROWD, SERVED
+from vllm_harness.strategies.speculative.corpus import CACHED, CRAMPED, CROWD, SERVED, WITH_FEATURES
 from vllm_harness.strategies.speculative.method_setups import MethodSetup
 from vllm_harness.suites.base import SuiteOptions
 from vllm_harness.suites.speculative.oracles.drafter_health import logits_equal_a_fresh_prefill
@@ -28,6 +30,7 @@ PLUGINS = tuple(
 SHORT = RunCase((Request(prompt=3, max_tokens=5, script=(0, 2), stop_at=3),))
 HOT_CROWD = dataclasses.replace(CROWD, requests=(Request(prompt=2, temperature=2.0, copies=64),))
 SAMPLED = RunCase((Request(max_tokens=6, temperature=0.5, copies=4),), {DRAFT_LENGTH: 1})
+STOPPING = RunCase(sampled=(SharedRequest(5, 6, sampling=Sampling(stop_token=2)),))
 
 
 def echo(name, scenario):
@@ -55,6 +58,14 @@ def test_a_method_that_needs_a_target_of_one_family_is_sound_on_it(pinned):
     assert (violations, pinned.judge("speculative", setup.engine_case())) == ([], [])
     assert trial.outcome.facts["seen"]["drafts accepted"] > 0
     assert trial.outcome.facts["logit_gaps"]
+
+
+@pytest.mark.parametrize(
+    "method", ["eagle3", "dfly"], ids=["a draft of its own", "a draft inside the target"]
+)
+def test_a_method_meets_the_features_of_sampling(pinned, method):
+    trial, violations = pinned.examine("speculative", MethodSetup(method, method).run_case(WITH_FEATURES))
+    assert (violations, trial.outcome.facts["with_features"]) == ([], len(WITH_FEATURES.sampled))
 
 
 def test_the_example_is_sound_under_preemption_and_at_the_limit(pinned):
@@ -97,6 +108,7 @@ def test_a_case_does_not_depend_on_those_before_it(pinned):
         ("ShiftsTheTarget", SAMPLED, "mismatch", "sampled output does not follow"),
         ("RefusesEverything", SHORT, "mismatch", "2 were right, and 0 were accepted"),
         ("RunsPastStops", SHORT, "mismatch", "ends in the wrong place"),
+        ("RunsPastStops", STOPPING, "mismatch", "stop_token_ids is not honoured"),
         ("GivesUpLate", SHORT, "fail-open", "not supported"),
         ("OverrunsABuffer", SHORT, "out-of-bounds", "store outside `flags`"),
         ("Segfaults", SHORT, "crash", "SIGSEGV"),

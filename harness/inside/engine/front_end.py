@@ -52,7 +52,7 @@ class FrontEnd:
         from vllm.renderers.inputs.preprocess import parse_model_prompt
 
         (rendered,) = self.llm.renderer.render_cmpl([parse_model_prompt(self.config.model_config, prompt)])
-        self.llm.add_request(name := str(len(self._kinds)), rendered, params, **more)
+        self.llm.add_request(name := f"request-{len(self._kinds)}", rendered, params, **more)
         self._kinds[name] = kind
         self.sent[kind] += 1
         return name

@@ -28,7 +28,9 @@ class Engine:
     load_format = LOAD_FORMAT
 
     def __init__(self, case: RunCase, command: ServeCommand) -> None:
-        self._stages = Stages(case.engine_case().with_options(_UNNEEDED), command, self._give_weights)
+        self._stages = Stages(
+            case.engine_case().with_options({} if case.sampled else _UNNEEDED), command, self._give_weights
+        )
         self.log = self._stages.log
 
     def start(self) -> Outcome:
@@ -46,7 +48,7 @@ class Engine:
 
     def run(self, front: FrontEnd) -> dict[str, object]:
         """The stages hand the engine over once it is up."""
-        self.llm, self.config, self.seen = front.llm, front.config, front.seen
+        self.front, self.llm, self.config, self.seen = front, front.llm, front.config, front.seen
         self.scheduler, self.runner = front.core.scheduler, front.core.model_executor.runner
         self.speculator = self.runner.speculator
         self.vocab: int = self.config.model_config.get_vocab_size()

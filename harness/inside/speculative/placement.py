@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from vllm_harness.gpu.errors import passes_on
 from vllm_harness.inside.speculative.engine import Engine
 
 
@@ -22,6 +24,8 @@ class PlacementWatch:
         self._engine, self._speculator = engine, engine.speculator
         self._rejected: Sequence[int] = ()
         self._first_indices: list[int | None] = []
+        self._blocks: dict[str, list[int]] = {}  # of each request in the latest step
+        self._watch_scheduling(engine.scheduler)
         if getattr(self._speculator, "draft_attn_layer_names", None):
             self._watch_forward(self._speculator.model)
 
@@ -33,7 +37,7 @@ class PlacementWatch:
         before = [cache.clone() for cache in caches]
         yield
         manager = self._engine.scheduler.kv_cache_manager
-        owned = {block for request in requests for group in manager.get_block_ids(request) for block in group}
+        owned = {block for request in requests for block in self._blocks[request]}
         if self._engine.config.compilation_config.cudagraph_mode.name != "NONE":
             owned.add(manager.block_pool.null_block.block_id)  # where the rows that pad a graph may go
         blocks = manager.block_pool.num_gpu_blocks
@@ -41,6 +45,20 @@ class PlacementWatch:
             if len(new) % blocks == 0:
                 same = torch.isclose(old, new, rtol=0, atol=0, equal_nan=True).reshape(blocks, -1).all(1)
                 self.foreign_blocks |= set((~same).nonzero().flatten().tolist()) - owned
+
+    def _watch_scheduling(self, scheduler: Any) -> None:
+        """A step that waits for a grammar drafts late, when a request may have given its blocks back."""
+        schedule, blocks_of = scheduler.schedule, scheduler.kv_cache_manager.get_block_ids
+
+        @passes_on
+        def schedule_and_watch(*args: Any, **kwargs: Any) -> Any:
+            step = schedule(*args, **kwargs)
+            self._blocks = {
+                name: list(itertools.chain(*blocks_of(name))) for name in step.num_scheduled_tokens
+            }
+            return step
+
+        scheduler.schedule = schedule_and_watch
 
     def _watch_forward(self, model: Any) -> None:
         forward = model.forward

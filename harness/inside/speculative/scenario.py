@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from vllm_harness.inside.engine.values.sampling.serving import FeatureServing
+from vllm_harness.inside.engine.values.serving import Serving
 from vllm_harness.inside.errors import place_of_class
 from vllm_harness.inside.speculative.engine import Engine
 from vllm_harness.inside.speculative.likelihoods import Likelihoods
@@ -16,6 +18,7 @@ from vllm_harness.inside.speculative.watch import DrafterWatch, Proposal
 from vllm_harness.kernels.sketches import sketch
 from vllm_harness.records.facts.outputs import Sketch
 from vllm_harness.records.facts.speculative import Acceptance, DrafterFacts, LogitGap, RunFacts, ServedRequest
+from vllm_harness.records.facts.values import BreachOfFeature
 from vllm_harness.strategies.speculative.case import Request, RunCase
 
 _IDLE_STEPS = 200  # with no new token, after which the engine has stalled
@@ -53,7 +56,9 @@ class Scenario:
         watch = DrafterWatch(self._engine, self._on_proposal) if self._engine.speculator else None
         self._engine.scramble_kv_cache(seed=1)
         self._serve()
+        has_ended = all(served.finished for served in self._served)
         outputs = Likelihoods()
+        answered, breaches = self._serve_sampled(watch) if has_ended and self._case.sampled else (0, [])
         facts: RunFacts = {
             "requests": [self._compare_with_reference(served, outputs) for served in self._served],
             "output_likelihoods": outputs.fit(),
@@ -61,8 +66,10 @@ class Scenario:
             "near_tie": self._engine.target.near_tie,
             "where": place_of_class(type(self._engine.speculator or self._engine.runner)),
             "outputs": self._outputs(),
+            "with_features": answered,
+            "breaches": breaches,
         }
-        if watch and all(served.finished for served in self._served):
+        if watch and has_ended:
             whole: DrafterFacts = {
                 **facts,
                 "logit_gaps": self._compare_with_fresh_prefills(watch),
@@ -75,6 +82,17 @@ class Scenario:
             }
             return whole
         return facts
+
+    def _serve_sampled(self, watch: DrafterWatch | None) -> tuple[int, list[BreachOfFeature]]:
+        """Serve and judge them as the config suite does. Blocks and positions are still watched."""
+        if watch:
+            watch.on_proposal = lambda _: None
+        target, serving = self._engine.target, Serving(self._engine.front, self._case.engine_case())
+        features = FeatureServing(
+            serving, serving.together(), target.reference, target.precision, target.near_tie / 2
+        )
+        breaches = list(features.breaches())
+        return features.answered, breaches
 
     def _outputs(self) -> list[Sketch]:
         proposals = [item for served in self._served for item in served.proposals if not item.near_limit]

@@ -37,20 +37,20 @@ class SeededTarget:
         self._renames = _PUBLISHED_NAMES.get(model.get("model_type", ""), {})
         self._next: dict[tuple[int, ...], torch.Tensor] = {}
         try:
-            self.reference = Reference(model, spread=_SPREAD)
+            if (precision := Precision.of(config)) is None or precision.fp8_products:
+                raise NoReference("we cannot round as its quantization does")
+            self.reference, self.precision = Reference(model, spread=_SPREAD), precision
             self.near_tie = self._near_tie(config)
         except NoReference as reason:
             raise Unsupported(f"there is no reference: {reason}") from None
 
     def _near_tie(self, config: Any) -> float:
         """Return how far rounding may move one logit from another, of which each has an error of its own."""
-        if (precision := Precision.of(config)) is None or precision.fp8_products:
-            raise NoReference("we cannot round as its quantization does")
-        if config.model_config.dtype == torch.float32 and not precision.cache:
+        if config.model_config.dtype == torch.float32 and not self.precision.cache:
             return _NEAR_TIE_IN_FLOAT32
         chance, tokens = random.Random(0), range(config.model_config.get_vocab_size())
         texts = [chance.choices(tokens, k=_MEASURED_TOKENS) for _ in range(_MEASURED_TEXTS)]
-        return 2 * FACTOR * self.reference.widest_error(texts, precision)
+        return 2 * FACTOR * self.reference.widest_error(texts, self.precision)
 
     def greedy(self, prefix: Sequence[int], count: int) -> tuple[list[int], float]:
         """Return the next tokens, and the least lead that any of them had over the runner-up."""

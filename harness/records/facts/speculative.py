@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from vllm_harness.records.facts.outputs import Sketch
+from vllm_harness.records.facts.values import BreachOfFeature
 
 
 class ServedRequest(TypedDict):
@@ -29,6 +30,8 @@ class RunFacts(TypedDict):
     near_tie: float  # in logits: what rounding can explain
     where: str  # the speculator's class, or else the runner's
     outputs: list[Sketch]
+    with_features: int  # how many of the case's `sampled` requests were judged
+    breaches: list[BreachOfFeature]
 
 
 class LogitGap(TypedDict):

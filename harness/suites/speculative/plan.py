@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,6 @@ from vllm_harness.records.worker_spec import WorkerSpec
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.draw import draw_examples
 from vllm_harness.strategies.engine.case import EngineCase
-from vllm_harness.strategies.engine.feature_requests import DRAFTED_REQUESTS
 from vllm_harness.strategies.engine.run_strategies import request_lists
 from vllm_harness.strategies.gpus import DEFAULT_GPU
 from vllm_harness.strategies.plain import Table
@@ -27,8 +27,6 @@ from vllm_harness.strategies.speculative.dispatch import crossed_cases, dispatch
 from vllm_harness.strategies.speculative.method_setups import KNOWN_METHODS, OWN_DRAFT, MethodSetup
 from vllm_harness.strategies.speculative.sampler_cases import LOSSY_MODES, DistributionCase, VerifyCase
 from vllm_harness.suites.base import Suite, SuiteOptions
-from vllm_harness.suites.config.oracles.errors import crash
-from vllm_harness.suites.config.oracles.values import wrong_output
 from vllm_harness.suites.speculative.methods import Subject, choose_subjects, subject_of, take_survey
 from vllm_harness.suites.speculative.oracles import dispatch, drafter_health, losslessness, sampler
 from vllm_harness.suites.speculative.tally import Tally
@@ -55,6 +53,7 @@ _LOSSLESSNESS = (
     losslessness.greedy_output_is_as_without_speculation,
     losslessness.sampled_output_is_the_models,
     drafter_health.right_drafts_are_accepted,
+    losslessness.features_are_honoured,
 )
 
 
@@ -80,8 +79,11 @@ def _search_method(subject: Subject, chance: random.Random) -> Iterator[Case]:
     scenarios = _draw(search.scenarios(options=options), 3, chance)
     if chance.random() < 1 / _TURNS:
         scenarios += _draw(search.crowds(), 1, chance)
+    scenarios += [
+        dataclasses.replace(corpus.WITH_FEATURES, options=options, sampled=drawn)
+        for drawn in _draw(request_lists(), 2, chance)
+    ]
     yield from map(subject.setup.run_case, scenarios)
-    yield from map(subject.setup.sampling_case, _draw(request_lists(), 1, chance))
 
 
 class SpeculativeSuite(Suite):
@@ -121,8 +123,6 @@ class SpeculativeSuite(Suite):
         )
 
     def oracles(self, case: Case) -> Sequence[Oracle]:
-        if isinstance(case, EngineCase) and case.upto == "run":
-            return [crash, wrong_output]
         if isinstance(case, EngineCase):
             return self._dispatch_oracles(case)
         if isinstance(case, RunCase):
@@ -177,9 +177,9 @@ class SpeculativeSuite(Suite):
             cases += [*corpus.exact_cases(mode), *corpus.statistical_cases(mode)]
         return [*cases, *self._with_features(), *map(corpus.control_case, self._modes(lossy=True))]
 
-    def _with_features(self) -> list[EngineCase]:
+    def _with_features(self) -> list[RunCase]:
         """For the user's own methods. The config suite has such cases for the built-in ones."""
-        return [item.setup.sampling_case(DRAFTED_REQUESTS) for item in self._required() if not item.obstacle]
+        return [item.setup.run_case(corpus.WITH_FEATURES) for item in self._required() if not item.obstacle]
 
     def fuzz_cases(self, seed: int, round_number: int) -> Sequence[Case]:
         """The methods take turns, a few to a round, so that a short search still reaches every part."""

@@ -36,7 +36,7 @@ class Tally:
     def add(self, trial: Trial[Case]) -> None:
         case, outcome = trial.case, trial.outcome
         if isinstance(case, EngineCase):
-            self._counts[case.options[METHOD]]["sampling cases" if case.upto == "run" else _DISPATCHED] += 1
+            self._counts[case.options[METHOD]][_DISPATCHED] += 1
         elif isinstance(case, RunCase) and outcome.verdict != "accepted":
             self._last_failure[case.method] = outcome.message
         elif isinstance(case, RunCase):
@@ -55,6 +55,7 @@ class Tally:
         facts, drafter = facts_of(RunFacts, outcome), drafter_of(outcome)
         weighed = drafter["draft_likelihoods"]["draws"] if drafter else 0
         counts.update(facts["seen"], runs=1)
+        counts["requests with features"] += facts["with_features"]
         counts["logits compared"] += len(drafter["logit_gaps"]) if drafter else 0
         counts["drafts weighed"] += weighed
         self._tests += bool(weighed) + bool(facts["output_likelihoods"]["draws"])

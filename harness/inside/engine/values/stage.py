@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from vllm_harness.gpu import installed
-from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.values import layers, weights
 from vllm_harness.inside.engine.values.extras import do_exercises, serve_an_image
 from vllm_harness.inside.engine.values.freed_blocks import poison_freed_blocks
-from vllm_harness.inside.engine.values.heads import head_for, logits_head
+from vllm_harness.inside.engine.values.heads import head_for
 from vllm_harness.inside.engine.values.measuring import (
     errors_of,
     half_of_unrelated,
@@ -147,17 +146,7 @@ class RunStage:
         reference, precision = self._reference, Precision.of(self._config)
         if not (reference and precision and have_features(serving.requests)):
             return None
-
-        def weigh(number: int, text: list[int]) -> tuple[Expected, float]:
-            self._seen.clear()
-            try:
-                expected = reference.expect(text, precision, logits_head, serving.adapter_folder(number))
-            except NoReference as reason:
-                raise Unsupported(f"there is no reference for a sampled answer: {reason}") from None
-            errors = expected.error[~expected.tied].tolist()
-            return expected, max([tolerance, *(FACTOR * error for error in errors)]) / 2
-
-        return FeatureServing(serving, plain, weigh)
+        return FeatureServing(serving, plain, reference, precision, tolerance)
 
     def _outputs(
         self, serving: Serving, answers: list[Answer], seen: layers.Outputs, with_image: list[Answer]

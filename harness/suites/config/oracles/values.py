@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from vllm_harness.records.facts import facts_of
-from vllm_harness.records.facts.values import BETWEEN_RUNS, NOT_FINITE, Gap, RunFacts, distances, widest
+from vllm_harness.records.facts.values import (
+    BETWEEN_RUNS,
+    NOT_FINITE,
+    BreachOfFeature,
+    Gap,
+    RunFacts,
+    distances,
+    widest,
+)
 from vllm_harness.records.finding import Violation
 from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.engine.case import EngineCase, Exercise
-from vllm_harness.strategies.engine.requests import USUAL_REQUESTS
+from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, Request
 from vllm_harness.strategies.engine.runs import without_speed_options
 
 
@@ -65,10 +73,10 @@ def against_plain_options(trial: Trial[EngineCase], facts: RunFacts) -> str | No
     )
 
 
-def _breaches(case: EngineCase, facts: RunFacts) -> Iterator[Violation]:
-    """One for each feature of sampling that does not do what it says."""
-    for feature, breach in {item["feature"]: item for item in reversed(facts["breaches"])}.items():
-        request = (case.requests or USUAL_REQUESTS)[breach["request"]]
+def broken_features(requests: Sequence[Request], breaches: Sequence[BreachOfFeature]) -> Iterator[Violation]:
+    """Yield one for each feature of sampling that does not do what it says."""
+    for feature, breach in {item["feature"]: item for item in reversed(breaches)}.items():
+        request = requests[breach["request"]]
         message = f"{feature} is not honoured: {breach['message']}, in a request of {request.describe()}"
         where = f"vllm/sampling_params.py:SamplingParams.{feature}"
         yield Violation("mismatch", where, "not honoured", message, by_features=True, severity="wrong-output")
@@ -90,7 +98,8 @@ def wrong_output(trial: Trial[EngineCase]) -> Iterator[Violation]:
     if facts["misuses"]:  # the logits were garbage, which is no fault of the feature that shows it
         within += [breach["message"] for breach in facts["breaches"][:1]]
     if not (mismatch or any(within)):
-        yield from _breaches(trial.case, facts)  # they are judged from the logits, so those must be right
+        # They are judged from the logits, so those must be right.
+        yield from broken_features(trial.case.requests or USUAL_REQUESTS, facts["breaches"])
         return
     first = next(iter(facts["gaps"].values()))
     parts = [*facts["misuses"], *filter(None, (*within, mismatch))]

@@ -11,6 +11,7 @@ from vllm_harness.records.outcome import Outcome
 from vllm_harness.records.trial import Trial
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.speculative.case import RunCase
+from vllm_harness.suites.config.oracles.values import broken_features
 from vllm_harness.suites.speculative.oracles.evidence import proven_rival
 
 
@@ -98,3 +99,8 @@ def sampled_output_is_the_models(trial: Trial[RunCase]) -> Iterator[Violation]:
     if fit and (rival := proven_rival(fit["log_ratios"])):
         detail = f"{fit['draws']} tokens fit {rival} far better"
         yield run_mismatch(trial.outcome, "sampled output does not follow the model's distribution", detail)
+
+
+def features_are_honoured(trial: Trial[RunCase]) -> Iterator[Violation]:
+    if trial.outcome.verdict == "accepted":
+        yield from broken_features(trial.case.sampled, facts_of(RunFacts, trial.outcome)["breaches"])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.gpu.patching import replace, returning
 from vllm_harness.inside.engine.refusals import excuse_or_raise
-from vllm_harness.inside.engine.values.reference import Expected
+from vllm_harness.inside.engine.values.heads import logits_head
+from vllm_harness.inside.engine.values.precision import FACTOR, Precision
+from vllm_harness.inside.engine.values.reference import Expected, NoReference, Reference
 from vllm_harness.inside.engine.values.sampling import choices, endings, logprobs
 from vllm_harness.inside.engine.values.sampling.asks import Ask, Resolver
 from vllm_harness.inside.engine.values.sampling.replies import Breach, Completion, Listed, Reply
@@ -34,8 +37,6 @@ _PASSED_ON = (
 )
 _SEEDS = 8
 
-Weigh = Callable[[int, list[int]], tuple[Expected, float]]  # a request's text, to its logits and their error
-
 
 def breaches_of(replies: Sequence[Reply]) -> Iterator[Breach]:
     """`replies` are all those to one request."""
@@ -49,8 +50,17 @@ def breaches_of(replies: Sequence[Reply]) -> Iterator[Breach]:
 
 
 class FeatureServing:
-    def __init__(self, serving: Serving, plain: Sequence[Answer], weigh: Weigh) -> None:
-        self._serving, self._front, self._weigh = serving, serving.front, weigh
+    def __init__(
+        self,
+        serving: Serving,
+        plain: Sequence[Answer],
+        reference: Reference,
+        precision: Precision,
+        tolerance: float,
+    ) -> None:
+        """`plain` are the answers with no feature. `tolerance` is the least that is allowed a logit."""
+        self._serving, self._front = serving, serving.front
+        self._reference, self._precision, self._tolerance = reference, precision, tolerance
         self._resolver = Resolver(self._front.config, self._front.llm.tokenizer, serving.vocabulary)
         self._asks = []
         for number, request in enumerate(serving.requests):
@@ -58,6 +68,7 @@ class FeatureServing:
             answer = plain[number]["text"][len(prompt) :]
             self._asks.append(self._resolver.ask(request, prompt, answer, serving.new_tokens(number)))
         self.judged = collections.Counter[str]()  # requests, by feature
+        self.answered = 0
 
     def breaches(self) -> Iterator[BreachOfFeature]:
         served = self._serving.on_schedule(lambda number: self._add(number, self._asks[number]))
@@ -84,6 +95,7 @@ class FeatureServing:
             replies.append(Reply(ask, completion, expected.rows, error, self._resolver.decode, tied))
         if not replies:
             return
+        self.answered += 1
         self.judged.update(list(ask.sampling.features()))
         is_held = any(reply.grammar_start() < len(reply.completion.tokens) for reply in replies)
         self._front.seen["structured answers"] += is_held
@@ -93,6 +105,16 @@ class FeatureServing:
             alone = self._alone(number, ask)
             if [item.tokens for item in alone] != [item.tokens for item in completions]:
                 yield from self._seeds_differ(number, ask)
+
+    def _weigh(self, number: int, text: list[int]) -> tuple[Expected, float]:
+        """Return the reference's logits for a request's text, and their error."""
+        adapter = self._serving.adapter_folder(number)
+        try:
+            expected = self._reference.expect(text, self._precision, logits_head, adapter)
+        except NoReference as reason:
+            raise Unsupported(f"there is no reference for a sampled answer: {reason}") from None
+        errors = expected.error[~expected.tied].tolist()
+        return expected, max([self._tolerance, *(FACTOR * error for error in errors)]) / 2
 
     def _alone(self, number: int, ask: Ask) -> list[Completion]:
         self._add(number, ask)
