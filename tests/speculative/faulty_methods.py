@@ -1,6 +1,7 @@
 """A plugin whose methods break the engine around them. Load examples/echo_method.py first."""
 
 import ctypes
+import threading
 
 import torch
 from echo_method import EchoConfig, EchoSpeculator
@@ -53,6 +54,19 @@ class StaysOnAnIndex(EchoSpeculator):
 class Raises(EchoSpeculator):
     def remember(self, batch, num_rejected):
         return {}["missing"]
+
+
+class NeedsItsProcess(EchoSpeculator):
+    """It is sound. Like DeepGEMM's compiler, it has a thread, which a fork leaves behind."""
+
+    def load_model(self, target):
+        super().load_model(target)
+        self.helper = threading.Thread(target=threading.Event().wait, daemon=True)
+        self.helper.start()
+
+    def remember(self, batch, num_rejected):
+        assert self.helper.is_alive()
+        return super().remember(batch, num_rejected)
 
 
 class GivesUpLate(EchoSpeculator):

@@ -68,6 +68,10 @@ def test_a_method_meets_the_features_of_sampling(pinned, method):
     assert (violations, trial.outcome.facts["with_features"]) == ([], len(WITH_FEATURES.sampled))
 
 
+def test_a_crash_on_a_forked_copy_alone_is_no_finding(pinned):
+    assert pinned.verdict_on(echo("NeedsItsProcess", SHORT)).verdict == "accepted"
+
+
 def test_the_example_is_sound_under_preemption_and_at_the_limit(pinned):
     case = dataclasses.replace(echo("echo", CRAMPED), against_plain=True)
     trial, violations = pinned.examine("speculative", case)

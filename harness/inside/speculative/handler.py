@@ -102,8 +102,10 @@ class SpeculativeHandler(EngineHandler):
 
         # CUDA does not survive a fork, so on a GPU each case has an engine of its own.
         outcome = run_on_copy(serve, _SECONDS_ON_A_COPY) if installed() else None
-        self._spent = outcome is None
-        return outcome or serve()
+        if outcome and outcome.verdict != "crashed":
+            self._spent = False
+            return outcome
+        return serve()  # a copy lacks the libraries' threads, and so may crash where the engine would not
 
 
 def _purpose(case: Any) -> str:
