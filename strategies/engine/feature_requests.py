@@ -26,24 +26,29 @@ _MASKS = (
     _asking(5, 3, logit_bias=6.0, arrives=1),
     _asking(5, 3, bad_word=1),
     _asking(5, 6, alphabet=3, bad_word=2),
+    _asking(5, 4, alphabet=3, bad_word=3, decoys=True),
 )
 _ENDINGS = (
     _asking(5, 6, stop_token=3),
-    _asking(5, 5, stop_token=1, min_tokens=2),
+    _asking(5, 4, stop_token=2, decoys=True, include_stop_str_in_output=True),
+    _asking(5, 5, stop_token=1, min_tokens=2, decoys=True),
     _asking(5, 6, stop_string=2),
-    _asking(5, 6, stop_string=3, streamed=True),
+    _asking(5, 6, stop_string=3, streamed=True, decoys=True),
+    _asking(5, 4, stop_string=1, min_tokens=1, include_stop_str_in_output=True),
+    _asking(5, 4, stop_string=1, min_tokens=2),
     _asking(5, 6, eos="forced", min_tokens=2),
     _asking(5, 3, eos="ignored"),
 )
 _DRAWS = (
     _asking(4, 8, temperature=2.0, n=3, seed=7),
     _asking(4, 8, temperature=0.1, n=2),
-    _asking(4, 10, temperature=2.0, top_k=2, allowed_tokens=6),
+    _asking(4, 12, temperature=2.0, top_k=2, allowed_tokens=6, n=7),
     _asking(4, 8, temperature=1.0, top_p=0.1, arrives=2),
     _asking(4, 8, temperature=0.5, min_p=0.3),
 )
 _REPORTS = (
     _asking(7, 3, temperature=0.5, logprobs=3, prompt_logprobs=2, frequency_penalty=1.0),
+    _asking(4, 3, temperature=1.0, logprobs=0, prompt_logprobs=0, streamed=True),
     _asking(3, 3, beams=2),
 )
 GRAMMAR_REQUESTS = (

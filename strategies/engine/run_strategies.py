@@ -25,8 +25,8 @@ _SHIFTS: dict[str, Sequence[object]] = {
     "presence_penalty": (2.0, -1.0, 0.5),
     "frequency_penalty": (1.0, -0.5, 2.0),
     "logit_bias": (5.0, -20.0, 1.0),
-    "logprobs": (1, 2, 5),
-    "prompt_logprobs": (1, 3),
+    "logprobs": (1, 0, 2, 5),
+    "prompt_logprobs": (1, 0, 3),
     "streamed": (True,),
 }
 _LIMITS: dict[str, Sequence[object]] = {
@@ -36,6 +36,8 @@ _LIMITS: dict[str, Sequence[object]] = {
     "stop_token": (1, 2, 3, 6),
     "stop_string": (1, 2, 4),
     "eos": ("forced", "ignored"),
+    "include_stop_str_in_output": (True,),
+    "decoys": (True,),
 }
 _DRAWING: dict[str, Sequence[object]] = {
     "top_k": (2, 1, 5, 50),

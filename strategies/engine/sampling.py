@@ -45,8 +45,10 @@ class Sampling:
     stop_token: int = 0  # this token of the plain answer, counting from 1
     stop_string: int = 0  # it begins inside this token of the plain answer, and ends in the next
     eos: Literal["", "forced", "ignored"] = ""  # a bias makes the model say EOS; "ignored" adds ignore_eos
-    logprobs: int = 0
-    prompt_logprobs: int = 0
+    include_stop_str_in_output: bool = False
+    decoys: bool = False  # its bad word, stop token and stop string each stand between two unlikely others
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
     grammar: Literal["", "choice", "regex", "json"] = ""  # structured output
     streamed: bool = False  # the answer comes in deltas
     beams: int = 0  # the width of a beam search, which takes no other feature
@@ -54,7 +56,7 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             least, most = _BOUNDS.get(name, (0, 2**31))
-            if not isinstance(value, str) and not least <= value <= most:
+            if isinstance(value, int | float) and not least <= value <= most:
                 raise ValueError(f"a request's {name} is {value}; it must be from {least} to {most}")
         if conflict := _conflict(self.features()):
             raise ValueError(conflict)

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import find, given
+from hypothesis import find, given, settings
+from hypothesis import strategies as st
 
 from vllm_harness import Session
 from vllm_harness.inside.engine.values.sampling.asks import Ask
+from vllm_harness.inside.engine.values.sampling.choices import _kept
 from vllm_harness.inside.engine.values.sampling.replies import Completion, Reply
 from vllm_harness.inside.engine.values.sampling.serving import breaches_of
 from vllm_harness.strategies import EngineCase, Request, Sampling, request_lists, requests
@@ -57,7 +59,7 @@ def stopped(reason, text):
     return {"finish_reason": "stop", "stop_reason": reason, "text": text}
 
 
-STOP_O, NO_NO = {"stop_token": 1, "bias": {1: 5.0}, "max_tokens": 4}, {"bad_word": [0, 0]}
+STOP_O, NO_NO = {"stop_tokens": [1], "bias": {1: 5.0}, "max_tokens": 4}, {"bad_word": [0, 0]}
 FORCED, STRING = {"bias": {EOS: 100.0}, "max_tokens": 3}, {"stop_string": "nn", "max_tokens": 3}
 EVEN = {"bias": {1: 0.9, 2: 1.9, 3: 2.9, 4: 3.9}}
 # The feature, a right answer, and a wrong one.
@@ -86,6 +88,20 @@ EXAMPLES = [
         reply("nnn", STRING, stopped("nn", "n"), min_tokens=2),
         reply("nn", STRING, stopped("nn", "nn")),
     ),
+    (
+        "stop",
+        reply("nn", STRING, stopped("nn", "nn"), include_stop_str_in_output=True),
+        reply("nn", STRING, stopped("nn", ""), include_stop_str_in_output=True),
+    ),
+    (
+        "detokenize",
+        reply("o", STOP_O, stopped(1, "o"), include_stop_str_in_output=True),
+        reply("o", STOP_O, stopped(1, ""), include_stop_str_in_output=True),
+    ),
+    ("top_k", reply("n" * 70 + "o", temperature=2.0, top_k=2), reply("n" * 70, temperature=2.0, top_k=2)),
+    ("top_p", reply("n" * 70 + "o", temperature=1.0, top_p=0.8), reply("n" * 70, temperature=1.0, top_p=0.8)),
+    ("min_p", reply("no" * 20, temperature=2.0, min_p=0.3), reply("no" * 70, temperature=2.0, min_p=0.3)),
+    ("logprobs", reply("n", None, listing(TRUE[0]), logprobs=0), reply("n", logprobs=0)),
     ("detokenize", reply("nn"), reply("nn", None, {"text": "n"})),
     ("top_k", reply("o", temperature=1.0, top_k=2), reply("y", temperature=1.0, top_k=2)),
     ("top_p", reply("o", temperature=1.0, top_p=0.8), reply("y", temperature=1.0, top_p=0.8)),
@@ -117,6 +133,24 @@ EXAMPLES = [
 def test_an_oracle_tells_a_right_answer_from_a_wrong_one(feature, right, wrong):
     right, wrong = (list(breaches_of(item if isinstance(item, list) else [item])) for item in (right, wrong))
     assert (right, [breach.feature for breach in wrong[:1]]) == ([], [feature])
+
+
+@settings(deadline=None)
+@given(
+    st.integers(0, 2**31), st.sampled_from([0, 1, 3]), st.sampled_from([1, 0.6]), st.sampled_from([0, 0.3])
+)
+def test_the_filters_bounds_hold_for_any_rounding_within_the_error(seed, top_k, top_p, min_p):
+    generator, error = torch.Generator().manual_seed(seed), 0.05
+    scores = torch.randn(7, generator=generator).double() / 2
+    chances = (scores + error * torch.randn(7, generator=generator).sign()).softmax(0)
+    best = chances.argsort(descending=True)[: top_k or None]
+    best = best[chances[best] >= min_p * chances.max()]
+    kept = torch.isin(
+        torch.arange(7), best[chances[best].cumsum(0) - chances[best] < top_p * chances[best].sum()]
+    )
+    asked = reply("n", temperature=1.0, top_k=top_k, top_p=top_p, min_p=min_p)
+    sure, possible = (_kept(asked, scores, slack)["top_p"] for slack in (-2.01 * error, 2.01 * error))
+    assert (sure <= kept).all() and (kept <= possible).all()
 
 
 @given(request_lists())

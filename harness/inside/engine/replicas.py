@@ -15,8 +15,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
 
-import cloudpickle
-
 from vllm_harness.gpu.errors import passes_on
 from vllm_harness.gpu.patching import replace, returning
 from vllm_harness.gpu.ranks.fake_groups import StatelessGroup
@@ -61,6 +59,8 @@ class Replica:
 
     def follow(self, leader: int) -> NoReturn:
         """Do whatever the process with the front end asks."""
+        import cloudpickle  # vLLM brings it
+
         while True:
             job = cloudpickle.loads(FORKED.receive(leader, "job", in_collective=False))
             FORKED.send(leader, "done", job(self))
@@ -116,6 +116,8 @@ class Replicas:
 
     def each(self, job: Callable[[Replica], _T]) -> list[_T]:
         """Run `job` on all at once, since it may have collectives."""
+        import cloudpickle
+
         for rank in self._others:
             FORKED.send(rank, "job", cloudpickle.dumps(job))
         return [job(self._own), *(FORKED.receive(rank, "done", in_collective=False) for rank in self._others)]

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from vllm_harness.strategies.engine.grammars import GRAMMARS
 from vllm_harness.strategies.engine.requests import Request
@@ -14,6 +14,13 @@ from vllm_harness.strategies.engine.sampling import Sampling
 
 _RAISED_TOKENS, _FORCING_BIAS = 3, 100.0
 _LEAST_ALLOWED = 3  # so that one is left beside a stop token and a bad word
+_UNSAID = ("\U0010fffc", "\U0010fffd")  # for private use, and four bytes each
+
+T = TypeVar("T")
+
+
+def _among(own: list[T], decoys: Sequence[T], sampling: Sampling) -> list[T]:
+    return [*decoys[:1], *own, *decoys[1:]] if own and sampling.decoys else own
 
 
 @dataclass(frozen=True)
@@ -25,15 +32,18 @@ class Ask:
     bias: dict[int, float] = field(default_factory=dict)
     allowed: list[int] = field(default_factory=list)
     bad_word: list[int] = field(default_factory=list)
-    stop_token: int | None = None
+    stop_tokens: list[int] = field(default_factory=list)
     stop_string: str = ""
     end_of_reasoning: int | None = None  # the token after which the grammar applies
 
     @property
+    def stop_strings(self) -> list[str]:
+        return _among([self.stop_string] if self.stop_string else [], _UNSAID, self.sampling)
+
+    @property
     def stops(self) -> set[int]:
         """Return the tokens that end the answer."""
-        own = set() if self.stop_token is None else {self.stop_token}
-        return own if self.sampling.eos == "ignored" else own | self.eos
+        return {*self.stop_tokens, *(() if self.sampling.eos == "ignored" else self.eos)}
 
 
 class Resolver:
@@ -71,7 +81,7 @@ class Resolver:
             (bias if sampling.logit_bias else {}) | dict.fromkeys(forced, _FORCING_BIAS),
             [*self._vocabulary[:count], *forced] if count and not sampling.grammar else [],
             word if (text := self.decode(word)) and self._encode(text.lstrip()) == word else [],
-            plain[: sampling.stop_token][-1] if sampling.stop_token else None,
+            _among(plain[: sampling.stop_token][-1:], self._vocabulary[-2:], sampling),
             self._across(plain[sampling.stop_string - 1 :][:2]) if sampling.stop_string else "",
         )
         possible = {"bad_word": ask.bad_word, "stop_string": ask.stop_string, "eos": forced}
@@ -83,6 +93,12 @@ class Resolver:
                 else (ask, [*lacking, "grammar"])
             )
         return dataclasses.replace(ask, sampling=ask.sampling.without(*lacking))
+
+    def bad_words(self, ask: Ask) -> list[str]:
+        """A decoy is three tokens long, so that it never comes to rule one out."""
+        words = [self.decode(ask.bad_word) or ""] if ask.bad_word else []
+        decoys = (self.decode(self._vocabulary[at : at + 3]) for at in (-7, -4))
+        return _among(words, [text for text in decoys if text and text.strip()], ask.sampling)
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))

@@ -102,14 +102,18 @@ def _kept(reply: Reply, scores: Tensor, slack: float) -> dict[str, Tensor]:
     def before_top_p(slack: float) -> tuple[Tensor, Tensor]:
         floor = sampling.temperature * math.log(sampling.min_p) if sampling.min_p else -math.inf
         likely = scores.isfinite() & (scores + slack >= scores.max() + floor)
-        last = scores.topk(min(sampling.top_k or len(scores), len(scores))).values[-1]
-        return likely, likely & (scores + slack >= last)
+        # A token may be kept if it is near the kth, and surely is if it is clear of the next.
+        rank = (sampling.top_k or len(scores)) + (slack < 0)
+        rival = scores.topk(rank).values[-1] if rank <= len(scores) else -math.inf
+        return likely, likely & (scores + slack >= rival)
 
     likely, top = before_top_p(slack)
-    weights = (scores / sampling.temperature).softmax(0) * top
+    chances = (scores / sampling.temperature).softmax(0)
+    weights = chances * before_top_p(abs(slack))[1]
     ordered, order = scores.sort(descending=True)
     above = torch.cat([weights.new_zeros(1), weights[order].cumsum(0)])
-    share = above[torch.searchsorted(-ordered, -(scores + slack))] / weights.sum().clamp(min=1e-300)
+    ahead = above[torch.searchsorted(-ordered, -(scores + slack))] - weights * (slack < 0)  # less itself
+    share = ahead / chances[top].sum().clamp(min=1e-300)
     fits = share * math.exp(min(50, -slack / sampling.temperature)) < sampling.top_p
     return {"min_p": likely, "top_k": top, "top_p": top & (fits | (sampling.top_p == 1))}
 
@@ -124,6 +128,26 @@ def obeys_filters(reply: Reply) -> Iterator[Breach]:
                 yield Breach(
                     feature, f"token {at} of the answer ranks {rank}, which {feature}={value} rules out"
                 )
+
+
+def filters_leave_enough(replies: Sequence[Reply]) -> Iterator[Breach]:
+    """Sooner or later, a draw is the poorest token that the filters keep. `replies` are to one request."""
+    sampling = replies[0].ask.sampling
+    used = [name for name in ("top_k", "top_p", "min_p") if name in sampling.features()]
+    never = 0.0  # the logarithm of the chance that no draw so far was
+    for reply in replies if used and sampling.temperature else ():
+        slack = _slack(reply)
+        for at, token in _free_choices(reply):
+            scores = _scores(reply, at)
+            possible, sure = (_kept(reply, scores, own)["top_p"] for own in (slack, -slack))
+            if sure.sum() < 2:
+                continue
+            if scores[token] <= (poorest := scores[sure].min()):
+                return
+            weights = scores[possible] / sampling.temperature
+            never += math.log1p(-math.exp((poorest - slack) / sampling.temperature - weights.logsumexp(0)))
+    if never < math.log(FALSE_ALARM):
+        yield Breach(used[0], f"the poorest token that {' and '.join(used)} should keep is never drawn")
 
 
 def _tails(reply: Reply) -> Iterator[tuple[float, float, float]]:

@@ -10,7 +10,8 @@ from vllm_harness.strategies.engine.grammars import GRAMMARS
 
 def _whole_text(reply: Reply) -> str | None:
     tokens = reply.completion.tokens
-    shown = tokens[:-1] if tokens and tokens[-1] in reply.ask.stops else tokens
+    is_hidden = tokens and tokens[-1] in reply.ask.stops and not reply.ask.sampling.include_stop_str_in_output
+    shown = tokens[:-1] if is_hidden else tokens
     # A tokenizer may treat the first token of a text otherwise than one that follows the prompt.
     return reply.decode(shown) if reply.decode([*reply.ask.prompt[-1:], *shown]) is not None else None
 
@@ -29,13 +30,13 @@ def ends_where_asked(reply: Reply) -> Iterator[Breach]:
         yield Breach("max_tokens", f"the answer has {len(tokens)} tokens, where max_tokens={ask.max_tokens}")
     for at, token in enumerate(tokens[:-1]):
         if token in ask.stops:
-            feature = "stop_token_ids" if token == ask.stop_token else "ignore_eos"
+            feature = "stop_token_ids" if token in ask.stop_tokens else "ignore_eos"
             yield Breach(feature, f"the answer goes on after token {at}, which should end it")
     reasons: list[tuple[str, int | str | None]]
     if text is not None and _stop_string_at(reply, text) >= 0:
         feature, reasons = "stop", [("stop", ask.stop_string)]
     elif tokens and tokens[-1] in ask.stops:
-        feature = "stop_token_ids" if tokens[-1] == ask.stop_token else "ignore_eos"
+        feature = "stop_token_ids" if tokens[-1] in ask.stop_tokens else "ignore_eos"
         reasons = [("stop", tokens[-1]), *[("stop", None)] * (tokens[-1] in ask.eos)]
     else:
         feature = "ignore_eos" if tokens and tokens[-1] in ask.eos else "max_tokens"
@@ -53,7 +54,8 @@ def text_is_its_tokens(reply: Reply) -> Iterator[Breach]:
     if (text := _whole_text(reply)) is None:
         return
     cut = _stop_string_at(reply, text)
-    if reply.completion.text != (wanted := text[:cut] if cut >= 0 else text):
+    kept = len(reply.ask.stop_string) * reply.ask.sampling.include_stop_str_in_output
+    if reply.completion.text != (wanted := text[: cut + kept] if cut >= 0 else text):
         yield Breach(
             "stop" if reply.ask.stop_string else "detokenize",
             f"the text is {reply.completion.text!r}, and should be {wanted!r}",

@@ -30,11 +30,11 @@ def _faults(
 
 def logprobs_are_the_models(reply: Reply) -> Iterator[Breach]:
     ask, given = reply.ask, reply.completion
-    if count := ask.sampling.prompt_logprobs:
+    if (count := ask.sampling.prompt_logprobs) is not None:
         faults = _faults(reply, given.prompt_logprobs, ask.prompt[1:], 0, count)
         yield from (Breach("prompt_logprobs", fault) for fault in faults)
     # The constraints of a grammar are applied to the logits themselves.
-    if (count := ask.sampling.logprobs) and not ask.sampling.grammar:
+    if (count := ask.sampling.logprobs) is not None and not ask.sampling.grammar:
         faults = _faults(reply, given.logprobs, given.tokens, reply.row_of(0), count)
         yield from (Breach("logprobs", fault) for fault in faults)
         total = sum(

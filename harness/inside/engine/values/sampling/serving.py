@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from vllm_harness.gpu.errors import Unsupported
@@ -34,6 +35,7 @@ _ORACLES = (
 _PASSED_ON = (
     *("temperature", "top_k", "top_p", "min_p", "n", "min_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("logprobs", "prompt_logprobs", "include_stop_str_in_output"),
 )
 _SEEDS = 8
 
@@ -46,6 +48,7 @@ def breaches_of(replies: Sequence[Reply]) -> Iterator[Breach]:
     yield from (breach for oracle in _ORACLES for reply in replies for breach in oracle(reply))
     if len(replies) != (wanted := replies[0].ask.sampling.n):
         yield Breach("n", f"there are {len(replies)} completions, where n={wanted}")
+    yield from choices.filters_leave_enough(replies)
     yield from choices.draws_fit_the_temperature(replies)
 
 
@@ -79,10 +82,27 @@ class FeatureServing:
                 completions = _joined(served[number])
             else:  # it was aborted, or turned away
                 continue
-            if breach := next(self._judge(number, ask, completions), None):
+            self.answered += bool(completions)
+            self.judged.update(list(ask.sampling.features()) if completions else ())
+            if completions and (breach := next(self._together_and_alone(number, completions), None)):
                 yield BreachOfFeature(request=number, feature=breach.feature, message=breach.message)
 
-    def _judge(self, number: int, ask: Ask, completions: list[Completion]) -> Iterator[Breach]:
+    def _together_and_alone(self, number: int, together: list[Completion]) -> Iterator[Breach]:
+        """vLLM skips what no request of a batch needs, and has fused samplers that only some batches take."""
+        ask, weigh = self._asks[number], functools.cache(functools.partial(self._weigh, number))
+        yield from self._judge(ask, together, weigh)
+        is_seeded = ask.sampling.seed and ask.sampling.temperature
+        if ask.sampling.beams or not (is_seeded or (ask.sampling.features() and len(self._asks) > 1)):
+            return
+        alone = self._alone(number, ask)
+        for feature, message in self._judge(ask, alone, weigh):
+            yield Breach(feature, f"with no other request in the batch, {message}")
+        if is_seeded and [item.tokens for item in alone] != [item.tokens for item in together]:
+            yield from self._seeds_differ(number, ask)
+
+    def _judge(
+        self, ask: Ask, completions: list[Completion], weigh: Callable[..., tuple[Expected, float]]
+    ) -> Iterator[Breach]:
         replies, size = [], self._front.config.model_config.get_vocab_size()
         for completion in completions:
             if not all(0 <= token < size for token in completion.tokens):
@@ -90,27 +110,19 @@ class FeatureServing:
                     "max_tokens", f"the answer has tokens outside the vocabulary: {completion.tokens}"
                 )
                 return
-            expected, error = self._weigh(number, ask.prompt + completion.tokens)
+            expected, error = weigh(*ask.prompt, *completion.tokens)
             tied = frozenset(expected.tied.nonzero()[:, 0].tolist())
             replies.append(Reply(ask, completion, expected.rows, error, self._resolver.decode, tied))
-        if not replies:
-            return
-        self.answered += 1
-        self.judged.update(list(ask.sampling.features()))
         is_held = any(reply.grammar_start() < len(reply.completion.tokens) for reply in replies)
         self._front.seen["structured answers"] += is_held
         self._front.seen["structured answers after reasoning"] += is_held and ask.end_of_reasoning is not None
-        yield from breaches_of(replies)
-        if ask.sampling.seed and ask.sampling.temperature:
-            alone = self._alone(number, ask)
-            if [item.tokens for item in alone] != [item.tokens for item in completions]:
-                yield from self._seeds_differ(number, ask)
+        yield from breaches_of(replies) if replies else [Breach("n", "there is no completion")]
 
-    def _weigh(self, number: int, text: list[int]) -> tuple[Expected, float]:
+    def _weigh(self, number: int, *text: int) -> tuple[Expected, float]:
         """Return the reference's logits for a request's text, and their error."""
         adapter = self._serving.adapter_folder(number)
         try:
-            expected = self._reference.expect(text, self._precision, logits_head, adapter)
+            expected = self._reference.expect(list(text), self._precision, logits_head, adapter)
         except NoReference as reason:
             raise Unsupported(f"there is no reference for a sampled answer: {reason}") from None
         errors = expected.error[~expected.tied].tolist()
@@ -164,14 +176,14 @@ class FeatureServing:
         sampling, grammar = ask.sampling, ask.sampling.grammar
         return SamplingParams(
             **{name: getattr(sampling, name) for name in _PASSED_ON},
-            **{name: getattr(sampling, name) or None for name in ("seed", "logprobs", "prompt_logprobs")},
+            seed=sampling.seed or None,
             max_tokens=ask.max_tokens,
             ignore_eos=sampling.eos == "ignored",
             logit_bias=ask.bias or None,
             allowed_token_ids=ask.allowed or None,
-            bad_words=[self._resolver.decode(ask.bad_word)] if ask.bad_word else None,
-            stop_token_ids=None if ask.stop_token is None else [ask.stop_token],
-            stop=ask.stop_string or None,
+            bad_words=self._resolver.bad_words(ask) or None,
+            stop_token_ids=ask.stop_tokens or None,
+            stop=ask.stop_strings or None,
             structured_outputs=StructuredOutputsParams(**{grammar: GRAMMARS[grammar].source})
             if grammar
             else None,
