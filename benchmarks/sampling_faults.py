@@ -86,6 +86,22 @@ FAULTS = {
         "False",
     ),
 }
+# These kinds were missed when one-token changes were first drawn blindly. The tests plant them.
+LATER_FAULTS = {
+    "temperature-only-in-company": Fault(
+        "v1/worker/gpu/sample/sampler.py", "needs_logits_processing[req_idx] = ", "needs_processing", "False"
+    ),
+    "top-k-one-less": parameter(STATES, "def add_request", "top_k", "max(0, {} - 1)"),
+    "first-stop-string-only": Fault(
+        TEXT, "else:\n            self.stop = ", "params.stop", "params.stop[:1]"
+    ),
+    "children-never-end": Fault(
+        "v1/engine/parallel_sampling.py", "\n        finished = ", "not self.child_requests", "False"
+    ),
+    "prompt-logprobs-start-late": Fault(
+        "v1/engine/logprobs.py", "sampling_params.prompt_logprob_start or ", "0", "1"
+    ),
+}
 COMMANDS = {
     "check": [case for case in run_corpus(EngineCase()) if have_features(case.requests)],
     "try": [with_requests(EngineCase(model="qwen3", upto="run"))],

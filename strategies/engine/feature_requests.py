@@ -41,7 +41,7 @@ _ENDINGS = (
 )
 _DRAWS = (
     _asking(4, 8, temperature=2.0, n=3, seed=7),
-    _asking(4, 8, temperature=0.1, n=2),
+    _asking(4, 8, temperature=0.1, n=2, streamed=True),
     _asking(4, 12, temperature=2.0, top_k=2, allowed_tokens=6, n=7),
     _asking(4, 8, temperature=1.0, top_p=0.1, arrives=2),
     _asking(4, 8, temperature=0.5, min_p=0.3),

@@ -144,10 +144,9 @@ class RunCase(Case):
         )
 
     def engine_key(self) -> str:
-        """Equal for cases that one engine can serve."""
-        return json.dumps(
-            [self.options, self.model, self.draft, self.plugins, bool(self.sampled)], sort_keys=True
-        )
+        """Equal for cases that one engine can serve. Its tokenizer depends on what `sampled` needs."""
+        needs = bool(self.sampled), shared.have_features(self.sampled)
+        return json.dumps([self.options, self.model, self.draft, self.plugins, needs], sort_keys=True)
 
     def without_speculation(self) -> Self:
         options = {name: value for name, value in self.options.items() if not name.startswith("spec")}

@@ -41,6 +41,10 @@ def suite_for(session, **options):
     return SpeculativeSuite(SuiteOptions(plugins=PLUGINS, **options), session.run)
 
 
+def test_requests_with_features_get_an_engine_with_their_tokenizer():
+    assert RunCase(sampled=(SharedRequest(),)).engine_key() != STOPPING.engine_key()
+
+
 @pytest.mark.parametrize("method", ["ngram", "eagle3", "dflash"])
 def test_a_built_in_method_is_sound(pinned, method):
     trial, violations = pinned.examine("speculative", MethodSetup(method, method).run_case(SERVED))

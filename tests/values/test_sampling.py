@@ -19,6 +19,8 @@ from vllm_harness.strategies import EngineCase, Request, Sampling, request_lists
 from vllm_harness.strategies.engine.feature_requests import FEATURE_REQUESTS
 from vllm_harness.strategies.engine.runs import EAGER, HALF, run_case, run_corpus, serving
 
+BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/sampling_faults.py"))
+FEATURES = run_case(EngineCase(), "qwen3", HALF, EAGER, serving(*FEATURE_REQUESTS))
 # At every position the model likes "n" best, then "o", and so on. The last token is EOS.
 LETTERS, EOS = "noyest", 6
 LOGITS = torch.tensor([3.0, 2.0, 1.0, 0.0, -1.0, -2.0, -3.0])
@@ -179,13 +181,31 @@ def test_check_has_every_feature():
     assert used == {field.name for field in dataclasses.fields(Sampling)}
 
 
-def test_on_real_vllm_each_feature_is_judged_and_a_planted_fault_is_named(pinned_target):
-    benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/sampling_faults.py"))
-    case = run_case(EngineCase(), "qwen3", HALF, EAGER, serving(*FEATURE_REQUESTS))
-    seeded = case.replace(requests=(Request(4, 6, sampling=Sampling(temperature=2.0, seed=1)),))
-    with Session(benchmark["SILENT"]["with_faults"](pinned_target, benchmark["FAULTS"]), jobs=1) as session:
-        trial, violations = session.examine("config", case)
-        assert (violations, len(trial.outcome.facts["features"])) == ([], len(dataclasses.fields(Sampling)))
-        for fault, feature in (("seed-ignored", "seed"), ("three-tokens-too-many", "max_tokens")):
-            [violation] = session.judge("config", seeded.replace(env={benchmark["SWITCH"]: fault}))
-            assert violation.message.startswith(f"{feature} is not honoured")
+@pytest.fixture(scope="module")
+def planted(pinned_target):
+    faults = BENCHMARK["FAULTS"] | BENCHMARK["LATER_FAULTS"]
+    with Session(BENCHMARK["SILENT"]["with_faults"](pinned_target, faults), jobs=1) as session:
+        yield session
+
+
+def test_on_real_vllm_each_feature_is_judged(planted):
+    trial, violations = planted.examine("config", FEATURES)
+    assert (violations, len(trial.outcome.facts["features"])) == ([], len(dataclasses.fields(Sampling)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "features", "words"),
+    [
+        ("seed-ignored", {"temperature": 2.0, "seed": 1}, "seed is not honoured"),
+        ("three-tokens-too-many", {}, "max_tokens is not honoured"),
+        ("temperature-only-in-company", {"temperature": 0.1}, "with no other request in the batch"),
+        ("top-k-one-less", {"temperature": 2.0, "top_k": 2, "n": 8}, "should keep is never drawn"),
+        ("first-stop-string-only", {"stop_string": 1, "decoys": True}, "stop is not honoured"),
+        ("children-never-end", {"temperature": 1.0, "n": 2}, "no output says that the request has ended"),
+        ("prompt-logprobs-start-late", {}, "vLLM and transformers differ"),
+    ],
+)
+def test_a_planted_fault_is_named(planted, fault, features, words):
+    served = (Request(4, 12, sampling=Sampling(**features)), Request(3, 14, alphabet=3))
+    [violation] = planted.judge("config", FEATURES.replace(requests=served, env={BENCHMARK["SWITCH"]: fault}))
+    assert words in violation.message

@@ -150,9 +150,8 @@ class Serving:
             return Answer(text=prompt, rows={str(len(prompt) - 1): _row(dict(enumerate(pooled)))})
         completion = output.outputs[0]
         scored = output.prompt_logprobs is not None
-        listed = output.prompt_logprobs[1:] if scored else completion.logprobs
-        rows = {
-            str(at): self._likeliest_of(row)
-            for at, row in enumerate(listed, 0 if scored else len(prompt) - 1)
-        }
-        return Answer(text=prompt if scored else [*prompt, *completion.token_ids], rows=rows)
+        text = prompt if scored else [*prompt, *completion.token_ids]
+        listed = output.prompt_logprobs[1:] if scored else completion.logprobs or ()
+        positions = range(0 if scored else len(prompt) - 1, len(text) - 1)
+        rows = {str(at): self._likeliest_of(row) for at, row in zip(positions, listed, strict=False) if row}
+        return Answer(text=text, rows=rows)

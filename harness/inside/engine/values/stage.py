@@ -120,7 +120,9 @@ class RunStage:
         )
         features = self._features(serving, answers, tolerance) if expected and generates else None
         breaches = (
-            [*_cut_short(serving, answers), *(features.breaches() if features else ())] if generates else []
+            [*_cut_short(serving, answers, scored), *(features.breaches() if features else ())]
+            if generates
+            else []
         )
         gaps |= image_gaps | do_exercises(serving, self._checkpoint, tied, between)
         if gpu:
@@ -179,13 +181,20 @@ class RunStage:
             return []
 
 
-def _cut_short(serving: Serving, answers: list[Answer]) -> Iterator[BreachOfFeature]:
-    """Nothing but its length ends a plain answer."""
+def _cut_short(serving: Serving, answers: list[Answer], scored: list[Answer]) -> Iterator[BreachOfFeature]:
+    """Nothing but its length ends a plain answer, and each token has its log-probabilities."""
     for number, answer in enumerate(answers):
         length, wanted = len(answer["text"]) - len(serving.prompt(number)), serving.new_tokens(number)
         if length != wanted and not serving.requests[number].aborted:
             message = f"the answer has {length} tokens, where max_tokens={wanted}"
             yield BreachOfFeature(request=number, feature="max_tokens", message=message)
+        counts = {"logprobs": (len(answer["rows"]), length)}
+        if scored:
+            counts["prompt_logprobs"] = len(scored[number]["rows"]), len(answer["text"]) - 1
+        for feature, (given, tokens) in counts.items():
+            if given != tokens:
+                message = f"there are {given} entries for {tokens} tokens"
+                yield BreachOfFeature(request=number, feature=feature, message=message)
 
 
 def _numbers(answers: list[Answer]) -> Tensor:

@@ -74,13 +74,17 @@ class FeatureServing:
         self.answered = 0
 
     def breaches(self) -> Iterator[BreachOfFeature]:
-        served = self._serving.on_schedule(lambda number: self._add(number, self._asks[number]))
+        names = dict[int, str | None]()
+        served = self._serving.on_schedule(lambda at: names.setdefault(at, self._add(at, self._asks[at])))
         for number, ask in enumerate(self._asks):
             if ask.sampling.beams:
                 completions = self._beams(number, ask)
             elif served[number] and served[number][-1].finished:
                 completions = _joined(served[number])
-            else:  # it was aborted, or turned away
+            else:
+                if names[number] and not self._serving.requests[number].aborted:
+                    message = "the engine is idle, and no output says that the request has ended"
+                    yield BreachOfFeature(request=number, feature="max_tokens", message=message)
                 continue
             self.answered += bool(completions)
             self.judged.update(list(ask.sampling.features()) if completions else ())
@@ -229,5 +233,5 @@ def _joined(outputs: Sequence[Any]) -> list[Completion]:
     return [completions[index] for index in sorted(completions)]
 
 
-def _listed(row: dict[int, Any]) -> Listed:
-    return {token: (entry.logprob, entry.rank) for token, entry in row.items()}
+def _listed(row: dict[int, Any] | None) -> Listed:
+    return {token: (entry.logprob, entry.rank) for token, entry in (row or {}).items()}
