@@ -154,6 +154,20 @@ FAULTS = {
     "half-of-the-weights-wake": Fault(
         "device_allocator/cumem.py", "self._copy(cpu_ptr, ptr, ", "handle[1]", "handle[1] // 8", "sleep"
     ),
+    "reload-does-nothing": Fault(
+        RUNNER,
+        "        reload_weights(\n            vllm_config, model, ",
+        "weights_iterator",
+        "iter(())",
+        "sleep",
+    ),
+    "projector-is-linear": Fault(
+        "model_executor/models/llava.py",
+        "self.linear_1(image_features)",
+        "self.act(hidden_states)",
+        "hidden_states",
+        "multimodal",
+    ),
     "files-load-into-one-block": Fault(
         "v1/kv_offload/tiering/fs/manager.py",
         "batch_load_block(\n                    paths,",

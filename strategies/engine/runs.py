@@ -217,6 +217,11 @@ def run_factors(model: str) -> dict[str, list[Change]]:
         ],
         "scheduling": [*_each("async-scheduling", False), *_each("enable-prefix-caching", False, True)],
         "ranks": [Change({TP: 2}), Change({PP: 2})],
+        "exercises": [
+            Change(_SLEEPING.options, fields=_then("sleep", "reload-weights").fields),
+            _then("reload-weights"),
+            Change(OFFLOADING.options | SMALL_BLOCKS.options, fields=_then("reset-prefix-cache").fields),
+        ],
     }
     if model != "mamba":
         factors["backend"] = _each(BACKEND, "TRITON_MLA" if model == "mla" else "TRITON_ATTN")

@@ -32,7 +32,8 @@ def exercised(front: FrontEnd, name: Exercise, checkpoint: Path | None = None) -
         llm.sleep(1)
         llm.wake_up()
     elif name == "reload-weights" and checkpoint:
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(checkpoint)})
+        with _without_weights(front):
+            llm.collective_rpc("reload_weights", kwargs={"weights_path": str(checkpoint)})
         llm.reset_prefix_cache()
     elif name == "reload-adapters" and front.config.lora_config:
         for number in llm.list_loras():
@@ -47,6 +48,18 @@ def exercised(front: FrontEnd, name: Exercise, checkpoint: Path | None = None) -
     front.seen[name] += 1
     if name in _LOADS:
         front.seen[_LOADS[name]] += front.seen["prefix-cache hits"] - hits
+
+
+@contextlib.contextmanager
+def _without_weights(front: FrontEnd) -> Iterator[None]:
+    """Discard them as a trainer does, so that one that is not reloaded shows. A draft's would stay lost."""
+    if not front.config.model_config.enable_sleep_mode or front.config.speculative_config:
+        yield
+        return
+    front.llm.sleep(2)
+    front.llm.wake_up(["weights"])
+    yield
+    front.llm.wake_up()
 
 
 def _balances(front: FrontEnd) -> bool:
