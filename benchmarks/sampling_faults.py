@@ -95,6 +95,9 @@ LATER_FAULTS = {
     "first-stop-string-only": Fault(
         TEXT, "else:\n            self.stop = ", "params.stop", "params.stop[:1]"
     ),
+    "max-tokens-ignored": Fault(
+        STOP, "or request.num_output_tokens >= ", "request.max_tokens", "max_model_len"
+    ),
     "children-never-end": Fault(
         "v1/engine/parallel_sampling.py", "\n        finished = ", "not self.child_requests", "False"
     ),

@@ -69,6 +69,13 @@ class Stalled(Observed):
         )
 
 
+class Runaway(Observed):
+    def __init__(self, updating: FunctionType) -> None:
+        file = vllm_path(updating.__code__.co_filename) or ""
+        site = ErrorSite("Runaway", file, updating.__qualname__, template="runaway")
+        super().__init__(site, "a request goes on far past its max_tokens")
+
+
 class Deadlock(Observed):
     """Made on a rank while it waits in a collective. Its place is the call of vLLM's that led there."""
 

@@ -8,12 +8,13 @@ import pytest
 from vllm_harness import Session
 from vllm_harness.commands.exercising import not_exercised, with_exercises
 from vllm_harness.strategies import EngineCase
-from vllm_harness.strategies.engine.factors import DP, EP, Change
+from vllm_harness.strategies.engine.factors import DP, EP, PP, TP, Change
 from vllm_harness.strategies.engine.runs import (
     BALANCING,
     EAGER,
     EXPERTS_OVER_REPLICAS,
     HALF,
+    OFFLOADING,
     OFFLOADING_TO_FILES,
     SMALL_BLOCKS,
     run_case,
@@ -117,3 +118,12 @@ def test_a_connector_stores_and_loads_but_not_in_the_users_folder(planted, tmp_p
     )
     assert (violations, trial.outcome.facts["traffic"]["loads from the KV connector"]) == ([], 1)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("ranks", "upto"), [(TP, "serve"), (PP, "run")])
+def test_a_connector_hears_from_every_rank(planted, ranks, upto):
+    case = with_exercises(
+        run_case(EngineCase(), "dense", EAGER, SMALL_BLOCKS, OFFLOADING, Change({ranks: 2}))
+    )
+    trial, violations = planted.examine("config", case.replace(upto=upto))
+    assert (violations, not_exercised(case, trial.outcome.facts)) == ([], [])

@@ -201,6 +201,7 @@ def test_on_real_vllm_each_feature_is_judged(planted):
         ("temperature-only-in-company", {"temperature": 0.1}, "with no other request in the batch"),
         ("top-k-one-less", {"temperature": 2.0, "top_k": 2, "n": 8}, "should keep is never drawn"),
         ("first-stop-string-only", {"stop_string": 1, "decoys": True}, "stop is not honoured"),
+        ("max-tokens-ignored", {}, "goes on far past its max_tokens"),
         ("children-never-end", {"temperature": 1.0, "n": 2}, "no output says that the request has ended"),
         ("prompt-logprobs-start-late", {}, "vLLM and transformers differ"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from concurrent.futures import Future
 from typing import Any, ClassVar
 
@@ -46,9 +47,24 @@ class RanksExecutor(UniProcExecutor):  # type: ignore[misc]
         if isinstance(own, Future) and own.done():
             own.result()  # the others may be waiting for this rank
         results = {peer: FORKED.receive(peer, "result", in_collective=False) for peer in peers}
+        if method in ("execute_model", "sample_tokens") and self.kv_output_aggregator and self.ranks.size > 1:
+            return self._aggregated(own, results)
         if how.get("single_value") or not isinstance(own, list):
             return own
         return [results.get(FORKED.stand_in_for(rank), own[0]) for rank in self.ranks.own_workers]
+
+    def _aggregated(self, own: Any, results: dict[int, Any]) -> Any:
+        """A connector's transfer is done only once every rank has said so. vLLM's aggregator counts them."""
+        results = results | {FORKED.rank: own.result() if isinstance(own, Future) else own}
+        outputs = [
+            results[rank] if rank in results else copy.deepcopy(results[FORKED.stand_in_for(rank)])
+            for rank in self.ranks.own_workers
+        ]
+        merged = self.kv_output_aggregator.aggregate(outputs, output_rank=self.ranks.first_core)
+        if not isinstance(own, Future):
+            return merged
+        (done := Future[Any]()).set_result(merged)
+        return done
 
     def shutdown(self) -> None:
         """The process ends with the case."""

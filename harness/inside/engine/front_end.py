@@ -13,12 +13,13 @@ from vllm_harness.gpu.patching import replace, returning
 from vllm_harness.gpu.ranks.world import FORKED
 from vllm_harness.inside.engine.replicas import Replicas
 from vllm_harness.inside.engine.step_counts import count_steps, scheduled, wait_for_grammars
-from vllm_harness.inside.errors import Stalled
+from vllm_harness.inside.errors import Runaway, Stalled
 from vllm_harness.inside.gpu_logs import take_logs
 from vllm_harness.inside.stalls import why_nothing_runs
 
 _T = TypeVar("_T")
 _IDLE_STEPS = 50  # in which nothing is scheduled or returned, after which the engine has stalled
+_OVERRUN = 32  # tokens past the longest answer asked for, after which we do not wait for the end
 _PAUSE_SECONDS = 0.005  # times the number of such steps so far
 
 
@@ -45,7 +46,7 @@ class FrontEnd:
         self.refused: list[str] = []  # why, where that lies in the command or the model
         self._kinds: dict[str, str] = {}
         self._ended: set[str] = set()
-        self._idle = 0
+        self._idle = self._most_tokens = 0
 
     def add(self, kind: str, prompt: dict[str, Any], params: Any, **more: Any) -> str:
         """Render a prompt as the server does, send it, and return the request's name."""
@@ -54,6 +55,7 @@ class FrontEnd:
         (rendered,) = self.llm.renderer.render_cmpl([parse_model_prompt(self.config.model_config, prompt)])
         self.llm.add_request(name := f"request-{len(self._kinds)}", rendered, params, **more)
         self._kinds[name] = kind
+        self._most_tokens = max(self._most_tokens, getattr(params, "max_tokens", 0))
         self.sent[kind] += 1
         return name
 
@@ -65,6 +67,9 @@ class FrontEnd:
         wait_for_grammars(self.core.scheduler)
         if self._idle >= _IDLE_STEPS:
             raise Stalled(type(self.core.scheduler).schedule, why_nothing_runs(self.llm.step))
+        lengths = (request.num_output_tokens for request in self.core.scheduler.requests.values())
+        if max(lengths, default=0) > self._most_tokens + _OVERRUN:
+            raise Runaway(type(self.core.scheduler).update_from_output)
         if self.core.scheduler.connector:  # its threads may be why nothing ran
             time.sleep(self._idle * _PAUSE_SECONDS)
         before = scheduled(self.seen)
