@@ -98,6 +98,7 @@ LATER_FAULTS = {
     "max-tokens-ignored": Fault(
         STOP, "or request.num_output_tokens >= ", "request.max_tokens", "max_model_len"
     ),
+    "seed-lost-in-company": Fault(STATES, "def any_explicit_seed", "np.any", "np.all"),
     "children-never-end": Fault(
         "v1/engine/parallel_sampling.py", "\n        finished = ", "not self.child_requests", "False"
     ),

@@ -202,6 +202,7 @@ def test_on_real_vllm_each_feature_is_judged(planted):
         ("top-k-one-less", {"temperature": 2.0, "top_k": 2, "n": 8}, "should keep is never drawn"),
         ("first-stop-string-only", {"stop_string": 1, "decoys": True}, "stop is not honoured"),
         ("max-tokens-ignored", {}, "goes on far past its max_tokens"),
+        ("seed-lost-in-company", {"temperature": 2.0, "seed": 1}, "seed is not honoured"),
         ("children-never-end", {"temperature": 1.0, "n": 2}, "no output says that the request has ended"),
         ("prompt-logprobs-start-late", {}, "vLLM and transformers differ"),
     ],

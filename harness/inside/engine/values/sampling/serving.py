@@ -101,8 +101,10 @@ class FeatureServing:
         alone = self._alone(number, ask)
         for feature, message in self._judge(ask, alone, weigh):
             yield Breach(feature, f"with no other request in the batch, {message}")
-        if is_seeded and [item.tokens for item in alone] != [item.tokens for item in together]:
-            yield from self._seeds_differ(number, ask)
+        if is_seeded:
+            batches = together, self._in_company(number, [ask])[0]
+            if any([item.tokens for item in alone] != [item.tokens for item in own] for own in batches):
+                yield from self._seeds_differ(number, ask)
 
     def _judge(
         self, ask: Ask, completions: list[Completion], weigh: Callable[..., tuple[Expected, float]]
@@ -136,6 +138,12 @@ class FeatureServing:
         self._add(number, ask)
         return _joined(self._outputs())
 
+    def _in_company(self, number: int, asks: Sequence[Ask]) -> list[list[Completion]]:
+        """Serve them beside a request that would take a fused sampler, which knows no seeds."""
+        self._add(number, Ask(asks[0].prompt, asks[0].max_tokens, Sampling(temperature=1.0, top_k=2)))
+        names, outputs = [self._add(number, ask) for ask in asks], self._outputs()
+        return [_joined([item for item in outputs if item.request_id == name]) for name in names]
+
     def _outputs(self) -> list[Any]:
         outputs = []
         while self._front.llm.has_unfinished_requests():
@@ -149,12 +157,8 @@ class FeatureServing:
         """
         length = min(like.max_tokens, 1 if self._front.config.speculative_config else 2)
         asks = [Ask(like.prompt, length, Sampling(temperature=2.0, seed=1 + at)) for at in range(_SEEDS)]
-        names = [self._add(number, ask) for ask in asks]
-        together = {output.request_id: list(output.outputs[0].token_ids) for output in self._outputs()}
-        differing = sum(
-            self._alone(number, ask)[0].tokens != together[name]
-            for ask, name in zip(asks, names, strict=True)
-        )
+        pairs = zip(asks, self._in_company(number, asks), strict=True)
+        differing = sum(self._alone(number, ask)[0].tokens != together[0].tokens for ask, together in pairs)
         if differing >= _SEEDS - 2:
             yield Breach("seed", f"{differing} of {_SEEDS} seeds give other tokens alone than in a batch")
 
