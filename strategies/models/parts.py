@@ -61,12 +61,19 @@ def tokenizer_files(config: Config, size: int = 0) -> dict[str, Any]:
 def spelling_tokenizer_files(config: Config) -> dict[str, Any]:
     """Return a byte-level tokenizer that can spell JSON. Most of its tokens are two letters."""
     files = tokenizer_files(config)
-    special = files["tokenizer.json"]["model"]["vocab"]
+    special, added = files["tokenizer.json"]["model"]["vocab"], files["tokenizer.json"]["added_tokens"]
+    size, ends = (config.get("text_config", config).get(key) for key in ("vocab_size", "eos_token_id"))
+    size = size or 1024
+    for token in (
+        ends if isinstance(ends, list) else [ends]
+    ):  # an EOS that spelt something could end no grammar
+        if token is not None and token < size and token not in special.values():
+            special[f"<end{token}>"] = token
+            added.append(added[0] | {"id": token, "content": f"<end{token}>"})
     first = string.ascii_lowercase + '{}":,-\u0120'  # a tiny vocabulary has only these; the last is a space
     singles = dict.fromkeys([*first, *map(chr, range(33, 127))])
     letters = itertools.product(string.ascii_uppercase + string.digits, string.ascii_lowercase)
     pairs = ['{"', '":', '"}', "{{", "yz", "ye", *map("".join, letters)]
-    size = config.get("text_config", config).get("vocab_size", 1024)
     free = (token for token in range(size) if token not in special.values())
     words = dict(zip([*singles, *pairs], free, strict=False))
     merges = [" ".join(pair) for pair in pairs if pair in words]

@@ -18,6 +18,7 @@ from vllm_harness.inside.engine.values.sampling.serving import breaches_of
 from vllm_harness.strategies import EngineCase, Request, Sampling, request_lists, requests
 from vllm_harness.strategies.engine.feature_requests import FEATURE_REQUESTS
 from vllm_harness.strategies.engine.runs import EAGER, HALF, run_case, run_corpus, serving
+from vllm_harness.strategies.models.parts import spelling_tokenizer_files
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/sampling_faults.py"))
 FEATURES = run_case(EngineCase(), "qwen3", HALF, EAGER, serving(*FEATURE_REQUESTS))
@@ -211,3 +212,17 @@ def test_a_planted_fault_is_named(planted, fault, features, words):
     served = (Request(4, 12, sampling=Sampling(**features)), Request(3, 14, alphabet=3))
     [violation] = planted.judge("config", FEATURES.replace(requests=served, env={BENCHMARK["SWITCH"]: fault}))
     assert words in violation.message
+
+
+def test_an_eos_that_only_the_models_config_names_ends_the_answer_as_under_vllm_serve(planted):
+    raising = Request(4, 6, sampling=Sampling(logit_bias=100.0))  # the first ordinary tokens
+    ending = FEATURES.model_config | {"eos_token_id": [10, 11, 12]}
+    case = FEATURES.replace(model_config=ending, requests=(raising,))
+    trial, violations = planted.examine("config", case)
+    assert (trial.outcome.verdict, violations) == ("accepted", [])
+
+
+def test_the_models_own_eos_spells_nothing_in_our_tokenizer():
+    made = spelling_tokenizer_files({"vocab_size": 2048, "eos_token_id": 106})["tokenizer.json"]
+    assert [word for word, token in made["model"]["vocab"].items() if token == 106] == ["<end106>"]
+    assert [item["special"] for item in made["added_tokens"] if item["id"] == 106] == [True]

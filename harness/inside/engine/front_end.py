@@ -35,6 +35,7 @@ class FrontEnd:
             count_steps(core.scheduler, self.seen)
         client = InprocClient.__new__(InprocClient)
         client.engine_core = self._replicas or core
+        client.add_request = functools.partial(_send, client.add_request)
         replace(EngineCoreClient, "make_client", staticmethod(returning(client)))
         # As far as the front end knows, the core is in another process, as it is under `vllm serve`.
         self.llm = LLMEngine(
@@ -106,6 +107,15 @@ class FrontEnd:
         """The last output of each request."""
         while self.llm.has_unfinished_requests():
             yield from (output for output in self.step() if output.finished)
+
+
+def _send(add_request: Callable[[Any], None], request: Any) -> None:
+    """Encode the sampling parameters as the socket does, since decoding them derives some fields anew."""
+    from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+    if (params := request.sampling_params) is not None:
+        request.sampling_params = MsgpackDecoder(type(params)).decode(MsgpackEncoder().encode(params))
+    add_request(request)
 
 
 def _has_failed(output: Any) -> bool:
