@@ -15,7 +15,7 @@ FIT = {"draws": 0, "log_ratios": {}}
 REQUEST = {"greedy": True, "tokens": [5], "finished": True, "limit": 1, "stop_token": None}
 REQUEST |= {"best": [5], "leads": [1.0], "shortfalls": [0.0]}
 RUN = {"requests": [REQUEST], "output_likelihoods": FIT, "seen": {}, "where": "a.py:B", "near_tie": 0.1}
-RUN |= {"outputs": []}
+RUN |= {"outputs": [], "with_features": 0, "breaches": []}
 LISTS = "logit_gaps acceptances stray_tokens foreign_blocks position_offsets step_offsets"
 DRAFTING = RunCase(options={METHOD: "eagle"})
 # As workers write them, and not made from the records: users read these keys too.
