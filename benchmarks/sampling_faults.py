@@ -86,7 +86,7 @@ FAULTS = {
         "False",
     ),
 }
-# These kinds were missed when one-token changes were first drawn blindly. The tests plant them.
+# The tests plant these too. They do not count towards the figure.
 LATER_FAULTS = {
     "temperature-only-in-company": Fault(
         "v1/worker/gpu/sample/sampler.py", "needs_logits_processing[req_idx] = ", "needs_processing", "False"

@@ -64,9 +64,8 @@ def spelling_tokenizer_files(config: Config) -> dict[str, Any]:
     special, added = files["tokenizer.json"]["model"]["vocab"], files["tokenizer.json"]["added_tokens"]
     size, ends = (config.get("text_config", config).get(key) for key in ("vocab_size", "eos_token_id"))
     size = size or 1024
-    for token in (
-        ends if isinstance(ends, list) else [ends]
-    ):  # an EOS that spelt something could end no grammar
+    # The model's EOS tokens must spell nothing, or a grammar would take them for text.
+    for token in ends if isinstance(ends, list) else [ends]:
         if token is not None and token < size and token not in special.values():
             special[f"<end{token}>"] = token
             added.append(added[0] | {"id": token, "content": f"<end{token}>"})

@@ -52,7 +52,7 @@ def exercised(front: FrontEnd, name: Exercise, checkpoint: Path | None = None) -
 
 @contextlib.contextmanager
 def _without_weights(front: FrontEnd) -> Iterator[None]:
-    """Discard them as a trainer does, so that one that is not reloaded shows. A draft's would stay lost."""
+    """Discard the weights, so that one that is not reloaded shows. Not with a draft, which stays lost."""
     if not front.config.model_config.enable_sleep_mode or front.config.speculative_config:
         yield
         return

@@ -95,7 +95,7 @@ class Resolver:
         return dataclasses.replace(ask, sampling=ask.sampling.without(*lacking))
 
     def bad_words(self, ask: Ask) -> list[str]:
-        """A decoy is three tokens long, so that it never comes to rule one out."""
+        """Return the texts for `bad_words`. A decoy has three tokens, so that no answer runs into it."""
         words = [self.decode(ask.bad_word) or ""] if ask.bad_word else []
         decoys = (self.decode(self._vocabulary[at : at + 3]) for at in (-7, -4))
         return _among(words, [text for text in decoys if text and text.strip()], ask.sampling)
