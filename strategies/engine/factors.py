@@ -33,9 +33,9 @@ class Change:
 
     @classmethod
     def to(cls, case: EngineCase) -> Change:
-        """The change that turns the plainest case into this one, but for its stage."""
+        """The change that turns the plainest case into this one, but for its stage and its requests."""
         plain = EngineCase()
-        names = ("model", "draft", "gpu", "gpus")
+        names = ("model", "draft", "gpu", "gpus", "exercises")
         fields = {name: getattr(case, name) for name in names if getattr(case, name) != getattr(plain, name)}
         return cls(case.options, case.env, case.model_config, case.draft_config, fields)
 

@@ -218,9 +218,9 @@ def run_factors(model: str) -> dict[str, list[Change]]:
         "scheduling": [*_each("async-scheduling", False), *_each("enable-prefix-caching", False, True)],
         "ranks": [Change({TP: 2}), Change({PP: 2})],
         "exercises": [
-            Change(_SLEEPING.options, fields=_then("sleep", "reload-weights").fields),
+            _joined(_SLEEPING, _then("sleep", "reload-weights")),
             _then("reload-weights"),
-            Change(OFFLOADING.options | SMALL_BLOCKS.options, fields=_then("reset-prefix-cache").fields),
+            _joined(OFFLOADING, SMALL_BLOCKS, _then("reset-prefix-cache")),
         ],
     }
     if model != "mamba":
