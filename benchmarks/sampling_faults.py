@@ -20,11 +20,16 @@ STATES, PENALTIES, BIAS, WORDS = (
     f"v1/worker/gpu/sample/{name}.py" for name in ("states", "penalties", "logit_bias", "bad_words")
 )
 STOP, TEXT, REQUEST = "v1/core/sched/utils.py", "v1/engine/detokenizer.py", "v1/request.py"
+OUTPUTS = "v1/engine/output_processor.py"
 
 
 def parameter(file, after, name, wrong):
     """`wrong` has {} for the parameter's value."""
     return Fault(file, after, right := f"sampling_params.{name}", wrong.format(right))
+
+
+def last_twice(name):
+    return f"(rows := self.logprobs_processor.{name}) and [*rows, rows[-1]]"
 
 
 FAULTS = {
@@ -101,6 +106,15 @@ LATER_FAULTS = {
     "seed-lost-in-company": Fault(STATES, "def any_explicit_seed", "np.any", "np.all"),
     "children-never-end": Fault(
         "v1/engine/parallel_sampling.py", "\n        finished = ", "not self.child_requests", "False"
+    ),
+    "one-logprob-too-many": Fault(
+        OUTPUTS, "\n        logprobs = ", "self.logprobs_processor.logprobs", last_twice("logprobs")
+    ),
+    "one-prompt-logprob-too-many": Fault(
+        OUTPUTS,
+        "else:\n            prompt_logprobs = ",
+        "self.logprobs_processor.prompt_logprobs",
+        last_twice("prompt_logprobs"),
     ),
     "prompt-logprobs-start-late": Fault(
         "v1/engine/logprobs.py", "sampling_params.prompt_logprob_start or ", "0", "1"

@@ -19,6 +19,7 @@ from vllm_harness.strategies import EngineCase, Request, Sampling, request_lists
 from vllm_harness.strategies.engine.feature_requests import FEATURE_REQUESTS
 from vllm_harness.strategies.engine.runs import EAGER, HALF, run_case, run_corpus, serving
 from vllm_harness.strategies.models.parts import spelling_tokenizer_files
+from vllm_harness.suites.config.oracles.values import broken_features
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/sampling_faults.py"))
 FEATURES = run_case(EngineCase(), "qwen3", HALF, EAGER, serving(*FEATURE_REQUESTS))
@@ -138,6 +139,13 @@ def test_an_oracle_tells_a_right_answer_from_a_wrong_one(feature, right, wrong):
     assert (right, [breach.feature for breach in wrong[:1]]) == ([], [feature])
 
 
+def test_a_wrong_count_of_logprobs_neither_hides_nor_shares_a_cause_with_a_wrong_value():
+    replies = reply("n", logprobs=0), reply("n", None, listing(TRUE[0] - 1), logprobs=0)
+    breaches = [next(breaches_of([item])).of_request(number) for number, item in enumerate(replies)]
+    first, second = broken_features([Request(), Request()], breaches)
+    assert first.where == second.where and first.cause != second.cause
+
+
 @settings(deadline=None)
 @given(
     st.integers(0, 2**31), st.sampled_from([0, 1, 3]), st.sampled_from([1, 0.6]), st.sampled_from([0, 0.3])
@@ -205,6 +213,8 @@ def test_on_real_vllm_each_feature_is_judged(planted):
         ("max-tokens-ignored", {}, "goes on far past its max_tokens"),
         ("seed-lost-in-company", {"temperature": 2.0, "seed": 1}, "seed is not honoured"),
         ("children-never-end", {"temperature": 1.0, "n": 2}, "no output says that the request has ended"),
+        ("one-logprob-too-many", {}, "there are 13 entries for 12 tokens"),
+        ("one-prompt-logprob-too-many", {}, "there are 16 entries for 15 tokens"),
         ("prompt-logprobs-start-late", {}, "vLLM and transformers differ"),
     ],
 )

@@ -91,7 +91,7 @@ class Scenario:
         features = FeatureServing(
             serving, serving.together(), target.reference, target.precision, target.near_tie / 2
         )
-        breaches = list(features.breaches())
+        breaches = [*serving.breaches, *features.breaches()]
         return features.answered, breaches
 
     def _outputs(self) -> list[Sketch]:

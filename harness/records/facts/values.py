@@ -37,6 +37,7 @@ class BreachOfFeature(TypedDict):
     request: int
     feature: str  # a field of vLLM's SamplingParams
     message: str
+    cause: str  # tells defects of one feature apart, so that a known one hides no other
 
 
 class Ran(TypedDict):

@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.inside.engine.adapters import write_adapter
 from vllm_harness.inside.engine.front_end import FrontEnd
 from vllm_harness.inside.engine.refusals import excuse_or_raise
-from vllm_harness.records.facts.values import Answer, Row
+from vllm_harness.inside.engine.values.breaches import Breach, miscount
+from vllm_harness.records.facts.values import Answer, BreachOfFeature, Row
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.requests import USUAL_REQUESTS, ordinary_tokens
 
@@ -24,10 +25,15 @@ def _row(values: dict[int, float]) -> Row:
     return {str(key): value if math.isfinite(value) else None for key, value in values.items()}
 
 
+def _entries(logprobs: Sequence[Any] | None) -> int:
+    return sum(map(bool, logprobs or ()))
+
+
 class Serving:
     def __init__(self, front: FrontEnd, case: EngineCase) -> None:
         requests, model = case.requests or USUAL_REQUESTS, front.config.model_config
         self.front, self.case, self.requests = front, case, requests
+        self.breaches: list[BreachOfFeature] = []  # answers with a wrong number of tokens or of entries
         tasks = front.llm.get_supported_tasks()
         self.task = next((task for task in ("generate", "embed", "classify") if task in tasks), "")
         if not self.task or model.is_encoder_decoder:
@@ -76,7 +82,18 @@ class Serving:
 
     def together(self) -> list[Answer]:
         served = self.on_schedule(lambda number: self._add(number, self.prompt(number)))
-        return [self._answer(self.prompt(at), own[-1] if own else None) for at, own in enumerate(served)]
+        outputs = [own[-1] if own else None for own in served]
+        for number, output in enumerate(outputs) if self.task == "generate" else ():
+            self.breaches += [breach.of_request(number) for breach in self._wrong_lengths(number, output)]
+        return [self._answer(self.prompt(number), output) for number, output in enumerate(outputs)]
+
+    def _wrong_lengths(self, number: int, output: Any) -> Iterator[Breach]:
+        """Nothing but its length ends a plain answer, and each token has its log-probabilities."""
+        length, wanted = len(output.outputs[0].token_ids) if output else 0, self.new_tokens(number)
+        if length != wanted and not self.requests[number].aborted:
+            yield Breach("max_tokens", f"the answer has {length} tokens, where max_tokens={wanted}")
+        if output:
+            yield from miscount("logprobs", _entries(output.outputs[0].logprobs), length)
 
     def alone(self, number: int) -> Answer:
         self.front.llm.reset_prefix_cache()
@@ -91,7 +108,10 @@ class Serving:
         self.front.llm.reset_prefix_cache()
         names = [self._add(number, text, scoring=True) for number, text in enumerate(texts)]
         outputs = {output.request_id: output for output in self.front.finish()}
-        pairs = zip(texts, names, strict=True) if all(names) else ()
+        pairs = list(zip(texts, names, strict=True)) if all(names) else []
+        for number, (text, name) in enumerate(pairs):
+            breaches = miscount("prompt_logprobs", _entries(outputs[name].prompt_logprobs), len(text) - 1)
+            self.breaches += [breach.of_request(number) for breach in breaches]
         return [self._answer(text, outputs[name]) for text, name in pairs]
 
     def with_an_image(self, prompt: dict[str, Any]) -> Answer:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,6 @@ from vllm_harness.records.facts.outputs import Sketch
 from vllm_harness.records.facts.values import (
     BETWEEN_RUNS,
     Answer,
-    BreachOfFeature,
     Gap,
     Ran,
     distances,
@@ -119,11 +117,7 @@ class RunStage:
             serve_an_image(serving, self._reference, tolerance) if generates else ([], {})
         )
         features = self._features(serving, answers, tolerance) if expected and generates else None
-        breaches = (
-            [*_cut_short(serving, answers, scored), *(features.breaches() if features else ())]
-            if generates
-            else []
-        )
+        breaches = [*serving.breaches, *(features.breaches() if features else ())]
         gaps |= image_gaps | do_exercises(serving, self._checkpoint, tied, between)
         if gpu:
             front.merge_logs_of_other_ranks(gpu.log)
@@ -179,22 +173,6 @@ class RunStage:
         except NoReference as reason:
             self._no_reference = str(reason)
             return []
-
-
-def _cut_short(serving: Serving, answers: list[Answer], scored: list[Answer]) -> Iterator[BreachOfFeature]:
-    """Nothing but its length ends a plain answer, and each token has its log-probabilities."""
-    for number, answer in enumerate(answers):
-        length, wanted = len(answer["text"]) - len(serving.prompt(number)), serving.new_tokens(number)
-        if length != wanted and not serving.requests[number].aborted:
-            message = f"the answer has {length} tokens, where max_tokens={wanted}"
-            yield BreachOfFeature(request=number, feature="max_tokens", message=message)
-        counts = {"logprobs": (len(answer["rows"]), length)}
-        if scored:
-            counts["prompt_logprobs"] = len(scored[number]["rows"]), len(answer["text"]) - 1
-        for feature, (given, tokens) in counts.items():
-            if given != tokens:
-                message = f"there are {given} entries for {tokens} tokens"
-                yield BreachOfFeature(request=number, feature=feature, message=message)
 
 
 def _numbers(answers: list[Answer]) -> Tensor:

@@ -74,12 +74,13 @@ def against_plain_options(trial: Trial[EngineCase], facts: RunFacts) -> str | No
 
 
 def broken_features(requests: Sequence[Request], breaches: Sequence[BreachOfFeature]) -> Iterator[Violation]:
-    """Yield one for each feature of sampling that does not do what it says."""
-    for feature, breach in {item["feature"]: item for item in reversed(breaches)}.items():
+    """Yield one violation for each way in which a feature of sampling does not do what it says."""
+    firsts = {(item["feature"], item["cause"]): item for item in reversed(breaches)}
+    for (feature, cause), breach in firsts.items():
         request = requests[breach["request"]]
         message = f"{feature} is not honoured: {breach['message']}, in a request of {request.describe()}"
         where = f"vllm/sampling_params.py:SamplingParams.{feature}"
-        yield Violation("mismatch", where, "not honoured", message, by_features=True, severity="wrong-output")
+        yield Violation("mismatch", where, cause, message, by_features=True, severity="wrong-output")
 
 
 def wrong_output(trial: Trial[EngineCase]) -> Iterator[Violation]:

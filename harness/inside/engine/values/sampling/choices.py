@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from vllm_harness.inside.engine.values.sampling.replies import Breach, Reply
+from vllm_harness.inside.engine.values.breaches import Breach
+from vllm_harness.inside.engine.values.sampling.replies import Reply
 
 FALSE_ALARM = 1e-9  # of each statistical test
 _SHIFTS = ("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from vllm_harness.inside.engine.values.sampling.replies import Breach, Reply
+from vllm_harness.inside.engine.values.breaches import Breach
+from vllm_harness.inside.engine.values.sampling.replies import Reply
 from vllm_harness.strategies.engine.grammars import GRAMMARS
 
 

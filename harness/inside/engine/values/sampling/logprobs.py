@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from vllm_harness.inside.engine.values.sampling.replies import Breach, Listed, Reply
+from vllm_harness.inside.engine.values.breaches import Breach, miscount
+from vllm_harness.inside.engine.values.sampling.replies import Listed, Reply
 
 
 def _faults(
     reply: Reply, rows: Sequence[Listed], tokens: Sequence[int], first_row: int, count: int
 ) -> Iterator[str]:
-    if len(rows) != len(tokens):
-        yield f"there are {len(rows)} entries for {len(tokens)} tokens"
     for at, (listed, token) in enumerate(zip(rows, tokens, strict=False)):
         true, slack = reply.logits[first_row + at].log_softmax(0), 2 * reply.error
         if token not in listed or not count <= len(listed) <= count + 1:
@@ -31,10 +30,12 @@ def _faults(
 def logprobs_are_the_models(reply: Reply) -> Iterator[Breach]:
     ask, given = reply.ask, reply.completion
     if (count := ask.sampling.prompt_logprobs) is not None:
+        yield from miscount("prompt_logprobs", len(given.prompt_logprobs), len(ask.prompt) - 1)
         faults = _faults(reply, given.prompt_logprobs, ask.prompt[1:], 0, count)
         yield from (Breach("prompt_logprobs", fault) for fault in faults)
     # The constraints of a grammar are applied to the logits themselves.
     if (count := ask.sampling.logprobs) is not None and not ask.sampling.grammar:
+        yield from miscount("logprobs", len(given.logprobs), len(given.tokens))
         faults = _faults(reply, given.logprobs, given.tokens, reply.row_of(0), count)
         yield from (Breach("logprobs", fault) for fault in faults)
         total = sum(

@@ -4,18 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torch import Tensor
 
 from vllm_harness.inside.engine.values.sampling.asks import Ask
 
 Listed = dict[int, tuple[float, int]]  # for each token, its log-probability and its rank
-
-
-class Breach(NamedTuple):
-    feature: str  # a field of vLLM's SamplingParams
-    message: str
 
 
 @dataclass

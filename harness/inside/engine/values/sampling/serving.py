@@ -11,12 +11,13 @@ from typing import Any
 from vllm_harness.gpu.errors import Unsupported
 from vllm_harness.gpu.patching import replace, returning
 from vllm_harness.inside.engine.refusals import excuse_or_raise
+from vllm_harness.inside.engine.values.breaches import Breach
 from vllm_harness.inside.engine.values.heads import logits_head
 from vllm_harness.inside.engine.values.precision import FACTOR, Precision
 from vllm_harness.inside.engine.values.reference import Expected, NoReference, Reference
 from vllm_harness.inside.engine.values.sampling import choices, endings, logprobs
 from vllm_harness.inside.engine.values.sampling.asks import Ask, Resolver
-from vllm_harness.inside.engine.values.sampling.replies import Breach, Completion, Listed, Reply
+from vllm_harness.inside.engine.values.sampling.replies import Completion, Listed, Reply
 from vllm_harness.inside.engine.values.serving import Serving
 from vllm_harness.records.facts.values import Answer, BreachOfFeature
 from vllm_harness.strategies.engine.grammars import GRAMMARS
@@ -84,12 +85,12 @@ class FeatureServing:
             else:
                 if names[number] and not self._serving.requests[number].aborted:
                     message = "the engine is idle, and no output says that the request has ended"
-                    yield BreachOfFeature(request=number, feature="max_tokens", message=message)
+                    yield Breach("max_tokens", message).of_request(number)
                 continue
             self.answered += bool(completions)
             self.judged.update(list(ask.sampling.features()) if completions else ())
             if completions and (breach := next(self._together_and_alone(number, completions), None)):
-                yield BreachOfFeature(request=number, feature=breach.feature, message=breach.message)
+                yield breach.of_request(number)
 
     def _together_and_alone(self, number: int, together: list[Completion]) -> Iterator[Breach]:
         """vLLM skips what no request of a batch needs, and has fused samplers that only some batches take."""
@@ -99,8 +100,8 @@ class FeatureServing:
         if ask.sampling.beams or not (is_seeded or (ask.sampling.features() and len(self._asks) > 1)):
             return
         alone = self._alone(number, ask)
-        for feature, message in self._judge(ask, alone, weigh):
-            yield Breach(feature, f"with no other request in the batch, {message}")
+        for breach in self._judge(ask, alone, weigh):
+            yield breach._replace(message=f"with no other request in the batch, {breach.message}")
         if is_seeded:
             batches = together, self._in_company(number, [ask])[0]
             if any([item.tokens for item in alone] != [item.tokens for item in own] for own in batches):
