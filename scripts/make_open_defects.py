@@ -7,6 +7,8 @@ from pathlib import Path
 
 from vllm_harness.files.known import built_in_list, read_known
 from vllm_harness.records.finding import FindingId, severity_of
+from vllm_harness.reports import findings
+from vllm_harness.reports.findings import TITLES
 from vllm_harness.strategies.engine.case import EngineCase
 from vllm_harness.strategies.engine.profiles import PROFILES
 from vllm_harness.targets.target import PINNED_RELEASE
@@ -32,15 +34,6 @@ under [`exec`](exec.md): it fails, and it passes with [the proposed edit](../def
 were tested in no other way. The scripts make tiny models, so the published ones were not run. Upstream was
 searched in an index of its issues and pull requests that may lack the last few months.
 """
-TITLES = {
-    "wrong-output": "Wrong output",
-    "serving": "Dies or hangs while serving",
-    "start": "A supported set-up cannot start",
-    "late-refusal": "An invalid command is refused late",
-    "rough-edge": "Rough edge",
-    "made-up": "Needs a config that no published model has",
-    "unreachable": "No caller in vLLM can reach it",
-}
 SEEN_ON = {"kernels": "Triton's interpreter or compiler", "scheduler": "The shadow worker"}
 
 
@@ -60,10 +53,7 @@ def try_command(case):
 
 
 def group_of(entry):
-    severity = severity_of(FindingId.parse(entry.id).kind, entry.severity)
-    if not entry.reachable or entry.made_up:
-        return "made-up" if entry.made_up else "unreachable"
-    return entry.outage if severity == "outage" else severity
+    return findings.group_of(severity_of(FindingId.parse(entry.id).kind, entry.severity), entry)
 
 
 def linked(text):

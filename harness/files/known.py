@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
-from typing import Literal
 
 from vllm_harness.files.reading import FINDINGS_FORMAT, decode, read_toml, versioned
-from vllm_harness.records.finding import FindingId, Severity
+from vllm_harness.records.finding import FindingId, Outage, Severity
 from vllm_harness.records.suite_names import SEARCH_SUITES
 from vllm_harness.strategies.case import Case
 from vllm_harness.strategies.plain import suggestion
@@ -29,7 +28,7 @@ class KnownFinding:
     reachable: bool = True
     same_as: str = ""  # the id of the entry that stands for its root cause
     made_up: bool = False  # it needs a config that no published model has
-    outage: Literal["", "serving", "start", "late-refusal"] = ""  # which sort it is
+    outage: Outage = ""
     before: str = ""  # the first release that has the fix
     # Format 1 did not ask for a shrunk case, so what such an entry needs is found by trying.
     shrunk: bool = True

@@ -26,6 +26,7 @@ Kind = Literal[
 ]
 Severity = Literal["wrong-output", "outage", "rough-edge"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # the worst first
+Outage = Literal["", "serving", "start", "late-refusal"]  # its sort, if a known list says
 Cause = tuple[str, str, str, str]
 
 # For an oracle that names none. A golden's or a test's is the worst, so that `--fail-on` hides none.
@@ -105,6 +106,9 @@ class Finding:
     reason: str = ""  # from the known list
     severity: Severity | None = None  # None stands for the kind's usual one, and is replaced by it
     reachable: bool = True  # False if no caller in vLLM can produce the case, so that it is no defect yet
+    root_cause: str = ""  # the id of the known entry that stands for it
+    made_up: bool = False  # it needs a config that no published model has
+    outage: Outage = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "severity", severity_of(self.kind, self.severity))

@@ -95,7 +95,7 @@ def _coverage_blocks(coverage: ChangeCoverage) -> Iterator[str]:
 def _lists(report: Report) -> dict[str, list[str]]:
     return {
         **{
-            f"Known: {title.rpartition(' ')[0]}": [
+            f"Known: {title.partition(' (')[0]}": [
                 f"{code(item.id)} {code(item.reason, 200)}" for item in members
             ]
             for title, members in groups(item for item in report.findings if item.known)

@@ -96,8 +96,8 @@ def finding_lines(report: Report, *, lists_known: bool = True) -> Iterator[Line]
             yield f"    {finding.replay}", "cyan"
     known = list(groups(finding for finding in report.findings if finding.known))
     if not lists_known and sum(len(members) for _, members in known) > _KNOWN_SHOWN:
-        titles = "; ".join(title for title, _ in known)
-        yield f"\nKnown findings, which do not fail the run: {titles}. --verbose lists them.", "dim"
+        yield "\nKnown findings, which do not fail the run (--verbose lists them):", "bold"
+        yield from ((f"  {title}", "dim") for title, _ in known)
         known = []
     for title, members in known:
         yield f"\nKnown, which does not fail the run: {title}", "bold"

@@ -142,6 +142,9 @@ class Triage:
             reason=known.reason if known else "",
             severity=(known and known.severity) or violation.severity,
             reachable=not known or known.reachable,
+            root_cause=(known.same_as or known.id) if known else "",
+            made_up=known.made_up if known else False,
+            outage=known.outage if known else "",
         )
 
     def _inherited(self, finding: Finding) -> KnownFinding | None:

@@ -54,6 +54,12 @@ def test_each_shared_cause_names_an_entry_that_stands_for_itself():
     assert {item.same_as for item in known} - {""} <= {item.id for item in known if not item.same_as}
 
 
+def test_the_entries_of_one_cause_are_in_one_group(script):
+    known = {entry.id: entry for entry in read_known(built_in_list()).finding}
+    for entry in known.values():
+        assert script["group_of"](entry) == script["group_of"](known[entry.same_as or entry.id]), entry.id
+
+
 def test_a_kernel_finding_counts_as_a_defect_only_if_a_caller_can_get_there():
     for entry in read_known(built_in_list()).finding:
         if entry.suite == "kernels":

@@ -105,6 +105,29 @@ def test_a_defect_that_hangs_every_case_ends_the_suite_early(check, log, monkeyp
     assert len(log()) <= 3 + 4 + 1  # seen, shrunk and confirmed
 
 
+@pytest.mark.parametrize(
+    ("keys", "title"),
+    [
+        ({"outage": "serving"}, "Dies or hangs while serving"),
+        ({"outage": "start"}, "A supported set-up cannot start"),
+        ({"outage": "late-refusal"}, "An invalid command is refused late"),
+        ({"outage": "start", "made_up": True}, "Needs a config that no published model has"),
+        ({}, "Outages"),
+    ],
+)
+def test_a_stored_report_groups_known_findings_by_sort_and_root_cause(check, cli, keys, title):
+    cases = [*CRASHES, case(odd=True)]
+    entries = [
+        {key: finding[key] for key in ("id", "suite", "case")} | {"reason": "x", "severity": "outage"} | keys
+        for finding in check(cases)["findings"]
+    ]
+    entries[1]["same_as"] = entries[0]["id"]
+    Path("known.toml").write_text(tomli_w.dumps({"format": 2, "finding": entries}))
+    report = check(cases, "--known", "known.toml")
+    assert [finding["severity"] for finding in report["findings"]] == ["outage"] * 2
+    assert f"{title} (1 cause, 2 findings)" in cli("report", "out.json").out
+
+
 def test_a_known_finding_is_shown_and_the_search_goes_on_past_it(check, known):
     quiet = check(CRASHES, "--known", "known.toml")
     assert (quiet["exit_status"], [(item["id"], item["known"]) for item in quiet["findings"]]) == (
