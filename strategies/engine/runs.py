@@ -55,6 +55,7 @@ FEW_SEQUENCES = Change({"max-num-seqs": 8})  # so that few graphs are captured, 
 
 EAGER, FIRST_RUNNER = Change({"enforce-eager": True}), Change(env={"VLLM_USE_V2_MODEL_RUNNER": "0"})
 SECOND_RUNNER = Change(env={"VLLM_USE_V2_MODEL_RUNNER": "1"})
+IN_PROCESS = Change(env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, fields={"via": "python"})
 CHUNKED = Change({"max-num-batched-tokens": BUDGET})
 SMALL_BLOCKS = Change({"block-size": BLOCK})  # the default is larger than most of our prompts
 CRAMPED = Change({"num-gpu-blocks-override": 9, "max-model-len": 96, "block-size": BLOCK})
@@ -216,6 +217,7 @@ def run_factors(model: str) -> dict[str, list[Change]]:
             *_each("long-prefill-token-threshold", 8),
         ],
         "scheduling": [*_each("async-scheduling", False), *_each("enable-prefix-caching", False, True)],
+        "core": [IN_PROCESS],
         "ranks": [Change({TP: 2}), Change({PP: 2})],
         "exercises": [
             _joined(_SLEEPING, _then("sleep", "reload-weights")),

@@ -17,7 +17,7 @@ from vllm_harness.inside.engine.values.sampling.replies import Completion, Reply
 from vllm_harness.inside.engine.values.sampling.serving import breaches_of
 from vllm_harness.strategies import EngineCase, Request, Sampling, request_lists, requests
 from vllm_harness.strategies.engine.feature_requests import FEATURE_REQUESTS
-from vllm_harness.strategies.engine.runs import EAGER, HALF, run_case, run_corpus, serving
+from vllm_harness.strategies.engine.runs import EAGER, HALF, IN_PROCESS, run_case, run_corpus, serving
 from vllm_harness.strategies.models.parts import spelling_tokenizer_files
 from vllm_harness.suites.config.oracles.values import broken_features
 
@@ -224,12 +224,23 @@ def test_a_planted_fault_is_named(planted, fault, features, words):
     assert words in violation.message
 
 
-def test_an_eos_that_only_the_models_config_names_ends_the_answer_as_under_vllm_serve(planted):
+@pytest.mark.parametrize(
+    ("way", "is_ended"),
+    [
+        ({}, True),
+        ({"env": IN_PROCESS.env}, True),  # `vllm serve` always has a socket
+        (IN_PROCESS.fields, True),
+        ({"env": IN_PROCESS.env} | IN_PROCESS.fields, False),
+    ],
+)
+def test_requests_are_encoded_only_where_vllm_would_send_them_through_a_socket(planted, way, is_ended):
+    """On the pinned release, an EOS that only the model's config names acts only once it is decoded."""
     raising = Request(4, 6, sampling=Sampling(logit_bias=100.0))  # the first ordinary tokens
     ending = FEATURES.model_config | {"eos_token_id": [10, 11, 12]}
-    case = FEATURES.replace(model_config=ending, requests=(raising,))
+    case = FEATURES.replace(model_config=ending, requests=(raising,), **way)
     trial, violations = planted.examine("config", case)
-    assert (trial.outcome.verdict, violations) == ("accepted", [])
+    assert trial.outcome.verdict == "accepted"
+    assert ["which should end it" in item.message for item in violations] == [True] * (not is_ended)
 
 
 def test_the_models_own_eos_spells_nothing_in_our_tokenizer():

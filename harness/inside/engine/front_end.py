@@ -24,8 +24,12 @@ _PAUSE_SECONDS = 0.005  # times the number of such steps so far
 
 
 class FrontEnd:
-    def __init__(self, core: Any, other_cores: Sequence[int] = ()) -> None:
-        """`other_cores` are the ranks that have those of the other data-parallel ranks."""
+    def __init__(self, core: Any, other_cores: Sequence[int] = (), *, is_offline: bool = False) -> None:
+        """`other_cores` are the ranks that run the engine cores of the other data-parallel ranks.
+
+        `is_offline` stands for the LLM class, which can be told to keep the core in its own process.
+        """
+        from vllm import envs
         from vllm.v1.engine.core_client import EngineCoreClient, InprocClient
         from vllm.v1.engine.llm_engine import LLMEngine
 
@@ -35,7 +39,8 @@ class FrontEnd:
             count_steps(core.scheduler, self.seen)
         client = InprocClient.__new__(InprocClient)
         client.engine_core = self._replicas or core
-        client.add_request = functools.partial(_send, client.add_request)
+        if not is_offline or envs.VLLM_ENABLE_V1_MULTIPROCESSING:
+            client.add_request = functools.partial(_send, client.add_request)
         replace(EngineCoreClient, "make_client", staticmethod(returning(client)))
         # As far as the front end knows, the core is in another process, as it is under `vllm serve`.
         self.llm = LLMEngine(

@@ -170,7 +170,8 @@ class Stages:
         self.facts["settings"], self.facts["unreadable"] = read_settings(config)
         self.facts |= built_engine.engine_facts(config, core.model_executor.runner, self._captured)
         if serves:
-            self._serve(FrontEnd(core, ranks.cores[1 : ranks.real_replicas]), sampled)
+            others = ranks.cores[1 : ranks.real_replicas]
+            self._serve(FrontEnd(core, others, is_offline=case.via == "python"), sampled)
 
     def _start(self, serves: bool, ranks: Ranks) -> Any:
         from vllm_harness.inside.engine.executor import RanksExecutor

@@ -70,7 +70,8 @@ class ConfigSuite(Suite):
     def oracles(self, case: Case) -> Sequence[Oracle]:
         if not isinstance(case, EngineCase):
             return ()
-        if case.via != "flags" or case.defaults:  # anything else that is wrong shows in its plain twin
+        # Anything else that is wrong shows in its plain twin, unless it lies in how requests are sent.
+        if (case.via != "flags" or case.defaults) and case.upto != "run":
             return (inconsistent,)
         users = [oracle for module in self.options.oracles for oracle in load_oracles(module)]
         own = (wrong_output, assert_guard, bad_advice, inconsistent, *users)
