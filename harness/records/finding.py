@@ -35,6 +35,7 @@ _USUAL_SEVERITY: dict[Kind, Severity] = {
     **dict.fromkeys(("fail-open", "crash"), "outage"),
     **dict.fromkeys(("ignored-option", "assert-guard", "bad-advice", "inconsistent"), "rough-edge"),
 }
+_LAYER_NUMBER = re.compile(r"(?<=[A-Za-z_]\.)\d+\b")  # as in model.layers.3.mlp
 _ID = re.compile(r"([a-z-]+)-([0-9a-f]{4})-([0-9a-f]{8})(?:-([0-9a-f]{6}))?")
 
 
@@ -72,7 +73,8 @@ class Violation:
 
     @property
     def cause(self) -> Cause:
-        return self.kind, self.where, self.signature, self.expression
+        """Return what failures of one defect share. Which layer a message names is no part of it."""
+        return self.kind, self.where, _LAYER_NUMBER.sub("{}", self.signature), self.expression
 
     def identity(self, case: Case, *, own_way: bool = False) -> FindingId:
         """With `own_way`, what the case needs is part of it, since another case has this cause already."""

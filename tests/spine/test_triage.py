@@ -66,6 +66,14 @@ def test_one_cause_is_one_finding_shrunk_and_with_a_replay_command(check, cli):
     assert finding["id"] in replay.out
 
 
+def test_an_error_has_one_cause_whichever_layer_it_names():
+    first, later, other = (
+        Violation("fail-open", "vllm/a.py:load", f"ValueError: there is no 'model.{name}'", "")
+        for name in ("layers.0.mlp.w1", "layers.12.mlp.w1", "layers.0.mlp.w2")
+    )
+    assert first.cause == later.cause != other.cause
+
+
 def test_causes_with_one_symptom_are_told_apart_by_their_features(check):
     cases = [
         case(wide=True, deep=True),
