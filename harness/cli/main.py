@@ -76,6 +76,8 @@ def _fail(message: str) -> NoReturn:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a character of a message
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Hypothesis would make a folder in the working directory, which may be the checkout under test.
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_root() / "hypothesis"))
     stale_reports.WRITTEN.clear()

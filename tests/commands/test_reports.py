@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -202,6 +203,13 @@ def test_every_format_leads_with_the_worst(name):
         "\n".join(line for line, _ in report_lines(report)) if name == "terminal" else RENDERERS[name](report)
     )
     assert sorted(severities, key=lambda word: text.index(f"the-{word}-one")) == severities[::-1]
+
+
+def test_a_character_that_the_locale_lacks_is_spelled_out(tmp_path):
+    (path := tmp_path / "report.json").write_text(RENDERERS["json"](Report("check", {"description": "Zoë"})))
+    command = [sys.executable, "-m", "vllm_harness.cli", "report", str(path)]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, rb"Target: Zo\xeb")
 
 
 def test_a_pass_fits_one_screen_and_verbose_lists_the_rest():
