@@ -9,6 +9,7 @@ import re
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from vllm_harness.workers.machine import WORKER_BYTES
 from vllm_harness.workers.pool import ATTEMPTS, KEEPS_DYING, Pool
 
 _WAIT_FOR_A_NODE_SECONDS = 1200  # long enough for a node to install a release
+_WAIT_FOR_CALLS_SECONDS = 30
 
 
 class _Member:
@@ -54,6 +56,8 @@ class ClusterPool:
         self._changed = threading.Condition()
         self._idle: list[Any] = []
         self._members = 0
+        self._made: list[Any] = []  # every actor, whether it has started or not
+        self._callers = 0  # threads that are inside a call to Ray
         self._last_used = threading.local()
         self._failure = ""
         for _ in range(self.jobs):
@@ -63,7 +67,8 @@ class ClusterPool:
         for _ in range(ATTEMPTS):
             actor, lost = self._acquire(), False
             try:
-                outcome: Outcome = self._ray.get(actor.run.remote(spec, case, timeout, fresh))
+                with self._calling():
+                    outcome: Outcome = self._ray.get(actor.run.remote(spec, case, timeout, fresh))
                 return outcome
             except self._ray.exceptions.RayTaskError as error:
                 raise error.cause from None
@@ -74,8 +79,30 @@ class ClusterPool:
         return KEEPS_DYING
 
     def close(self) -> None:
-        self._fail("the run was stopped")
-        self._ray.shutdown()
+        """End the actors, and leave the cluster once no thread is calling Ray.
+
+        Ray ends the whole process if it is called after its shutdown, and the report would be lost.
+        """
+        with self._changed:
+            self._fail("the run was stopped")
+            while self._made:
+                self._ray.kill(self._made.pop())
+            is_quiet = self._changed.wait_for(lambda: not self._callers, _WAIT_FOR_CALLS_SECONDS)
+        if is_quiet:
+            self._ray.shutdown()
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        with self._changed:
+            if self._failure:
+                raise HarnessError(self._failure)
+            self._callers += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._callers -= 1
+                self._changed.notify_all()
 
     def _recruit(self) -> None:
         threading.Thread(target=self._start_member, daemon=True).start()
@@ -85,18 +112,20 @@ class ClusterPool:
         target, cause = self._target, ""
         base = target.base.name if target.base else None
         for _ in range(ATTEMPTS):
-            if self._failure:
-                return
             try:
-                actor = self._actors.remote()
-                self._ray.get(actor.start.remote(target.name, base, target.version, Path.cwd()))
+                with self._changed:
+                    if self._failure:
+                        return
+                    self._made.append(actor := self._actors.remote())
+                with self._calling():
+                    self._ray.get(actor.start.remote(target.name, base, target.version, Path.cwd()))
             except Exception as error:
                 cause = str(getattr(error, "cause", None) or error).strip().rpartition("\n")[2]
                 continue
             with self._changed:
                 self._members += 1
                 self._idle.append(actor)
-                self._changed.notify()
+                self._changed.notify_all()
             return
         self._fail(
             f"a node of the Ray cluster cannot start (each needs vllm-harness and the target): {cause}"
@@ -131,7 +160,7 @@ class ClusterPool:
                 self._recruit()
             else:
                 self._idle.append(actor)
-                self._changed.notify()
+                self._changed.notify_all()
 
 
 def _connect(address: str) -> Any:

@@ -74,12 +74,28 @@ def test_a_search_on_two_nodes_survives_the_loss_of_an_actor_and_of_a_node(clust
     after_more_cases(150)
     controller.send_signal(signal.SIGINT)
     output = controller.communicate(timeout=120)[0]
+    assert Path("out.json").exists(), (controller.returncode, output)
     report = json.loads(Path("out.json").read_text())
     assert "Traceback" not in output
     assert (report["counts"]["unsupported"], report["problems"]) == (0, [])
     assert report["counts"]["cases"] > 30
     assert {tuple(finding["case"]["options"]) for finding in report["findings"]} == {("slot",)}
     wait_for(lambda: not any(Path(f"/proc/{pid}/cwd").exists() for pid, _ in log()))
+
+
+def test_ctrl_c_leaves_a_report_though_threads_are_calling_ray(cluster, processes, toy, log):
+    options = ["--vllm", toy.name, "--known", "none", "--json", "out.json", "--jobs", "3", "--budget", "1h"]
+    for _ in range(4):  # it is a race
+        controller, goal = (
+            processes.start("fuzz", "config", "--ray", cluster[0].address, *options),
+            len(log()) + 30,
+        )
+        wait_for(lambda goal=goal: len(log()) >= goal, 300)
+        controller.send_signal(signal.SIGINT)
+        output = controller.communicate(timeout=120)[0]
+        assert controller.returncode == 130, output
+        assert json.loads(Path("out.json").read_text())["interrupted"]
+        Path("out.json").unlink()
 
 
 def test_without_ray_the_extra_is_named(cli, toy, monkeypatch):
